@@ -1,0 +1,77 @@
+"""The errors that the pool raises. Those of the server stay psycopg's own."""
+
+import psycopg
+from psycopg_pool import PoolClosed, PoolTimeout, TooManyRequests
+
+__all__ = [
+    "BorrowTimeout",
+    "CommitTimeout",
+    "CommitUnknown",
+    "ConfigurationError",
+    "DeadlineExceeded",
+    "GraphNotFound",
+    "Overloaded",
+    "ParameterError",
+    "PoolClosed",
+    "PoolTimeout",
+    "PoolerLimit",
+    "ReleasedConnection",
+    "TooManyRequests",
+    "TransactionAborted",
+    "UnsafeStatement",
+]
+
+
+class ReleasedConnection(psycopg.InterfaceError):
+    """A handle, or something made from it, was used after its borrow ended."""
+
+    def __init__(
+        self,
+        message: str = "this connection has gone back to the pool. Borrow one with "
+        "`pool.connection()` for each piece of work, and keep nothing of it past the block",
+    ) -> None:
+        super().__init__(message)
+
+
+class DeadlineExceeded(psycopg.OperationalError, TimeoutError):
+    """The borrow's budget ran out."""
+
+
+class BorrowTimeout(PoolTimeout, DeadlineExceeded):
+    """The budget ran out before a connection was lent."""
+
+
+class Overloaded(PoolTimeout, TooManyRequests):
+    """The queue is too long for this borrow to be served within its budget."""
+
+
+class CommitUnknown(psycopg.OperationalError):
+    """A commit was sent and no answer came: the work may or may not be stored."""
+
+
+class CommitTimeout(CommitUnknown, DeadlineExceeded):
+    """The budget ran out while a commit was unanswered."""
+
+
+class TransactionAborted(psycopg.errors.InFailedSqlTransaction):
+    """A commit was asked of a transaction that an earlier error had aborted."""
+
+
+class GraphNotFound(psycopg.OperationalError):
+    """The graph does not exist, or the server is not AgensGraph."""
+
+
+class ConfigurationError(psycopg.OperationalError):
+    """A new connection could not be set up: `conninfo`, `kwargs` or `configure=` failed."""
+
+
+class PoolerLimit(psycopg.NotSupportedError):
+    """The mode of the pooler in front of the server cannot support what was asked."""
+
+
+class ParameterError(psycopg.DataError, ValueError):
+    """A parameter was refused before anything was sent."""
+
+
+class UnsafeStatement(psycopg.ProgrammingError):
+    """A statement that would harm the server or its data was refused before it was sent."""
