@@ -1,0 +1,8 @@
+"""Real servers to test against: a throwaway cluster, PgBouncer, and a network that can fail."""
+
+from ._pgbouncer import PgBouncer
+from ._process import ServerError
+from ._proxy import Proxy
+from ._server import Server
+
+__all__ = ["PgBouncer", "Proxy", "Server", "ServerError"]

@@ -1,0 +1,205 @@
+"""A throwaway database cluster on loopback."""
+
+import os
+import selectors
+import shutil
+import signal
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import psycopg
+from psycopg import pq, sql
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from ._process import HOST, PATIENCE, Process, ServerError, free_port
+from ._programs import find_server_programs
+
+StopMode = Literal["fast", "immediate"]
+
+_DEFAULTS = {
+    "listen_addresses": HOST,
+    "unix_socket_directories": "",
+    "fsync": "off",
+    "full_page_writes": "off",
+    "shared_buffers": "32MB",
+    "timezone": "UTC",
+    "wal_keep_size": "64MB",
+    "wal_retrieve_retry_interval": "100ms",
+}
+
+
+class Server:
+    """AgensGraph if `ag_ctl` is on PATH, else the system's PostgreSQL, or the one in `programs`.
+
+    `settings` is its postgresql.conf, read at each start. With no `password` it trusts every role.
+    """
+
+    host = HOST
+    user = "postgres"
+
+    def __init__(
+        self,
+        settings: Mapping[str, object] | None = None,
+        password: str | None = None,
+        *,
+        programs: str | Path | None = None,
+    ) -> None:
+        self.settings = dict(settings or {})
+        self.password = password
+        self.programs = Path(programs).resolve() if programs else find_server_programs()
+        self.has_cypher = (self.programs / "ag_ctl").exists()
+        self.port = free_port()
+        self.dsn = make_conninfo(
+            host=self.host, port=self.port, user=self.user, password=password, dbname="postgres"
+        )
+        self._process: Process | None = None
+        self._primary: Server | None = None
+        self._standbys: list[Server] = []
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.running
+
+    @property
+    def log(self) -> str:
+        return self._process.log if self._process else ""
+
+    def start(self) -> None:
+        """Return once it accepts connections. The first start makes the cluster."""
+        if self.running:
+            return
+        process = self._workspace()
+        if not (process.directory / "data").exists():
+            self._make_cluster(process)
+        process.write("data/postgresql.conf", self._configuration())
+        process.start(self.programs / "postgres", "-D", "data", ready=self._accepts_connections)
+
+    def stop(self, mode: StopMode = "fast") -> None:
+        """Stop it and keep its data. An immediate stop skips the checkpoint, like a power cut."""
+        signals = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
+        if mode not in signals:
+            raise ValueError(f"mode must be 'fast' or 'immediate', not {mode!r}")
+        if self._process:
+            self._process.stop(signals[mode])
+
+    def restart(self, mode: StopMode = "fast") -> None:
+        self.stop(mode)
+        self.start()
+
+    def crash(self) -> None:
+        """Kill one backend, which ends every connection, and return once it has recovered."""
+        with self._connect() as victim, self._connect() as witness:
+            os.kill(victim.info.backend_pid, signal.SIGKILL)
+            # Until the server has noticed, it still accepts connections that it is about to end.
+            with selectors.DefaultSelector() as selector:
+                selector.register(witness, selectors.EVENT_READ)
+                selector.select(PATIENCE)
+        self._workspace().wait_until(self._accepts_connections, "the server did not recover")
+
+    def close(self) -> None:
+        """Stop it and its standbys, and delete their data."""
+        while self._standbys:
+            self._standbys.pop().close()
+        if self._process:
+            self._process.close()
+            self._process = None
+
+    def create_database(self, graph: str | None = None) -> str:
+        """Make an empty database, with an empty graph if one is named, and return its DSN."""
+        if graph is not None and not self.has_cypher:
+            raise ServerError(
+                f"the graph {graph!r} needs AgensGraph, and {self.programs} is plain PostgreSQL: "
+                "put AgensGraph's bin directory (with ag_ctl) on PATH"
+            )
+        name = f"test_{uuid.uuid4().hex[:12]}"
+        self._execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+        if graph is not None:
+            with self._connect(name) as conn:
+                conn.execute(sql.SQL("CREATE GRAPH {}").format(sql.Identifier(graph)))
+        return make_conninfo(self.dsn, dbname=name)
+
+    def drop_database(self, dsn: str) -> None:
+        """Drop a database that `create_database` made, ending its connections."""
+        name = sql.Identifier(str(conninfo_to_dict(dsn)["dbname"]))
+        self._execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(name))
+
+    def standby(self) -> "Server":
+        """Start a streaming standby, which is closed with this server at the latest."""
+        standby = Server(self.settings, self.password, programs=self.programs)
+        self._standbys.append(standby)
+        standby.follow(self)
+        return standby
+
+    def follow(self, primary: "Server") -> None:
+        """Come back on the same port as a standby of `primary`, with a fresh copy of its data."""
+        if primary is self:
+            raise ValueError("a server cannot follow itself")
+        self.stop("immediate")
+        process = self._workspace()
+        shutil.rmtree(process.directory / "data", ignore_errors=True)
+        options = ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        process.run(self.programs / "pg_basebackup", *options, "--dbname", primary.dsn)
+        self._primary = primary
+        self.start()
+
+    def catch_up(self) -> None:
+        """Wait until this standby shows everything that its primary has committed."""
+        if self._primary is None:
+            raise ServerError("only a standby can catch up: make one with standby() or follow()")
+        position = self._primary._execute("SELECT pg_current_wal_flush_lsn()")
+        self._workspace().wait_until(
+            lambda: self._execute("SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn", position),
+            "the standby did not catch up",
+        )
+
+    def promote(self) -> None:
+        """Make this standby a primary, and return once it accepts writes."""
+        if not self._execute("SELECT pg_promote()"):
+            raise ServerError(f"the standby was not promoted. Its log:\n{self.log}")
+        self._primary = None
+
+    def _workspace(self) -> Process:
+        if self._process is None:
+            self._process = Process(signal.SIGQUIT)
+        return self._process
+
+    def _make_cluster(self, process: Process) -> None:
+        options = ["--pgdata=data", "--encoding=UTF8", "--no-locale", "--no-sync", "--auth=trust"]
+        if self.password:
+            password_file = process.write("password", self.password)
+            options += ["--auth=scram-sha-256", f"--pwfile={password_file}"]
+        process.run(self.programs / "initdb", *options, "--username", self.user)
+
+    def _configuration(self) -> str:
+        settings = {**_DEFAULTS, **self.settings, "port": self.port}
+        return "".join(f"{name} = {_quote(value)}\n" for name, value in settings.items())
+
+    def _accepts_connections(self) -> bool:
+        probe = make_conninfo(self.dsn, connect_timeout=2)
+        return pq.PGconn.ping(probe.encode()) == pq.Ping.OK
+
+    def _connect(self, dbname: str | None = None) -> psycopg.Connection[Any]:
+        return psycopg.connect(self.dsn, dbname=dbname, autocommit=True)
+
+    def _execute(self, query: str | sql.Composed, *params: object) -> Any:
+        with self._connect() as conn:
+            cursor = conn.execute(query, params or None)
+            return cursor.fetchall()[0][0] if cursor.description else None
+
+
+def _quote(value: object) -> str:
+    text = str(value).replace("\\", "\\\\").replace("'", "''").replace("\n", "\\n")
+    return f"'{text}'"

@@ -1,0 +1,81 @@
+import os
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, settings
+
+from agensgraph_pool.testing import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    needing_cypher = [item for item in items if item.get_closest_marker("cypher")]
+    if needing_cypher and not Server().has_cypher:
+        for item in needing_cypher:
+            item.add_marker(pytest.mark.skip(reason="Cypher needs AgensGraph's ag_ctl on PATH"))
+
+
+@pytest.fixture(scope="session")
+def agensgraph_settings():
+    return {"max_connections": 300}
+
+
+@pytest.fixture(scope="session")
+def agensgraph_graph(agensgraph_server):
+    return "moviekb" if agensgraph_server.has_cypher else None
+
+
+@pytest.fixture(scope="session")
+def server(agensgraph_server):
+    """Shared by the whole run. To stop or reconfigure a server, use `own_server`."""
+    return agensgraph_server
+
+
+@pytest.fixture(scope="session")
+def graph(agensgraph_graph):
+    """The graph in `dsn`, or None on plain PostgreSQL."""
+    return agensgraph_graph
+
+
+@pytest.fixture
+def dsn(agensgraph_dsn):
+    return agensgraph_dsn
+
+
+@pytest.fixture
+def own_server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def vector_server(server):
+    """A server with pgvector: the usual one, or the one that `make test` names in PGVECTOR_BIN."""
+    with psycopg.connect(server.dsn) as conn:
+        found = conn.execute("SELECT FROM pg_available_extensions WHERE name = 'vector'").rowcount
+    if found:
+        yield server
+    elif programs := os.environ.get("PGVECTOR_BIN"):
+        with Server(programs=programs) as other:
+            yield other
+    else:
+        pytest.skip("the server has no pgvector, and PGVECTOR_BIN names none that has")
+
+
+@pytest.fixture
+def vector_dsn(vector_server):
+    """A fresh database with the vector extension, and with `moviekb` on AgensGraph."""
+    dsn = vector_server.create_database("moviekb" if vector_server.has_cypher else None)
+    with psycopg.connect(dsn) as conn:
+        conn.execute("CREATE EXTENSION vector")
+    yield dsn
+    vector_server.drop_database(dsn)

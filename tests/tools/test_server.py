@@ -1,0 +1,128 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psycopg
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from agensgraph_pool.testing import PgBouncer, Server, ServerError
+
+
+def value(dsn, query):
+    with psycopg.connect(dsn, autocommit=True) as conn:
+        cursor = conn.execute(query)
+        return cursor.fetchone()[0] if cursor.description else None
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_server_is_utf8_on_loopback_with_the_given_settings(server):
+    assert value(server.dsn, "SHOW server_encoding") == "UTF8"
+    assert value(server.dsn, "SHOW listen_addresses") == "127.0.0.1"
+    assert value(server.dsn, "SHOW max_connections") == "300"
+
+
+@pytest.mark.cypher
+def test_a_fresh_database_has_its_graph_whatever_the_name(server):
+    dsn = server.create_database('Odd "name"; --')
+    assert value(dsn, "SELECT graphname FROM ag_graph") == 'Odd "name"; --'
+    server.drop_database(dsn)
+
+
+def test_restarts_and_crashes_end_connections_and_keep_the_data(own_server):
+    dsn = own_server.create_database()
+    value(dsn, "CREATE TABLE t AS SELECT 7 AS n")
+    for event in (own_server.restart, lambda: own_server.restart("immediate"), own_server.crash):
+        with psycopg.connect(dsn, autocommit=True) as conn:
+            event()
+            with pytest.raises(psycopg.OperationalError):
+                conn.execute("SELECT 1")
+        assert value(dsn, "SELECT n FROM t") == 7
+
+
+def test_a_standby_is_promoted_and_the_old_primary_follows_it():
+    with Server(password="it's a \\ secret") as primary:
+        standby = primary.standby()
+        value(primary.dsn, "CREATE TABLE t AS SELECT 1 AS n")
+        standby.catch_up()
+        with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+            value(standby.dsn, "UPDATE t SET n = 2")
+        primary.stop("immediate")
+        standby.promote()
+        primary.follow(standby)
+        value(standby.dsn, "UPDATE t SET n = n + 1")
+        primary.catch_up()
+        assert value(primary.dsn, "SELECT pg_is_in_recovery()")
+        assert value(primary.dsn, "SELECT n FROM t") == 2
+    assert not listens(primary.port)
+    assert not listens(standby.port)
+
+
+def test_a_password_is_required_directly_and_through_pgbouncer():
+    with Server(password='a "secret"') as server, PgBouncer(server) as bouncer:
+        for dsn in (server.dsn, bouncer.dsn):
+            assert value(dsn, "SELECT 1") == 1
+            with pytest.raises(psycopg.OperationalError, match="authentication failed"):
+                psycopg.connect(make_conninfo(dsn, password="wrong"))
+
+
+def test_a_bad_setting_is_reported_with_the_servers_reason():
+    with pytest.raises(ServerError, match="no_such_setting"), Server({"no_such_setting": 1}):
+        pass
+
+
+def test_pgbouncer_shares_a_server_connection_and_restarts_on_its_port(server, dsn):
+    with PgBouncer(server, settings={"default_pool_size": 1}) as bouncer:
+        pooled = bouncer.dsn_for(dsn)
+        with psycopg.connect(pooled, autocommit=True) as conn:
+            backend = conn.execute("SELECT pg_backend_pid()").fetchone()[0]
+            assert value(pooled, "SELECT pg_backend_pid()") == backend
+            bouncer.restart()
+            with pytest.raises(psycopg.OperationalError):
+                conn.execute("SELECT 1")
+        assert value(pooled, "SELECT 1") == 1
+    assert not listens(bouncer.port)
+
+
+OWNER = """
+import os, sys, time
+from agensgraph_pool.testing import PgBouncer, Server
+
+with Server() as server, PgBouncer(server) as bouncer:
+    if os.fork() == 0:
+        sys.exit()
+    os.wait()
+    print(server.port, bouncer.port, flush=True)
+    time.sleep(120)
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_servers_outlive_a_forked_child_and_not_their_owner(ending):
+    with tempfile.TemporaryDirectory() as directory:
+        os.chmod(directory, 0o755)
+        with subprocess.Popen(
+            [sys.executable, "-c", OWNER],
+            env={**os.environ, "TMPDIR": directory},
+            stdout=subprocess.PIPE,
+            # A shell starts background jobs with SIGINT ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as owner:
+            ports = [int(port) for port in owner.stdout.readline().split()]
+            alive = [listens(port) for port in ports]
+            owner.send_signal(ending)
+        assert alive == [True, True]
+        give_up = time.monotonic() + 30
+        while any(Path(directory).iterdir()):
+            assert time.monotonic() < give_up
+            time.sleep(0.05)
+        assert not any(map(listens, ports))
