@@ -33,8 +33,8 @@ def test_a_server_is_utf8_on_loopback_with_the_given_settings(server):
 
 @pytest.mark.cypher
 def test_a_fresh_database_has_its_graph_whatever_the_name(server):
-    dsn = server.create_database('Odd "name"; --')
-    assert value(dsn, "SELECT graphname FROM ag_graph") == 'Odd "name"; --'
+    dsn = server.create_database("Odd 'name'; --")
+    assert value(dsn, "SELECT graphname FROM ag_graph") == "Odd 'name'; --"
     server.drop_database(dsn)
 
 
