@@ -1,0 +1,32 @@
+"""Values and statements: everything between Python and the wire that needs no I/O."""
+
+from .adapters import register_graph_types
+from .analysis import analyse, analyse_sent
+from .binding import Params, bind, check_sent
+from .conflicts import is_conflict
+from .graph import Edge, GraphId, Path, Result, Vertex
+from .names import check_graph_name, graph_setting
+from .rows import load
+from .statement import Kind, Statement
+from .web import to_json
+
+__all__ = [
+    "Edge",
+    "GraphId",
+    "Kind",
+    "Params",
+    "Path",
+    "Result",
+    "Statement",
+    "Vertex",
+    "analyse",
+    "analyse_sent",
+    "bind",
+    "check_graph_name",
+    "check_sent",
+    "graph_setting",
+    "is_conflict",
+    "load",
+    "register_graph_types",
+    "to_json",
+]

@@ -1,0 +1,124 @@
+"""From a statement's text to what is known about it, remembered within bounds."""
+
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+from psycopg import ProgrammingError
+
+from ..errors import UnsafeStatement
+from . import placeholders
+from .effects import Effects, effects_of, split_statements
+from .guard import guard_edits
+from .hazards import find_hazards
+from .statement import Kind, Statement
+from .tokens import STRING, Tokens
+
+_MAX_ENTRIES = 4096
+_MAX_BYTES = 4 * 2**20
+_MAX_ENTRY_BYTES = _MAX_BYTES // 16
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+
+
+class _Cache(dict[Hashable, Statement]):
+    """Starts afresh when full, so a hit is one lookup and no thread or fork can meet a lock."""
+
+    size = 0
+
+    def keep(self, key: str | bytes, statement: Statement) -> None:
+        size = len(key) + len(statement.text)
+        if size > _MAX_ENTRY_BYTES:
+            return
+        if len(self) >= _MAX_ENTRIES or self.size + size > _MAX_BYTES:
+            self.clear()
+            self.size = 0
+        self.size += size
+        self[key] = statement
+
+
+_with_params, _without_params, _sent, _shapes = _Cache(), _Cache(), _Cache(), _Cache()
+
+
+def analyse(query: str, has_params: bool) -> Statement:
+    """Analyse the text given to `execute_query`. As in psycopg, `%` matters only with params."""
+    cache = _with_params if has_params else _without_params
+    statement = cache.get(query)
+    if statement is None:
+        cache.keep(query, statement := _analyse_query(query, has_params))
+    return statement
+
+
+def analyse_sent(sql: bytes) -> Statement:
+    """Analyse the text that a psycopg cursor is about to send."""
+    if statement := _sent.get(sql):
+        return statement
+    # With client-side binding no text comes twice, but the text without its literals does.
+    shape = b"" if b"\\'" in sql else b"'".join(sql.split(b"'")[::2]).translate(_DIGITS_TO_ZERO)
+    if statement := _shapes.get(shape):
+        return replace(statement, text=sql)
+    tokens = Tokens(sql)
+    statement = _describe(tokens)
+    if shape and not statement.cypher and _literals_are_inert(tokens):
+        _shapes.keep(shape, replace(statement, text=b""))
+    else:
+        _sent.keep(sql, statement)
+    return statement
+
+
+def _literals_are_inert(tokens: Tokens) -> bool:
+    """Whether every quote delimits a string, and no string's content bears on the analysis."""
+    strings = [tokens.source(n) for n, word in enumerate(tokens.words) if word == STRING]
+    quotes = sum(string.count(b"'") for string in strings)
+    return (
+        quotes == tokens.text.count(b"'")
+        and quotes % 2 == 0
+        and not any(string.startswith(b"$") for string in strings)
+        and b"set_config" not in tokens.text.lower()
+    )
+
+
+def _analyse_query(query: object, has_params: bool) -> Statement:
+    if not isinstance(query, str):
+        raise TypeError(f"the query must be a str, not {type(query).__name__}")
+    if "\0" in query:
+        raise ProgrammingError("the query contains a NUL character, where the server would end it")
+    if not has_params:
+        return _describe(Tokens(query.encode()))
+    text, found = placeholders.convert(query.encode())
+    return replace(_describe(Tokens(text)), placeholders=found)
+
+
+def _describe(tokens: Tokens) -> Statement:
+    ranges = list(split_statements(tokens))
+    parts = [effects_of(tokens, start, stop) for start, stop in ranges]
+    if not parts:
+        return Statement(tokens.text, Kind.OTHER, reads_only=True)
+    first = parts[0]
+    kind = first.kind if len(parts) == 1 else Kind.SCRIPT
+    return Statement(
+        tokens.text,
+        kind,
+        cypher=any(part.cypher for part in parts),
+        reads_only=all(part.reads_only for part in parts),
+        writes=any(part.writes for part in parts),
+        session_state=any(part.session_state for part in parts),
+        sets_limit=any(part.sets_limit for part in parts),
+        hazards=find_hazards(tokens, [query for part in parts for query in part.queries]),
+        guard=_guard(tokens, parts),
+        fits_cursor=kind is Kind.QUERY and not first.writes and not first.locks_rows,
+        cursor_source=_cursor_source(tokens, *ranges[0], first),
+    )
+
+
+def _guard(tokens: Tokens, parts: list[Effects]) -> bytes | str | None:
+    try:
+        edits = [edit for part in parts if part.runs for edit in guard_edits(tokens, part.queries)]
+    except UnsafeStatement as error:
+        return str(error)
+    return tokens.edited(edits) if edits else None
+
+
+def _cursor_source(tokens: Tokens, start: int, stop: int, effects: Effects) -> slice | None:
+    """DECLARE takes only SQL, so a statement that is itself Cypher has to become a subquery."""
+    if effects.queries and set(tokens.words[start : effects.queries[0].start]) <= {b"("}:
+        return slice(tokens.spans[start][0], tokens.spans[stop - 1][1])
+    return None

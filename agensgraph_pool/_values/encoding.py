@@ -1,0 +1,208 @@
+"""Python values as Cypher parameters.
+
+Users store these bytes and look them up again, so the encoding is a format that does not change.
+"""
+
+import operator
+from base64 import b64encode
+from collections.abc import Mapping
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from enum import Enum
+from math import isfinite
+from typing import Any
+from uuid import UUID
+
+from msgspec import Raw, json
+from psycopg.types.json import Json, Jsonb
+
+from .graph import Edge, GraphId, Vertex
+
+MAX_DEPTH = 100
+MAX_ITEMS = 5_000_000
+MAX_BYTES = 64 * 2**20
+MAX_DIGITS = 4000
+
+_INT_LIMIT = 10**MAX_DIGITS
+# From here on a float is written with an exponent, and the server would print it as an integer.
+_FLOAT_LIMIT = 1e16
+_TOO_LARGE = f"is larger than {MAX_BYTES >> 20} MiB or {MAX_ITEMS:,} items: send it in batches"
+_TOO_LONG = f"holds a number of more than {MAX_DIGITS} digits: send it as a string"
+
+_dumps = json.Encoder(decimal_format="number").encode
+
+
+class Unencodable(Exception):
+    """Why a value was refused, as the rest of a sentence. It never quotes the value."""
+
+
+def encode_value(value: object) -> bytes | None:
+    if type(value) is int and value.bit_length() < 64:
+        return b"%d" % value
+    if value is None:
+        return None
+    if type(value) is not str or "\0" in value:
+        value = _Simplifier().simplify(value, MAX_DEPTH)
+    data = _dumps(value)
+    if len(data) > MAX_BYTES:
+        raise Unencodable(_TOO_LARGE)
+    return data
+
+
+def encode_count(value: Any) -> bytes | None:
+    """The operand of LIMIT or SKIP."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**63:
+        raise Unencodable("follows LIMIT or SKIP, so it must be an int from 0 to 2**63 - 1")
+    return b"%d" % operator.index(value)
+
+
+def encode_id(value: object) -> bytes | None:
+    """What `id(x)` is compared with."""
+    return None if value is None else _graph_id(value).encode()
+
+
+def encode_list(value: object) -> bytes | None:
+    """The operand of IN. Order does not matter there, so a set will do."""
+    return None if value is None else encode_value(_members(value))
+
+
+def encode_id_list(value: object) -> bytes | None:
+    """The operand of `id(x) IN`."""
+    return None if value is None else encode_value([_graph_id(item) for item in _members(value)])
+
+
+def _members(value: Any) -> list[Any]:
+    members = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(members, list | tuple | set | frozenset):
+        raise Unencodable("follows IN, so it must be a list, a tuple or a set")
+    return list(members)
+
+
+def _graph_id(value: Any) -> GraphId:
+    if isinstance(value, GraphId):
+        return value
+    try:
+        return GraphId(value)
+    except (TypeError, ValueError):
+        raise Unencodable(
+            'is compared with an id, which takes a GraphId or its text, such as "3.1"'
+        ) from None
+
+
+class _Simplifier:
+    """Reduces a value to JSON's types, counting as it goes so that a huge one fails early."""
+
+    __slots__ = ("_characters", "_items")
+
+    def __init__(self) -> None:
+        self._characters = self._items = 0
+
+    def simplify(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self._text(value)
+        if kind is int:
+            return value if value.bit_length() < 64 else self._long_number(value)
+        if kind is float:
+            return value if -_FLOAT_LIMIT < value < _FLOAT_LIMIT else self._long_number(value)
+        if kind is bool or value is None:
+            return value
+        if depth == 0 and kind in (dict, list):
+            raise Unencodable(f"contains itself, or is nested more than {MAX_DEPTH} deep")
+        if kind is dict:
+            self._count(len(value))
+            self._keys(value)
+            return {key: self.simplify(item, depth - 1) for key, item in value.items()}
+        if kind is list:
+            self._count(len(value))
+            return [self.simplify(item, depth - 1) for item in value]
+        if isinstance(value, Decimal):
+            return self._long_number(value)
+        return self.simplify(_convert(value), depth)
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > MAX_ITEMS:
+            raise Unencodable(_TOO_LARGE)
+
+    def _text(self, text: str) -> str:
+        self._characters += len(text)
+        if self._characters > MAX_BYTES:
+            raise Unencodable(_TOO_LARGE)
+        if "\0" in text:
+            raise Unencodable("holds a NUL character, which the server cannot store: send bytes")
+        return text
+
+    def _keys(self, mapping: dict[Any, Any]) -> None:
+        try:
+            self._text("".join(mapping))
+        except TypeError:
+            raise Unencodable("holds a map with a key that is not a str: convert it") from None
+
+    def _long_number(self, value: int | float | Decimal) -> Raw:
+        if isinstance(value, int):
+            if abs(value) >= _INT_LIMIT:
+                raise Unencodable(_TOO_LONG)
+            return Raw(self._text(str(value)))
+        if not (value.is_finite() if isinstance(value, Decimal) else isfinite(value)):
+            raise Unencodable("holds NaN or an infinity, which JSON lacks: send None or a string")
+        if isinstance(value, float):
+            return Raw(self._text(f"{Decimal(repr(value)):.1f}"))
+        if value.adjusted() >= MAX_DIGITS or int(value.as_tuple().exponent) < -MAX_DIGITS:
+            raise Unencodable(_TOO_LONG)
+        return Raw(self._text(f"{value:f}"))
+
+
+def _convert(value: Any) -> Any:
+    """One step from any other type towards JSON's."""
+    match value:
+        case Enum():
+            return value.value
+        case str():
+            return str.__str__(value)
+        case int():
+            return int(value)
+        case float():
+            return float(value)
+        case list() | tuple():
+            return list(value)
+        case Mapping():
+            return dict(value)
+        case datetime() | date() | time():
+            return _iso(value)
+        case UUID():
+            return str(value)
+        case bytes() | bytearray() | memoryview():
+            return b64encode(bytes(value)).decode()
+        case Json() | Jsonb():
+            return value.obj
+        case Vertex() | Edge():
+            raise Unencodable("holds a vertex or an edge: pass its .id or its .properties")
+    return _unpack_array(value)
+
+
+def _iso(value: date | time) -> str:
+    """One text for each instant, and of one width, so that they compare as the instants do."""
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        try:
+            return _iso(value.astimezone(UTC).replace(tzinfo=None)) + "Z"
+        except OverflowError:
+            raise Unencodable("holds a datetime outside the years 1 to 9999 in UTC") from None
+    if isinstance(value, datetime | time):
+        return value.isoformat(timespec="microseconds")
+    return value.isoformat()
+
+
+def _unpack_array(value: Any) -> Any:
+    """The arrays and scalars of NumPy and the vectors of pgvector, without importing either."""
+    unpack = getattr(value, "tolist", None) or getattr(value, "to_list", None)
+    # NumPy unpacks its times as dates or as integers, depending on their unit.
+    is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
+    if unpack and not is_time and type(unpacked := unpack()) is not type(value):
+        return unpacked
+    raise Unencodable(
+        f"holds a value of type {type(value).__name__}, which has no encoding: convert it to "
+        "a str, a number, a list or a dict"
+    )

@@ -1,0 +1,26 @@
+"""The names of graphs."""
+
+_MAX_BYTES = 63
+
+
+def check_graph_name(name: object) -> str:
+    """Return the name, or refuse one that the server would not take as it is."""
+    if not isinstance(name, str):
+        raise TypeError(f"a graph's name must be a str, not {type(name).__name__}")
+    if not name or "\0" in name:
+        raise ValueError("a graph's name cannot be empty or contain a NUL character")
+    if len(name.encode()) > _MAX_BYTES:
+        raise ValueError(
+            f"a graph's name can be at most {_MAX_BYTES} bytes of UTF-8: the server would cut "
+            "this one short, and could take it for another graph's"
+        )
+    return name
+
+
+def graph_setting(name: str) -> str:
+    """The value of `graph_path` that selects this graph, and that `SHOW graph_path` then returns.
+
+    It is the name itself. Unlike `search_path`, the setting is not a list of identifiers: case,
+    spaces, commas and double quotes are all taken literally. Send it as a parameter or a literal.
+    """
+    return check_graph_name(name)

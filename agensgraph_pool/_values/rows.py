@@ -1,0 +1,80 @@
+"""A result from libpq, as rows of Python values."""
+
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
+
+from psycopg.abc import AdaptContext
+from psycopg.adapt import AdaptersMap, Transformer
+from psycopg.pq import Format
+from psycopg.pq.abc import PGresult
+
+from . import adapters, decoding
+from .adapters import Parser
+from .graph import Result
+
+
+def _array_parser(oid: int) -> Parser:
+    graph_types = AdaptersMap()
+    adapters.register_graph_types(graph_types)
+    return lambda data: Transformer(graph_types).get_loader(oid, Format.TEXT).load(data)
+
+
+_PARSERS: dict[int, Parser] = {
+    **adapters.PARSERS,
+    adapters.JSONB: decoding.parse_json,
+    adapters.GRAPHID_ARRAY: _array_parser(adapters.GRAPHID_ARRAY),
+    adapters.PATH_ARRAY: _array_parser(adapters.PATH_ARRAY),
+}
+_COLUMN_PARSERS: dict[int, Callable[[list[bytes]], Sequence[Any]]] = {
+    adapters.JSONB: lambda cells: decoding.parse_json(b"[%b]" % b",".join(cells)),
+    adapters.VERTEX: decoding.parse_vertices,
+    adapters.EDGE: decoding.parse_edges,
+}
+# Decoding many cells in one call is what makes it fast; this many still fit the processor's cache.
+_BATCH = 500
+
+
+def load(pgresult: PGresult, context: AdaptContext | None) -> Result:
+    """Decode a text result. `context` is consulted only for types other than jsonb and graphs."""
+    keys = []
+    parsers = []
+    transformer = None
+    for column in range(pgresult.nfields):
+        keys.append((pgresult.fname(column) or b"").decode())
+        parse = _PARSERS.get(oid := pgresult.ftype(column))
+        if parse is None:
+            transformer = transformer or Transformer(context)
+            parse = transformer.get_loader(oid, Format.TEXT).load
+        parsers.append(parse)
+
+    if pgresult.ntuples == 1:
+        record: list[Any] = []
+        for parse in parsers:
+            cell = pgresult.get_value(0, len(record))
+            record.append(None if cell is None else parse(cell))
+        return Result([tuple(record)], keys)
+    if not parsers:
+        return Result([()] * pgresult.ntuples, keys)
+    return Result(_records(pgresult, parsers), keys)
+
+
+def _records(pgresult: PGresult, parsers: list[Parser]) -> list[tuple[Any, ...]]:
+    records: list[tuple[Any, ...]] = []
+    for first in range(0, pgresult.ntuples, _BATCH):
+        rows = range(first, min(first + _BATCH, pgresult.ntuples))
+        columns = [_column(pgresult, rows, n, parse) for n, parse in enumerate(parsers)]
+        records += zip(*columns, strict=True)
+    return records
+
+
+def _column(pgresult: PGresult, rows: range, column: int, parse: Parser) -> Sequence[Any]:
+    cells = list(map(pgresult.get_value, rows, repeat(column)))
+    parse_all = _COLUMN_PARSERS.get(pgresult.ftype(column))
+    if parse_all is None:
+        return [None if cell is None else parse(cell) for cell in cells]
+    present = list(filter(None, cells))
+    if len(present) == len(cells):
+        return parse_all(present)
+    values = iter(parse_all(present))
+    return [None if cell is None else next(values) for cell in cells]

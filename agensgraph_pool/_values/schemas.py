@@ -1,0 +1,43 @@
+"""Pydantic's view of the graph types. Imported only when Pydantic asks."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from pydantic_core import CoreSchema, SchemaSerializer
+from pydantic_core import core_schema as cs
+
+from .graph import ID_PATTERN, Edge, GraphId, Path, Result, Vertex
+
+
+def schema_of(cls: type) -> CoreSchema:
+    if issubclass(cls, GraphId):
+        return cs.no_info_after_validator_function(cls, cs.str_schema(pattern=ID_PATTERN))
+
+    def validate(value: object, parse: Callable[[object], dict[str, Any]]) -> object:
+        return value if isinstance(value, cls) else cls(**parse(value))
+
+    fields = {name: cs.typed_dict_field(schema) for name, schema in _fields(cls).items()}
+    as_dict = cs.typed_dict_schema(fields)
+    dump = cs.plain_serializer_function_ser_schema(lambda obj: vars(obj), return_schema=as_dict)
+    return cs.no_info_wrap_validator_function(validate, as_dict, serialization=dump)
+
+
+@cache
+def serializer_of(cls: type) -> SchemaSerializer:
+    return SchemaSerializer(schema_of(cls))
+
+
+def _fields(cls: type) -> dict[str, CoreSchema]:
+    if issubclass(cls, Result):
+        records = cs.list_schema(_tuple_of(cs.any_schema()))
+        return {"records": records, "keys": cs.list_schema(cs.str_schema())}
+    if issubclass(cls, Path):
+        return {"vertices": _tuple_of(schema_of(Vertex)), "edges": _tuple_of(schema_of(Edge))}
+    ends = {"start": schema_of(GraphId), "end": schema_of(GraphId)} if issubclass(cls, Edge) else {}
+    properties = cs.dict_schema(cs.str_schema(), cs.any_schema())
+    return {"id": schema_of(GraphId), "label": cs.str_schema(), **ends, "properties": properties}
+
+
+def _tuple_of(item: CoreSchema) -> CoreSchema:
+    return cs.tuple_schema([item], variadic_item_index=0)

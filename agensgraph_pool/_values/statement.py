@@ -1,0 +1,87 @@
+"""What is known about a statement from its text."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from psycopg.adapt import PyFormat
+
+from ..errors import UnsafeStatement
+
+
+class Kind(Enum):
+    QUERY = auto()
+    """SELECT, INSERT, UPDATE, DELETE, MERGE, WITH, VALUES, TABLE and Cypher: worth preparing."""
+    BEGIN = auto()
+    END = auto()
+    """Ends the whole transaction."""
+    LIGHT = auto()
+    """Changes neither the schema nor a setting that outlives the transaction."""
+    SETTING = auto()
+    OTHER = auto()
+    SCRIPT = auto()
+    """Several statements, or COPY."""
+
+
+class Placeholders(Struct, frozen=True):
+    """How the caller's parameters become `$1`, `$2` and so on."""
+
+    slots: tuple[tuple[Any, Callable[[Any], Any]], ...] = ()
+    """For each, its index or name among the caller's, and its encoder."""
+    oids: tuple[int, ...] = ()
+    sql_formats: dict[int, PyFormat] = {}
+    """The slots that stand in SQL, whose values and types are psycopg's to decide."""
+    count: int | None = 0
+    """How many parameters the caller must give, or None when they are named."""
+
+
+class MapOperand(NamedTuple):
+    """A parameter that harms the server or the data unless it is a map."""
+
+    position: int
+    nullable: bool
+
+
+class Hazards(NamedTuple):
+    maps: tuple[MapOperand, ...]
+    refusal: tuple[type[Exception], str] | None
+    """Set when the statement is harmful whatever its parameters."""
+
+
+class Statement(Struct, frozen=True):
+    text: bytes
+    kind: Kind
+    cypher: bool = False
+    """Is or contains Cypher or graph DDL."""
+    reads_only: bool = False
+    """Plainly cannot write. False when in doubt."""
+    writes: bool = False
+    """Visibly writes."""
+    session_state: bool = False
+    """Visibly leaves something that outlives the transaction."""
+    sets_limit: bool = False
+    """May change `statement_timeout`."""
+    placeholders: Placeholders = Placeholders()
+    hazards: Hazards | None = None
+    guard: bytes | str | None = None
+    """The guarded text, or why there can be none."""
+    cursor_source: slice | None = None
+    """The part of the text that a cursor must select from, when it cannot run it directly."""
+    fits_cursor: bool = False
+
+    @property
+    def guarded(self) -> bytes | None:
+        """The text that raises 40001 where this one could lose an update; None if it cannot."""
+        if isinstance(self.guard, str):
+            raise UnsafeStatement(self.guard)
+        return self.guard
+
+    @property
+    def cursor_text(self) -> bytes | None:
+        """The text to put after `DECLARE ... WITH HOLD FOR`, or None if no cursor can run it."""
+        if not self.fits_cursor:
+            return None
+        if self.cursor_source is None:
+            return self.text
+        return b"SELECT * FROM (%b) AS _rows" % self.text[self.cursor_source]
