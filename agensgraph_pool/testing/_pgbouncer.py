@@ -3,22 +3,21 @@
 import signal
 import socket
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Literal
 
 from psycopg.conninfo import make_conninfo
 
-from ._process import HOST, Process, free_port
+from ._process import Process
 from ._programs import find_pgbouncer
 from ._server import Server
+from ._throwaway import Throwaway
 
 
-class PgBouncer:
+class PgBouncer(Throwaway):
     """Serves every database of `server`. `settings` is its [pgbouncer] section, read at each start.
 
     It admits the server's superuser, and the roles in `users`, a mapping of name to password.
     """
-
-    host = HOST
 
     def __init__(
         self,
@@ -28,41 +27,16 @@ class PgBouncer:
         *,
         users: Mapping[str, str] | None = None,
     ) -> None:
+        super().__init__(settings, signal.SIGKILL)
         self.server = server
         self.mode = mode
-        self.settings = dict(settings or {})
         self.users = {server.user: server.password or "", **(users or {})}
-        self.port = free_port()
         self.dsn = self.dsn_for(server.dsn)
         self._program = find_pgbouncer()
-        self._process: Process | None = None
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    @property
-    def log(self) -> str:
-        return self._process.log if self._process else ""
 
     def dsn_for(self, dsn: str) -> str:
         """The same database and role, reached through PgBouncer."""
         return make_conninfo(dsn, host=self.host, port=self.port)
-
-    def start(self) -> None:
-        if self._process is None:
-            self._process = Process(signal.SIGKILL)
-        if not self._process.running:
-            self._process.write("users.txt", self._user_list())
-            configuration = self._process.write("pgbouncer.ini", self._configuration())
-            self._process.start(self._program, configuration, ready=self._listens)
 
     def stop(self) -> None:
         # Each gentler signal waits for clients in some release of PgBouncer.
@@ -73,10 +47,10 @@ class PgBouncer:
         self.stop()
         self.start()
 
-    def close(self) -> None:
-        if self._process:
-            self._process.close()
-            self._process = None
+    def _launch(self, process: Process) -> None:
+        process.write("users.txt", self._user_list())
+        process.write("pgbouncer.ini", self._configuration())
+        process.start(self._program, "pgbouncer.ini", ready=self._listens)
 
     def _configuration(self) -> str:
         settings = {

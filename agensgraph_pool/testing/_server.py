@@ -7,14 +7,15 @@ import signal
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import psycopg
 from psycopg import pq, sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from ._process import HOST, PATIENCE, Process, ServerError, free_port
+from ._process import HOST, PATIENCE, Process, ServerError
 from ._programs import find_server_programs
+from ._throwaway import Throwaway
 
 StopMode = Literal["fast", "immediate"]
 
@@ -30,13 +31,12 @@ _DEFAULTS = {
 }
 
 
-class Server:
+class Server(Throwaway):
     """AgensGraph if `ag_ctl` is on PATH, else the system's PostgreSQL, or the one in `programs`.
 
     `settings` is its postgresql.conf, read at each start. With no `password` it trusts every role.
     """
 
-    host = HOST
     user = "postgres"
 
     def __init__(
@@ -46,46 +46,15 @@ class Server:
         *,
         programs: str | Path | None = None,
     ) -> None:
-        self.settings = dict(settings or {})
+        super().__init__(settings, signal.SIGQUIT)
         self.password = password
         self.programs = Path(programs).resolve() if programs else find_server_programs()
         self.has_cypher = (self.programs / "ag_ctl").exists()
-        self.port = free_port()
         self.dsn = make_conninfo(
             host=self.host, port=self.port, user=self.user, password=password, dbname="postgres"
         )
-        self._process: Process | None = None
         self._primary: Server | None = None
         self._standbys: list[Server] = []
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    @property
-    def running(self) -> bool:
-        return self._process is not None and self._process.running
-
-    @property
-    def log(self) -> str:
-        return self._process.log if self._process else ""
-
-    def start(self) -> None:
-        """Return once it accepts connections. The first start makes the cluster."""
-        if self.running:
-            return
-        process = self._workspace()
-        if not (process.directory / "data").exists():
-            self._make_cluster(process)
-        process.write("data/postgresql.conf", self._configuration())
-        process.start(self.programs / "postgres", "-D", "data", ready=self._accepts_connections)
 
     def stop(self, mode: StopMode = "fast") -> None:
         """Stop it and keep its data. An immediate stop skips the checkpoint, like a power cut."""
@@ -113,9 +82,7 @@ class Server:
         """Stop it and its standbys, and delete their data."""
         while self._standbys:
             self._standbys.pop().close()
-        if self._process:
-            self._process.close()
-            self._process = None
+        super().close()
 
     def create_database(self, graph: str | None = None) -> str:
         """Make an empty database, with an empty graph if one is named, and return its DSN."""
@@ -171,10 +138,11 @@ class Server:
             raise ServerError(f"the standby was not promoted. Its log:\n{self.log}")
         self._primary = None
 
-    def _workspace(self) -> Process:
-        if self._process is None:
-            self._process = Process(signal.SIGQUIT)
-        return self._process
+    def _launch(self, process: Process) -> None:
+        if not (process.directory / "data").exists():
+            self._make_cluster(process)
+        process.write("data/postgresql.conf", self._configuration())
+        process.start(self.programs / "postgres", "-D", "data", ready=self._accepts_connections)
 
     def _make_cluster(self, process: Process) -> None:
         options = ["--pgdata=data", "--encoding=UTF8", "--no-locale", "--no-sync", "--auth=trust"]
