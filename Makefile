@@ -39,7 +39,7 @@ lint: $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 ## bench          measure speed beside other pools
 bench: $(VENV)/group-bench

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ._doctor import DoctorError, Plan, Service, diagnose, inspect, render
+from ._policy.options import Options
 
-_MAX_SIZE, _MAX_IDLE, _MAX_LIFETIME = 16, 600.0, 3600.0
+_MAX_SIZE, _MAX_IDLE, _MAX_LIFETIME = Options.max_size, Options.max_idle, Options.max_lifetime
 _EXIT_CODES = {True: 0, False: 1, None: 3}
 _FAILED = 2
 
