@@ -26,7 +26,7 @@ _IDS = rf"\[{_ID}\](?:\[{_ID},{_ID}\])?(?=\{{)"
 _ANY_IDS = re.compile(_IDS)
 _VERTEX_HEAD = re.compile(rf"\0([^\[\0]*+)\[{_ID}\](?=\{{)")
 _EDGE_HEAD = re.compile(rf"\0([^\[\0]*+)\[{_ID}\]\[{_ID},{_ID}\](?=\{{)")
-_NEXT_HEAD = re.compile(rf"\}},([^\[,]{{1,{_MAX_LABEL}}}+){_IDS}")
+_NEXT_HEAD = re.compile(rf'\}},([^\[,"]{{1,{_MAX_LABEL}}}+){_IDS}')
 
 _decode = msgspec.json.Decoder().decode
 
@@ -129,14 +129,24 @@ def _search(text: str, cycle: list[type], *, alone: bool = False) -> list[Elemen
             choices.pop()
             continue
         element, end = reading
+        if found and not _may_adjoin(found[-1], element):
+            continue
         found.append(element)
         if end == len(text) - 1:
             return found
-        step = end + 1, cycle[len(found) % len(cycle)]
-        if text[end] == "," and not alone and step not in visited:
-            visited.add(step)
-            choices.append(_readings(text, *step))
+        kind = cycle[len(found) % len(cycle)]
+        if text[end] == "," and not alone and (end, kind, element) not in visited:
+            visited.add((end, kind, element))
+            choices.append(_readings(text, end + 1, kind))
     raise DataError("the server sent a graph value in a form that this version cannot read")
+
+
+def _may_adjoin(first: Element, second: Element) -> bool:
+    """In a path, an edge has the vertex beside it at one of its ends."""
+    match first, second:
+        case (Vertex() as vertex, Edge() as edge) | (Edge() as edge, Vertex() as vertex):
+            return vertex.id in (edge.start, edge.end)
+    return True
 
 
 def _readings(text: str, start: int, kind: type) -> Iterator[tuple[Element, int]]:

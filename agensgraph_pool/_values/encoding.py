@@ -3,13 +3,13 @@
 Users store these bytes and look them up again, so the encoding is a format that does not change.
 """
 
-import operator
 from base64 import b64encode
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from math import isfinite
+from numbers import Integral
 from typing import Any
 from uuid import UUID
 
@@ -23,6 +23,7 @@ MAX_ITEMS = 5_000_000
 MAX_BYTES = 64 * 2**20
 MAX_DIGITS = 4000
 
+_INTS = (int, Integral)
 _INT_LIMIT = 10**MAX_DIGITS
 # From here on a float is written with an exponent, and the server would print it as an integer.
 _FLOAT_LIMIT = 1e16
@@ -49,13 +50,13 @@ def encode_value(value: object) -> bytes | None:
     return data
 
 
-def encode_count(value: Any) -> bytes | None:
+def encode_count(value: object) -> bytes | None:
     """The operand of LIMIT or SKIP."""
     if value is None:
         return None
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**63:
+    if isinstance(value, bool) or not isinstance(value, _INTS) or not 0 <= int(value) < 2**63:
         raise Unencodable("follows LIMIT or SKIP, so it must be an int from 0 to 2**63 - 1")
-    return b"%d" % operator.index(value)
+    return b"%d" % int(value)
 
 
 def encode_id(value: object) -> bytes | None:

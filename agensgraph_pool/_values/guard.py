@@ -40,8 +40,10 @@ def guard_edits(tokens: Tokens, queries: list[Query]) -> Iterator[Edit]:
         start = tokens.spans[query.start][0]
         head = tokens.text[start : tokens.spans[write.start][0]]
         yield start, start, _DEAD_WRITE % {b"head": head, b"target": target}
-        if _returns_everything(tokens, query):
-            yield _drop_guard_column(tokens, query)
+        if edit := _drop_guard_column(tokens, query):
+            yield edit
+        elif _returns_everything(tokens, query):
+            raise UnsafeStatement(_OPAQUE_STAR)
 
 
 def _target(tokens: Tokens, clause: Clause) -> bytes | None:
@@ -64,19 +66,21 @@ def _has_star(tokens: Tokens, clause: Clause) -> bool:
     return any(tokens[start] == b"*" for start, _ in tokens.split(first, clause.stop))
 
 
-def _drop_guard_column(tokens: Tokens, query: Query) -> Edit:
+def _drop_guard_column(tokens: Tokens, query: Query) -> Edit | None:
     """Follow the first clause with a WITH that lists its variables, as `*` would order them."""
     first, *rest = (clause for clause in query.clauses if clause.keyword != b"optional")
     if first.keyword == b"match":
         names = _pattern_variables(tokens, first)
     else:
         names = [tokens.source(first.stop - 1)]  # UNWIND and LOAD end with their variable
+    if not names:
+        return None
     position = tokens.spans[rest[0].stop if rest[0].keyword == b"where" else first.stop][0]
     return position, position, b" WITH %b " % b", ".join(names)
 
 
 def _pattern_variables(tokens: Tokens, clause: Clause) -> list[bytes]:
-    """The server lists them as written, unless it regroups the paths or searches for one."""
+    """In the server's order. None are given where it regroups the paths or searches for one."""
     names: dict[bytes, bytes] = {}
     group_of: dict[bytes, int] = {}
     group = 0
@@ -86,13 +90,11 @@ def _pattern_variables(tokens: Tokens, clause: Clause) -> list[bytes]:
         nodes = [_folded(tokens, n) for n in variables if tokens[n - 1] == b"("]
         joined = {group_of[node] for node in nodes if node in group_of}
         if joined - {group} or any(tokens[n] in PATH_FINDERS for n in level):
-            raise UnsafeStatement(_OPAQUE_STAR)
+            return []
         group += not joined
         group_of.update(dict.fromkeys(nodes, group))
         for index in [*variables, start] if tokens[start + 1] == b"=" else variables:
             names.setdefault(_folded(tokens, index), tokens.source(index))
-    if not names:
-        raise UnsafeStatement(_OPAQUE_STAR)
     return list(names.values())
 
 

@@ -122,8 +122,8 @@ def _inner_operands(tokens: Tokens, level: list[int], nullable: bool) -> list[_O
         pairs = pairwise(marks)
         return [(a + 1, b, nullable) for a, b in pairs if tokens[a] in (b"then", b"else")]
     if joins := [n for n in level if tokens[n] in (b"+", b"|")]:
-        pairs = zip([first - 1, *joins], [*joins, stop + 1], strict=True)
-        return [(a + 1, min(b, len(tokens.words)), nullable) for a, b in pairs]
+        terms = zip([first - 1, *joins], [*joins, stop + 1], strict=True)
+        return [(a + 1, min(b, len(tokens.words)), nullable) for a, b in terms]
     return None
 
 
@@ -132,7 +132,7 @@ def _check_literal(tokens: Tokens, level: list[int], casts: list[bytes], nullabl
     word = tokens[level[0]]
     if word == b"-" or word[:1].isdigit():
         raise ParameterError(_NOT_A_MAP)
-    if len(level) > 1:
+    if len(level) > 1 and tokens[level[1]] != b"::":
         return
     # In Cypher a string cast to jsonb is still a string. Only a cast to json parses it.
     if word == STRING and casts[-1:] == [b"json"]:

@@ -38,10 +38,10 @@ _ID = _Role(encoding.encode_id, GRAPHID)
 # The server refuses `IN $1`. A subquery can use an index, but needs jsonb on the left and is not
 # allowed everywhere; a slice of the whole list has neither limit.
 _LIST = _Role(encoding.encode_list, JSONB, b"$%d[..]")
-_INDEXED_LIST = _Role(encoding.encode_list, JSONB, b"(SELECT jsonb_array_elements($%d))")
-_ID_LIST = _Role(
-    encoding.encode_id_list, JSONB, b"(SELECT jsonb_array_elements_text($%d)::graphid)"
-)
+# The planner expects 100 rows of jsonb_array_elements(), and would scan a small label whole.
+_MEMBERS = b"(SELECT unnest(ARRAY(SELECT jsonb_array_elements%b)))"
+_INDEXED_LIST = _Role(encoding.encode_list, JSONB, _MEMBERS % b"($%d)")
+_ID_LIST = _Role(encoding.encode_id_list, JSONB, _MEMBERS % b"_text($%d)::graphid")
 
 
 class _Use(NamedTuple):
