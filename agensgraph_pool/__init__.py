@@ -1,0 +1,26 @@
+"""A connection pool for AgensGraph."""
+
+from . import errors, pool
+from ._async.connection import AsyncConnection
+from ._deadline import Deadline
+from ._sync.connection import Connection
+from ._values import Edge, GraphId, Path, Result, Vertex, to_json
+from .pool import AsyncConnectionPool, AsyncNullConnectionPool, ConnectionPool, NullConnectionPool
+
+__all__ = [
+    "AsyncConnection",
+    "AsyncConnectionPool",
+    "AsyncNullConnectionPool",
+    "Connection",
+    "ConnectionPool",
+    "Deadline",
+    "Edge",
+    "GraphId",
+    "NullConnectionPool",
+    "Path",
+    "Result",
+    "Vertex",
+    "errors",
+    "pool",
+    "to_json",
+]

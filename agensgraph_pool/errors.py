@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 
-class ReleasedConnection(psycopg.InterfaceError):
+class ReleasedConnection(psycopg.InterfaceError, ValueError):
     """A handle, or something made from it, was used after its borrow ended."""
 
     def __init__(
@@ -56,9 +56,25 @@ class CommitTimeout(CommitUnknown, DeadlineExceeded):
 class TransactionAborted(psycopg.errors.InFailedSqlTransaction):
     """A commit was asked of a transaction that an earlier error had aborted."""
 
+    def __init__(
+        self,
+        message: str = "nothing was committed: an earlier error aborted this transaction and was "
+        "swallowed. Let it propagate, or put the statement in its own `conn.transaction()`",
+    ) -> None:
+        super().__init__(message)
+
 
 class GraphNotFound(psycopg.OperationalError):
     """The graph does not exist, or the server is not AgensGraph."""
+
+    @classmethod
+    def named(cls, graph: str, *, on_agensgraph: bool = True) -> "GraphNotFound":
+        if on_agensgraph:
+            return cls(f"graph {graph!r} does not exist: check its name, or run CREATE GRAPH first")
+        return cls(
+            f"graph {graph!r} was asked of plain PostgreSQL, which has no graphs: connect to an "
+            "AgensGraph server, or leave out graph="
+        )
 
 
 class ConfigurationError(psycopg.OperationalError):

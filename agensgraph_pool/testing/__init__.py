@@ -3,6 +3,7 @@
 from ._pgbouncer import PgBouncer
 from ._process import ServerError
 from ._proxy import Proxy
+from ._sandbox import rolled_back
 from ._server import Server
 
-__all__ = ["PgBouncer", "Proxy", "Server", "ServerError"]
+__all__ = ["PgBouncer", "Proxy", "Server", "ServerError", "rolled_back"]

@@ -1,0 +1,236 @@
+"""What a borrower can do with a handle."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg import sql
+from psycopg.abc import Params, PQGen
+
+from .._protocol.session import IDLE
+from .._values import Kind, Result, analyse, bind, check_graph_name, load
+from ..errors import GraphNotFound, TransactionAborted
+from .cursor import make_cursor
+from .runner import AsyncRunner
+from .stream import open_stream
+from .transaction import AsyncTransaction
+
+_SCRIPT = Kind.SCRIPT
+_GRAPH_EXISTS = analyse("SELECT FROM pg_catalog.ag_graph WHERE graphname = %s", True)
+
+
+def _as_text(query: str | sql.Composable) -> str:
+    return query.as_string() if isinstance(query, sql.Composable) else query
+
+
+class AsyncConnection(AsyncRunner):
+    """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
+
+    async def execute_query(
+        self, query: str | sql.Composable, params: Params | None = None
+    ) -> Result:
+        """Run Cypher, or SQL, and give all its rows."""
+        if type(query) is not str:
+            query = _as_text(query)
+        statement = analyse(query, params is not None)
+        if statement.kind is _SCRIPT:
+            return await self._execute_script(query, params)
+        link = await self._enter_turn()
+        try:
+            if link.state.reports_stale and not link.speaks_utf8:
+                raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
+            arguments = bind(statement, params, self)
+            return load(await self._run(link, statement, arguments, self.prepare_threshold), self)
+        finally:
+            self._leave_turn()
+
+    async def _execute_script(self, query: str, params: Params | None) -> Result:
+        if params:
+            raise psycopg.ProgrammingError(
+                "parameters need a single statement: send each with its own execute_query()"
+            )
+        async with self._pinned():
+            cursor = await self.execute(query.encode(), params)
+            await cursor.set_result(-1)
+            assert cursor.pgresult
+            return load(cursor.pgresult, self)
+
+    def stream(
+        self, query: str | sql.Composable, params: Params | None = None, *, size: int = 1000
+    ) -> AsyncGenerator[tuple[Any, ...]]:
+        """Yield the rows of `execute_query()`, holding only `size` of them at a time."""
+        self._check_live()
+        return open_stream(self, _as_text(query), params, size)
+
+    async def graph(self, name: str) -> None:
+        """Use another graph for the rest of this borrow. No rollback undoes it."""
+        arguments = ([check_graph_name(name).encode()], (0,), None)
+        link = await self._enter_turn()
+        try:
+            if not link.has_graphs:
+                raise GraphNotFound.named(name, on_agensgraph=False)
+            before, self._graph = self._graph, ""
+            try:
+                found = await self._run(link, _GRAPH_EXISTS, arguments, None, opens=False)
+            finally:
+                self._graph = before
+            if not found.ntuples:
+                raise GraphNotFound.named(name)
+            self._graph = name
+            (self._link or link).state.graph = None
+        finally:
+            self._leave_turn()
+
+    if not TYPE_CHECKING:  # Type checkers keep psycopg's overloads.
+
+        def cursor(self, name="", *, binary=False, **options):
+            self._check_live()
+            return make_cursor(self, name, binary, options)
+
+    def transaction(  # type: ignore[override]
+        self, savepoint_name: str | None = None, force_rollback: bool = False
+    ) -> AsyncTransaction:
+        """A transaction, or a savepoint if the borrow is one already."""
+        self._check_live()
+        return AsyncTransaction(self, savepoint_name, force_rollback)
+
+    @asynccontextmanager
+    async def pipeline(self) -> AsyncIterator[psycopg.AsyncPipeline]:
+        async with self._pinned(), super().pipeline() as pipeline:
+            yield pipeline
+
+    async def commit(self) -> None:
+        self._check_may_end("commit")
+        await self._end_transaction(commit=True)
+
+    async def rollback(self) -> None:
+        self._check_may_end("rollback")
+        await self._end_transaction(commit=False)
+
+    def _check_may_end(self, action: str) -> None:
+        self._check_live()
+        if self._tpc:
+            raise psycopg.ProgrammingError(f"{action}() cannot end a two-phase transaction")
+        if self._num_transactions and not (self._scope and self._scope.excludes_caller()):
+            raise psycopg.ProgrammingError(
+                f"{action}() is not allowed inside a transaction() block, which ends by itself: "
+                "leave the block, or raise psycopg.Rollback"
+            )
+
+    async def detach(self, *, commit: bool = True) -> None:
+        """End the transaction and give the connection back, but stay usable.
+
+        From here on each statement, stream or `transaction()` is a borrow of its own.
+        """
+        self._check_may_end("detach")
+        try:
+            await self._end_transaction(commit)
+        finally:
+            self._detached = self._autocommit = True
+            self._pins += 1
+            self._unpin()
+
+    async def _finish(self) -> None:
+        """Commit at the end of a borrow's block."""
+        link = self._link
+        if link is None or (link.status == IDLE and not link.busy):
+            return self._check_live()
+        if self._turns.locked() and not link.busy:
+            raise TransactionAborted(
+                "nothing was committed: a cursor's stream() or copy() was left unfinished. "
+                "Finish or close it inside the block"
+            )
+        link.dead_cursors += self._streams
+        self._check_may_end("commit")
+        return await self._end_transaction(commit=True)
+
+    async def register_vectors(self) -> None:
+        """Adapt the types of the pgvector extension. Call it from `configure=`."""
+        try:
+            from pgvector.psycopg import register_vector_async
+        except ImportError as error:
+            raise ImportError("vectors need an extra: install agensgraph-pool[vector]") from error
+        await register_vector_async(self)
+
+    async def close(self) -> None:
+        """Close the connection, so that it is not lent again. With `close_returns`, return it."""
+        if self.closed:
+            return
+        if self._owner.close_returns:
+            await self._owner.putconn(self)
+            return
+        self._closed = True
+        if link := self._link:
+            link.failed = True
+            link.slot.shut(cancel=self._turns.locked())
+
+    def cancel(self) -> None:
+        """Stop the running statement. It fails with QueryCanceled, and the connection is kept."""
+        with self._cancelling():
+            super().cancel()
+
+    async def cancel_safe(self, *, timeout: float = 30.0) -> None:
+        with self._cancelling():
+            await super().cancel_safe(timeout=timeout)
+
+    @contextmanager
+    def _cancelling(self) -> Iterator[None]:
+        link = self._link
+        self._check_live()
+        if link:
+            link.cancels += 1
+        try:
+            yield
+        finally:
+            if link:
+                link.cancels -= 1
+                link.suspect = True
+
+    def _should_cancel(self) -> bool:
+        return self._link is not None and self._turns.locked() and super()._should_cancel()
+
+    def fileno(self) -> int:
+        self._check_live()
+        return super().fileno()
+
+    # These change only the handle, so they need no turn on the connection.
+
+    async def set_autocommit(self, value: bool) -> None:
+        self._change(self._set_autocommit_gen(value))
+
+    async def set_isolation_level(self, value: psycopg.IsolationLevel | None) -> None:
+        self._change(self._set_isolation_level_gen(value))
+
+    async def set_read_only(self, value: bool | None) -> None:
+        self._change(self._set_read_only_gen(value))
+
+    async def set_deferrable(self, value: bool | None) -> None:
+        self._change(self._set_deferrable_gen(value))
+
+    def _change(self, steps: PQGen[None]) -> None:
+        next(steps, None)
+
+    def _check_intrans_gen(self, attribute: str) -> PQGen[None]:
+        self._check_live()
+        if self._num_transactions or (self._status != IDLE and not self._stream_transaction):
+            raise psycopg.ProgrammingError(
+                f"can't change {attribute!r} in a transaction: commit or roll back first"
+            )
+        yield from ()
+
+    # Handlers are replaced, not appended to, since every handle starts with those of configure=.
+
+    def add_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
+        self._notice_handlers = [*self._notice_handlers, callback]
+
+    def remove_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
+        self._notice_handlers = [*self._notice_handlers]
+        super().remove_notice_handler(callback)
+
+    def add_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
+        self._notify_handlers = [*self._notify_handlers, callback]
+
+    def remove_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
+        self._notify_handlers = [*self._notify_handlers]
+        super().remove_notify_handler(callback)

@@ -1,0 +1,185 @@
+"""psycopg's cursors, of whichever class, made to obey the borrow that they came from."""
+
+from collections.abc import AsyncIterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import Params, Query
+from psycopg.adapt import Transformer
+from psycopg.client_cursor import ClientCursorMixin
+from psycopg.pq.abc import PGconn, PGresult
+
+from .._policy.framing import first_keyword
+from .._protocol.session import IDLE
+from .._values import Kind, Statement, analyse_sent, check_sent
+
+if TYPE_CHECKING:
+    from psycopg._queries import PostgresQuery
+
+    from .runner import AsyncRunner
+
+
+def make_cursor(conn: "AsyncRunner", name: str, binary: bool, options: dict[str, Any]) -> Any:
+    theirs: type = conn.server_cursor_factory if name else conn.cursor_factory
+    if name:
+        cursor = _combine(theirs, AsyncNamedCursor)(conn, name, **options)
+    else:
+        cursor = _combine(theirs, AsyncPlainCursor)(conn, **options)
+    if binary:
+        cursor.format = pq.Format.BINARY
+    return cursor
+
+
+@lru_cache(maxsize=64)
+def _combine(theirs: type, ours: type) -> Any:
+    """Their overrides come first, and ours just before psycopg's own."""
+    if issubclass(ours, theirs):
+        return ours
+    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
+
+
+class _AsyncBorrowed(psycopg.AsyncCursor[Any]):
+    _conn: "AsyncRunner"
+
+    @property
+    def _pgconn(self) -> PGconn:
+        return self._conn.pgconn  # A handle can move to another connection.
+
+    @_pgconn.setter
+    def _pgconn(self, pgconn: PGconn) -> None:
+        pass
+
+    def _check_result_for_fetch(self) -> PGresult:
+        self._conn._check_live()
+        return super()._check_result_for_fetch()
+
+    def _inspect(self, query: Query, params: Params | None) -> "tuple[PostgresQuery, Statement]":
+        converted = super()._convert_query(query, params)
+        statement = analyse_sent(converted.query)
+        if statement.cypher:
+            check_sent(statement, converted.params)
+        return converted, statement
+
+    def _convert_query(self, query: Query, params: Params | None = None) -> "PostgresQuery":
+        """Where psycopg sends the statement itself, this is our one look at it."""
+        converted, statement = self._inspect(query, params)
+        conn = self._conn
+        if link := conn._link:
+            lasts = link.status != IDLE and not conn._lone_transaction
+            conn._admit(link, statement, converted.params, lasts)
+            conn._unseen = statement.kind is Kind.OTHER or (
+                statement.kind is Kind.SCRIPT and first_keyword(statement.text) != b"COPY"
+            )
+            conn._psycopg_writes = not statement.reads_only or conn._pipeline is not None
+        if statement.cypher:
+            converted = _Guarded.of(converted, statement, conn._guards_updates)
+        return converted
+
+
+class _Guarded:
+    """executemany() converts once and then only dumps, so each dump must be checked."""
+
+    def __init__(self, converted: "PostgresQuery", guards_updates: bool) -> None:
+        self._converted, self._guards_updates = converted, guards_updates
+
+    @classmethod
+    def of(cls, converted: "PostgresQuery", statement: Statement, guards_updates: bool) -> Any:
+        guarded = cls(converted, guards_updates)
+        guarded._guard(statement)
+        return guarded
+
+    def _guard(self, statement: Statement) -> None:
+        self.query = (self._guards_updates and statement.guarded) or self._converted.query
+
+    def dump(self, params: Params | None) -> None:
+        self._converted.dump(params)
+        statement = analyse_sent(self._converted.query)
+        check_sent(statement, self._converted.params)
+        self._guard(statement)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._converted, name)
+
+
+class AsyncPlainCursor(_AsyncBorrowed):
+    async def execute(
+        self,
+        query: Any,
+        params: Params | None = None,
+        *,
+        prepare: bool | None = None,
+        binary: bool | None = None,
+    ) -> Self:
+        if self._conn._pipeline or not await self._execute_alone(query, params, prepare, binary):
+            await super().execute(query, params, prepare=prepare, binary=binary)
+        return self
+
+    async def _execute_alone(
+        self, query: Any, params: Params | None, prepare: bool | None, binary: bool | None
+    ) -> bool:
+        """Run a single statement as `execute_query()` does. Scripts are left to psycopg."""
+        conn = self._conn
+        if self._closed:
+            raise psycopg.InterfaceError("the cursor is closed")
+        link = await conn._enter_turn()
+        try:
+            self._reset()
+            if self._last_query is not query or conn._detached:
+                self._last_query, self._tx = None, Transformer(self)
+            converted, statement = self._inspect(query, params)
+            if statement.kind is Kind.SCRIPT:
+                return False
+            threshold = conn.prepare_threshold
+            if prepare is False or isinstance(self, ClientCursorMixin):
+                threshold = None
+            elif prepare and threshold is not None:
+                threshold = 0
+            self._query = converted
+            arguments = (converted.params, converted.types, converted.formats)
+            result_format = self.format if binary is None else pq.Format(binary)
+            result = await conn._run(link, statement, arguments, threshold, result_format)
+            if conn._link is not link:
+                self._tx = Transformer(self)
+            self._set_results([result])
+            self._last_query = query
+            return True
+        finally:
+            conn._leave_turn()
+
+    async def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with self._conn._pinned():
+            rows: Any = super().stream(*args, **kwargs)
+            try:
+                async for row in rows:
+                    yield row
+                    self._conn._check_live()
+            finally:
+                await rows.aclose()
+
+
+class AsyncNamedCursor(psycopg.AsyncServerCursor[Any], _AsyncBorrowed):
+    _conn: "AsyncRunner"
+
+    async def execute(self, *args: Any, **kwargs: Any) -> Self:
+        conn = self._conn
+        if conn._detached and not conn._num_transactions:
+            raise psycopg.ProgrammingError(
+                "a named cursor needs its connection to stay: open it in `conn.transaction()`"
+            )
+        async with conn._pinned():
+            return await super().execute(*args, **kwargs)
+
+    async def __anext__(self) -> Any:
+        self._conn._check_live()
+        return await super().__anext__()
+
+    async def close(self) -> None:
+        if self._conn.closed or self._conn._link is None:
+            self._close()  # The server's cursor has gone with the borrow.
+        else:
+            await super().close()
+
+    def __del__(self, *_: Any) -> None:
+        pass  # The return closes it, so leaving it open is no leak to warn of.

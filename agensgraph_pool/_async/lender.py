@@ -1,0 +1,374 @@
+"""Who gets which connection next: a stack of just-returned links, and a queue of waiters.
+
+Invariants:
+- `hot` is empty whenever someone waits, so nobody overtakes the queue.
+- Nothing on the way back suspends, so a cancellation cannot lose a slot.
+"""
+
+import logging
+from collections import OrderedDict
+from threading import Lock
+from time import monotonic
+from typing import TYPE_CHECKING
+from weakref import proxy
+
+import psycopg
+
+from .._policy import discards
+from .._policy.admission import QueuePace
+from .._policy.discards import Discard
+from .._policy.holders import describe_holders
+from .._policy.restarts import IDENTITY_COLUMNS, Identity
+from .._runtime import awaiting as runtime
+from ..errors import Overloaded, PoolClosed, PoolTimeout, TooManyRequests
+from .dialer import AsyncDialer
+from .link import AsyncLink, AsyncSlot
+
+if TYPE_CHECKING:
+    from .pool import AsyncConnectionPool
+
+logger = logging.getLogger("agensgraph_pool")
+
+PING_AFTER = 1.0
+PING_TIMEOUT = 1.0
+
+
+class _Waiter:
+    __slots__ = ("expires_at", "outcome", "signal")
+
+    def __init__(self, expires_at: float) -> None:
+        self.expires_at = expires_at
+        self.outcome: AsyncLink | Exception | None = None
+        self.signal = runtime.Signal()
+
+
+class AsyncLender:
+    """One opening of a pool, in one process, on one event loop. Subclasses supply the links."""
+
+    def __init__(self, pool: "AsyncConnectionPool") -> None:
+        # Weak, so that background work does not keep a forgotten pool alive.
+        self.pool: AsyncConnectionPool = proxy(pool)
+        self.name = pool.name
+        self.totals = pool._stats.totals
+        self.loop = runtime.current_loop()
+        self.dialer = AsyncDialer(self.pool)
+        self.closed = False
+        self.hot: list[AsyncLink] = []
+        self.slots: set[AsyncSlot] = set()
+        """Every open connection, lent or not."""
+        self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
+        self.drained_at = 0.0
+        self._lock = Lock()
+        self._pace = QueuePace()
+        self._served_at = 0.0
+        self._silent_at = 0.0
+
+    # What a supply of links provides.
+
+    async def start(self, first: AsyncLink | None) -> None:
+        raise NotImplementedError
+
+    def summon(self) -> None:
+        """Someone waits: get a link on its way, if there is room for one."""
+        raise NotImplementedError
+
+    def on_the_way(self) -> int:
+        """How many waiters will be served without any borrow ending."""
+        raise NotImplementedError
+
+    def keep(self, link: AsyncLink) -> Discard | None:
+        """A reason of the supply's own not to lend a returned link again."""
+        return None
+
+    def on_rest(self) -> None:
+        """A link was put on the stack."""
+
+    def on_discard(self, slot: AsyncSlot) -> None:
+        """A closed slot is free."""
+
+    @property
+    def least(self) -> int:
+        """How many connections to keep open."""
+        return 0
+
+    @property
+    def size(self) -> int:
+        return len(self.slots)
+
+    @property
+    def available(self) -> int:
+        return len(self.hot)
+
+    # Lending.
+
+    def take(self) -> AsyncLink | None:
+        """The hottest link, if it is fit to lend as it is."""
+        try:
+            link = self.hot.pop()
+        except IndexError:
+            return None
+        now = monotonic()
+        if self._unfit(link, now) or self._needs_ping(link, now):
+            self.offer(link)
+            return None
+        link.slot.lent_at = now
+        return link
+
+    async def acquire(self, expires_at: float) -> AsyncLink:
+        again = False
+        while True:
+            link = await self._next(expires_at, again)
+            now = monotonic()
+            if reason := self._unfit(link, now):
+                self.discard(link, reason)
+            elif not self._needs_ping(link, now) or await self._vet(link, expires_at):
+                link.slot.lent_at = monotonic()
+                return link
+            again = True
+
+    def _unfit(self, link: AsyncLink, now: float) -> Discard | None:
+        if link.generation != self.pool.generation:
+            return discards.RETIRED
+        if link.opened_at <= self.drained_at:
+            return discards.DRAINED
+        if now >= link.expires_at:
+            return discards.EXPIRED
+        return None
+
+    def _needs_ping(self, link: AsyncLink, now: float) -> bool:
+        return link.suspect or (
+            self.pool.check_connections
+            and (now - link.heard_at > PING_AFTER or link.watcher.readable())
+        )
+
+    async def _vet(self, link: AsyncLink, expires_at: float) -> bool:
+        """Hear from the server before lending. Half the budget is kept for a new connection."""
+        now = monotonic()
+        if link.heard_at < self._silent_at:
+            self.discard(link, discards.LOST)  # Whatever silenced its sibling has had it too.
+            return False
+        if not await self.ping(link, min(PING_TIMEOUT, max(0.02, (expires_at - now) / 2))):
+            return False
+        if reason := self._unfit(link, now):
+            self.discard(link, reason)
+        return reason is None
+
+    async def ping(self, link: AsyncLink, timeout: float = PING_TIMEOUT) -> bool:
+        """Settle a link's reset and prove it alive, or discard it."""
+        began = monotonic()
+        try:
+            await link.drive_own(link.settle(), began + timeout)
+            if link.state.shared:
+                await self._identify(link, began + timeout)
+        except psycopg.Error as error:
+            if isinstance(error, psycopg.errors.ConnectionTimeout) and timeout >= PING_TIMEOUT / 4:
+                self._silent_at = began - PING_AFTER
+            self.dialer.pooling = None
+            self.discard(link, discards.LOST)
+            return False
+        except BaseException:
+            self.discard(link, discards.INTERRUPTED)
+            raise
+        link.heard_at = monotonic()
+        return True
+
+    async def _identify(self, link: AsyncLink, expires_at: float) -> None:
+        """Behind a pooler the server can change while our connection stays."""
+        row = await link.drive_own(link.ask(b"SELECT " + IDENTITY_COLUMNS), expires_at)
+        identity = Identity(row[0] == "t", row[1], row[2], link.identity.address)
+        if identity != link.identity:
+            link.identity = identity
+            self.dialer.meet(link)
+
+    async def _next(self, expires_at: float, again: bool) -> AsyncLink:
+        began = monotonic()
+        waiter = _Waiter(expires_at)
+        try:
+            with self._lock:
+                if self.closed:
+                    raise PoolClosed(f"the pool {self.name!r} is closed")
+                if self.hot:
+                    try:
+                        return self.hot.pop()
+                    except IndexError:
+                        pass  # take() does not hold the lock.
+                ahead = len(self.waiters) - self.on_the_way()
+                if ahead >= 0 and not again:
+                    self._admit(ahead, expires_at - began)
+                self.waiters[waiter] = None
+                if again:
+                    self.waiters.move_to_end(waiter, last=False)
+            self.summon()
+            await waiter.signal.wait(expires_at)
+        except BaseException:
+            if isinstance(outcome := self._leave(waiter), AsyncLink):
+                self.offer(outcome)
+            raise
+        outcome = waiter.outcome or self._leave(waiter)
+        waiter.outcome = None
+        if ahead >= 0:
+            self.totals["requests_wait_ms"] += (monotonic() - began) * 1000
+        if isinstance(outcome, AsyncLink):
+            return outcome
+        raise outcome or PoolTimeout(
+            f"the pool {self.name!r} had no connection after {monotonic() - began:.2f} s: "
+            + self.why()
+        )
+
+    def _admit(self, ahead: int, remaining: float) -> None:
+        if 0 < self.pool.max_waiting <= ahead:
+            raise TooManyRequests(
+                f"the pool {self.name!r} already has {ahead} borrowers waiting, its max_waiting"
+            )
+        if not ahead or (self.dialer.failure and self.is_urgent()):
+            self._pace.reset()
+        elif self._pace.too_long(ahead, remaining):
+            raise self._overloaded()
+        self.totals["requests_queued"] += 1
+
+    def _overloaded(self) -> Overloaded:
+        return Overloaded(
+            f"the pool {self.name!r} is overloaded: with {len(self.waiters)} borrowers waiting, "
+            "this one could not be served within its budget"
+        )
+
+    def _leave(self, waiter: _Waiter) -> AsyncLink | Exception | None:
+        with self._lock:
+            self.waiters.pop(waiter, None)
+            outcome, waiter.outcome = waiter.outcome, None
+        return outcome
+
+    def why(self) -> str:
+        """Why there is no connection to lend."""
+        lent = [slot for slot in tuple(self.slots) if slot.holder is not None]
+        failure = self.dialer.failure
+        holders = describe_holders((slot.holder, monotonic() - slot.lent_at) for slot in lent)
+        busy = f"all {len(lent)} connections are busy, held by {holders}"
+        if failure and lent:
+            return f"{busy}, and it cannot grow. The last connection error was: {failure}"
+        if failure:
+            return f"the last connection error was: {failure}"
+        if lent and len(lent) >= self.size:
+            return busy
+        return "the server has not yet answered an attempt to connect" + (
+            f"; {busy}" if lent else ""
+        )
+
+    def is_urgent(self) -> bool:
+        """Whether someone waits whom no returning connection is serving."""
+        return bool(self.waiters) and self._served_at < self.dialer.failed_at - 0.2
+
+    # Returning.
+
+    def release(self, link: AsyncLink, budget: float) -> None:
+        slot, now = link.slot, monotonic()
+        held_for = now - slot.lent_at
+        slot.handle = slot.holder = None
+        self.totals["usage_ms"] += held_for * 1000
+        if link.interrupted or link.busy or link.cancels:
+            return self.discard(link, discards.INTERRUPTED)
+        if link.broken:
+            return self.discard(link, discards.BROKEN)
+        if reason := self._unfit(link, now) or self.keep(link):
+            return self.discard(link, reason)
+        if link.used:
+            link.heard_at = self._served_at = now
+            link.needs_configure = link.reconfigures
+            try:
+                link.send_reset(budget)
+            except psycopg.Error:
+                return self.discard(link, discards.BROKEN)
+        return self.offer(link, held_for)
+
+    def offer(self, link: AsyncLink, held_for: float | None = None) -> None:
+        """Hand a link to the first waiter, or put it on the stack."""
+        with self._lock:
+            while self.waiters:
+                waiter = self.waiters.popitem(False)[0]
+                if held_for is not None:
+                    now = monotonic()
+                    if self.waiters and self._pace.too_late(waiter.expires_at - now):
+                        waiter.outcome = self._overloaded()
+                        waiter.signal.set()
+                        continue
+                    self._pace.note_handover(now, held_for)
+                waiter.outcome = link
+                waiter.signal.set()
+                return
+            if not (closed := self.closed):
+                self.hot.append(link)
+        if closed:
+            self.discard(link, discards.NOT_KEPT)
+        else:
+            self.on_rest()
+
+    def adopt(self, link: AsyncLink) -> None:
+        """Take charge of a link, so that its slot comes back even if the link is lost."""
+        link.lender = self
+        self.slots.add(link.slot)
+        link.slot.on_close, link.slot.on_dropped = self.forget, self.reclaim
+
+    def forget(self, slot: AsyncSlot) -> None:
+        self.slots.discard(slot)
+
+    def reclaim(self, slot: AsyncSlot) -> None:
+        """Called by a finalizer, at any moment and in any thread, so it may take no lock."""
+        raise NotImplementedError
+
+    def discard(self, link: AsyncLink, reason: Discard) -> None:
+        self.discard_slot(link.slot, reason, cancel=link.busy)
+
+    def discard_slot(self, slot: AsyncSlot, reason: Discard, cancel: bool = False) -> None:
+        slot.shut(cancel=cancel)
+        slot.on_dropped = None
+        self.on_discard(slot)
+        if reason.counter:
+            self.totals[reason.counter] += 1
+        logger.log(reason.level, "pool %r discarded a connection: %s", self.name, reason.reason)
+
+    # Upkeep.
+
+    def take_idle(self, since: float = float("inf")) -> list[AsyncLink]:
+        """Remove from the stack the links that were last heard from before `since`."""
+        idle = []
+        for link in [link for link in self.hot[:] if link.heard_at < since]:
+            try:
+                self.hot.remove(link)
+            except ValueError:
+                continue  # Just lent.
+            idle.append(link)
+        return idle
+
+    async def check(self) -> None:
+        for link in self.take_idle():
+            if await self.ping(link):
+                self.offer(link)
+
+    async def drain(self) -> None:
+        self.drained_at = monotonic()
+        for link in self.take_idle():
+            self.discard(link, discards.DRAINED)
+
+    async def resize(self) -> None:
+        if self.waiters:
+            self.summon()
+
+    async def close(self, timeout: float) -> None:
+        with self._lock:
+            self.closed = True
+            waiters, self.waiters = self.waiters, OrderedDict()
+            for waiter in waiters:
+                waiter.outcome = PoolClosed(f"the pool {self.name!r} is closed")
+                waiter.signal.set()
+        for link in self.take_idle():
+            self.discard(link, discards.NOT_KEPT)
+
+    def abandon(self, *, hang_up: bool) -> None:
+        """Stop without this lender's loop or threads, which are gone. A child must not hang up."""
+        self.closed = True
+        for slot in tuple(self.slots):
+            slot.on_dropped = None
+            if slot.handle and (handle := slot.handle()):
+                handle._disown()
+            if hang_up:
+                slot.watcher.hang_up()

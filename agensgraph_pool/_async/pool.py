@@ -1,0 +1,261 @@
+"""The pools."""
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any, Self, TypeVar
+
+import psycopg
+from psycopg import sql
+from psycopg.abc import Params
+
+from .._deadline import UNLIMITED, Deadline, seconds_from
+from .._policy import discards
+from .._policy.holders import Holder
+from .._policy.options import DEFAULT_TIMEOUT
+from .._protocol.session import IDLE
+from .._runtime import awaiting as runtime
+from .._values import Result, check_graph_name, is_conflict
+from ..errors import BorrowTimeout, PoolTimeout, ReleasedConnection, TooManyRequests
+from ..http import describe, is_connection_loss
+from . import hooks
+from .borrow import AsyncBorrow
+from .connection import AsyncConnection
+from .handle import AsyncHandle
+from .lifecycle import AsyncLifecycle
+from .link import AsyncLink
+from .runner import pause_after
+
+T = TypeVar("T")
+
+logger = logging.getLogger("agensgraph_pool")
+
+
+def _caller() -> Holder:
+    frame = sys._getframe(2)
+    return frame.f_code, frame.f_lasti
+
+
+class AsyncConnectionPool(AsyncLifecycle):
+    """Keeps between `min_size` and `max_size` connections, and lends them out."""
+
+    def connection(
+        self,
+        timeout: float | None = None,
+        deadline: Deadline | None = None,
+        graph: str | None = None,
+        *,
+        holder: str | None = None,
+    ) -> AsyncBorrow:
+        """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
+        if timeout is not None:
+            timeout = seconds_from(timeout, "timeout")
+        if graph is not None:
+            check_graph_name(graph)
+        return AsyncBorrow(self, timeout, deadline, graph, holder or _caller())
+
+    async def getconn(
+        self,
+        timeout: float | None = None,
+        deadline: Deadline | None = None,
+        graph: str | None = None,
+        *,
+        holder: str | None = None,
+    ) -> AsyncConnection:
+        """Borrow a connection until `putconn()`."""
+        if graph is not None:
+            check_graph_name(graph)
+        return await self._borrow(timeout, deadline, graph, holder or _caller())
+
+    async def putconn(self, conn: AsyncConnection) -> None:
+        """Return a connection. What it has not committed is rolled back."""
+        if getattr(conn, "_owner", None) is not self:
+            raise ValueError(f"this connection was not borrowed from the pool {self.name!r}")
+        if conn._released:
+            raise ReleasedConnection("this connection has already been returned to its pool")
+        if conn._wrote and conn._status != IDLE and not conn.closed and sys.exception() is None:
+            logger.warning("pool %r rolled back a transaction left open at putconn()", self.name)
+        if reset := self._end(conn):
+            await reset.wait(conn.deadline.expires_at)
+
+    async def execute_query(
+        self,
+        query: str | sql.Composable,
+        params: Params | None = None,
+        deadline: Deadline | None = None,
+        graph: str | None = None,
+    ) -> Result:
+        """Borrow, run one statement, commit and return."""
+        if graph is not None:
+            check_graph_name(graph)
+        async with AsyncBorrow(self, None, deadline, graph, _caller()) as conn:
+            if not conn._autocommit and conn._status == IDLE:
+                # One statement is a transaction by itself, unless BEGIN has options to carry.
+                conn._autocommit = conn._get_tx_start_command() == b"BEGIN"
+            return await conn.execute_query(query, params)
+
+    async def run_transaction(
+        self,
+        work: Callable[[AsyncConnection], runtime.Outcome[T]],
+        deadline: Deadline | None = None,
+        graph: str | None = None,
+    ) -> T:
+        """Run `work(conn)` in a transaction, again after a conflict or a lost connection.
+
+        Work that may have committed is never repeated. With no deadline, the retries end after
+        the pool's `timeout`.
+        """
+        self._check_function(work, "the function given to run_transaction()")
+        if graph is not None:
+            check_graph_name(graph)
+        retrying = deadline or Deadline(self.timeout or DEFAULT_TIMEOUT)
+        holder, failures = _caller(), 0
+        while True:
+            conn = None
+            try:
+                async with AsyncBorrow(self, None, deadline, graph, holder) as conn:
+                    conn._autocommit = True
+                    async with conn.transaction() as transaction:
+                        result = await work(conn)
+                    if transaction.status is not transaction.Status.COMMITTED:
+                        raise psycopg.Rollback
+                    return result
+            except psycopg.Error as error:
+                failures += 1
+                pause = pause_after(failures)
+                retryable = is_conflict(error) or is_connection_loss(error)
+                if (
+                    not retryable
+                    or (conn and conn.may_have_committed)
+                    or retrying.remaining() < 2 * pause
+                ):
+                    raise
+            await runtime.sleep(pause)
+
+    async def _borrow(
+        self, timeout: float | None, deadline: Deadline | None, graph: str | None, holder: Holder
+    ) -> AsyncConnection:
+        if timeout is not None or type(deadline) is not Deadline:
+            deadline = _budget(timeout, deadline)
+        lender = self._lender
+        if lender is None or lender.loop is not runtime.current_loop():
+            lender = await self._revive()
+        lender.totals["requests_num"] += 1
+        link = (monotonic() < deadline.expires_at and lender.take()) or await self._wait_for_link(
+            deadline, timeout is not None
+        )
+        link.slot.holder = holder
+        conn = AsyncConnection._lend(link, self, deadline)
+        conn._graph, conn._holder = graph, holder
+        if self.setup or link.needs_configure:
+            try:
+                await self._set_up(conn, link)
+            except BaseException:
+                self._end(conn)
+                raise
+        return conn
+
+    async def _wait_for_link(self, deadline: Deadline, overrides_timeout: bool) -> AsyncLink:
+        lender = self._lender or await self._revive()
+        expires_at, now = deadline.expires_at, monotonic()
+        if expires_at == inf and not overrides_timeout:
+            expires_at = now + (self.timeout or DEFAULT_TIMEOUT)
+        elif self.timeout and not overrides_timeout:
+            expires_at = min(expires_at, now + self.timeout)
+        try:
+            if now >= expires_at:
+                raise PoolTimeout("the deadline had passed before a connection was asked for")
+            return await lender.acquire(expires_at)
+        except (PoolTimeout, TooManyRequests) as error:
+            lender.totals["requests_errors"] += 1
+            if type(error) is PoolTimeout and expires_at == deadline.expires_at:
+                raise BorrowTimeout(*error.args) from None
+            raise
+
+    async def _set_up(self, conn: AsyncConnection, link: AsyncLink) -> None:
+        if link.needs_configure and self.configure:
+            link.needs_configure = False
+            graph, conn._graph = conn._graph, None
+            await hooks.set_up(conn, link, self.configure, "configure")
+            conn._graph = graph
+        if self.setup:
+            await hooks.set_up(conn, conn._link or link, self.setup, "setup")
+
+    async def _attach(self, handle: AsyncHandle) -> AsyncLink:
+        """Give a live handle a new link. Its turn is taken, so the hooks get another handle."""
+        lent = await self._borrow(None, handle.deadline, handle._graph, handle._holder)
+        if lent._status != IDLE and handle._autocommit and not handle._num_transactions:
+            self._end(lent)
+            raise psycopg.ProgrammingError(
+                "setup= used SET LOCAL, which cannot last into a statement in autocommit. Use SET: "
+                "the pool undoes it when the connection is returned"
+            )
+        link = lent._kill()
+        assert link
+        if handle._released:
+            self._take_back(link, inf)
+            raise ReleasedConnection
+        handle._hold(link)
+        return link
+
+    def _end(self, conn: AsyncConnection) -> runtime.Signal | None:
+        """End a borrow without suspending. Gives what to wait on for `reset=` to finish."""
+        link = conn._kill()
+        return self._take_back(link, conn.deadline.total) if link else None
+
+    def _take_back(self, link: AsyncLink, budget: float) -> runtime.Signal | None:
+        if self.reset is None or link.broken or link.busy:
+            link.lender.release(link, budget)
+            return None
+        done = runtime.Signal()
+        runtime.spawn(partial(self._reset, self.reset, link, budget, done), f"{self.name}-reset")
+        return done
+
+    async def _reset(
+        self, hook: hooks.Hook, link: AsyncLink, budget: float, done: runtime.Signal
+    ) -> None:
+        """Apart from the borrower, so that it runs to its end whatever becomes of them."""
+        conn = AsyncConnection._lend(link, self, Deadline(self.timeout or DEFAULT_TIMEOUT))
+        conn._pins, link.used = 1, True
+        try:
+            await conn.rollback()
+            link.state.left_state = False
+            await hooks.call(conn, hook, "reset")
+            await conn.commit()
+        except Exception as error:
+            logger.debug("pool %r: reset= raised %s", self.name, describe(error))
+            conn._kill()
+            link.lender.discard(link, discards.RESET_FAILED)
+        else:
+            conn._kill()
+            link.lender.release(link, budget)
+        finally:
+            done.set()
+
+    def _report_to(self, callback: Callable[[Any], Any]) -> Callable[[], Any]:
+        return partial(callback, self)
+
+    def _itself(self) -> Self:
+        """The pool, from behind a weak proxy."""
+        return self
+
+
+class AsyncNullConnectionPool(AsyncConnectionPool):
+    """Keeps no connection: opens one for each borrow, `max_size` at most, and closes it after."""
+
+    _keeps_connections = False
+
+
+def _budget(timeout: float | None, deadline: Deadline | None) -> Deadline:
+    if not isinstance(deadline, Deadline | None):
+        raise TypeError(
+            f"deadline= takes a Deadline, got {type(deadline).__name__}: "
+            "write deadline=Deadline(seconds), or timeout=seconds"
+        )
+    if timeout is None:
+        return deadline or UNLIMITED
+    own = Deadline(timeout)
+    return deadline if deadline and deadline.expires_at < own.expires_at else own

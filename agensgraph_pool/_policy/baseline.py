@@ -1,0 +1,116 @@
+"""The known state that every borrow starts in, and the commands that restore it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from psycopg import sql
+from psycopg.pq.abc import PGconn
+
+Settings = tuple[tuple[str, str], ...]
+
+# One more than the longest statement_timeout, so that "none" compares as the longest.
+NO_LIMIT = 2**31
+_MILLISECONDS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+
+# PgBouncer follows these for each client, and would take RESET ALL for the client's own wish.
+POOLER_SETTINGS = (
+    "client_encoding",
+    "application_name",
+    "DateStyle",
+    "TimeZone",
+    "standard_conforming_strings",
+)
+
+# DISCARD ALL in parts, without those that would drop the prepared statements and their plans.
+WIPE = (b"CLOSE ALL", b"RESET ALL", b"UNLISTEN *", b"DISCARD TEMP", b"DISCARD SEQUENCES")
+
+# pg_settings lists neither the role nor custom settings, so those are asked for by name: the
+# names that the hook sent ($1), and those that the database's functions set.
+SETTINGS_QUERY = r"""
+SELECT name, pg_catalog.current_setting(name), 0 FROM pg_catalog.pg_settings
+WHERE source = 'session' AND name NOT IN ('transaction_isolation', 'transaction_read_only',
+    'transaction_deferrable')
+UNION SELECT name, pg_catalog.current_setting(name, true), 1 FROM (
+    SELECT pg_catalog.unnest(%s::text[])
+    UNION SELECT (pg_catalog.regexp_matches(
+        prosrc, '(?:set_config\s*\(\s*|set\s+(?:session\s+)?)[''"]*(\w+(?:\.\w+)+)', 'gi'))[1]
+    FROM pg_catalog.pg_proc WHERE oid >= 16384
+) AS custom (name)
+WHERE pg_catalog.current_setting(name, true) <> ''
+    AND name NOT IN (SELECT name FROM pg_catalog.pg_settings)
+UNION SELECT 'session_authorization', session_user, 2 WHERE session_user <> %s
+UNION SELECT 'role', current_user, 3 WHERE pg_catalog.current_setting('role') <> 'none'
+ORDER BY 3, 1
+"""
+
+LEFTOVERS_QUERY = """
+SELECT 'a temporary table' FROM pg_catalog.pg_class
+    WHERE relnamespace = pg_catalog.pg_my_temp_schema()
+UNION SELECT 'a temporary function' FROM pg_catalog.pg_proc
+    WHERE pronamespace = pg_catalog.pg_my_temp_schema()
+UNION SELECT 'a LISTEN' FROM pg_catalog.pg_listening_channels()
+UNION SELECT 'a prepared statement' FROM pg_catalog.pg_prepared_statements WHERE from_sql
+UNION SELECT 'a held cursor' FROM pg_catalog.pg_cursors WHERE is_holdable
+UNION SELECT 'an advisory lock' FROM pg_catalog.pg_locks
+    WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()
+"""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    graph: str
+    """Empty when there is none."""
+    limit: int
+    """The statement_timeout of the database's owner or of `configure=`, in milliseconds."""
+    settings: Settings = ()
+    """In an order that can be replayed: the role, which may lack the right to set, is last."""
+
+    @cached_property
+    def restore(self) -> tuple[bytes]:
+        """What follows WIPE. Its parameter is the next borrower's limit."""
+        graph = (("graph_path", self.graph),) if self.graph else ()
+        limit = b", pg_catalog.set_config('statement_timeout', $1, false)"
+        return (restore_command(graph + self.settings) + limit,)
+
+
+def pooler_settings(pgconn: PGconn) -> Settings:
+    reports = ((name, pgconn.parameter_status(name.encode())) for name in POOLER_SETTINGS)
+    return tuple((name, value.decode()) for name, value in reports if value is not None)
+
+
+def restore_command(settings: Settings) -> bytes:
+    """Give up the role and the advisory locks, and apply `settings`."""
+    calls = [
+        b"pg_catalog.set_config('session_authorization', NULL, false)",
+        b"pg_catalog.pg_advisory_unlock_all()",
+        *_set_calls(settings, b"false"),
+    ]
+    return b"SELECT " + b", ".join(calls)
+
+
+def set_locally(settings: Settings) -> bytes:
+    return b"SELECT " + b", ".join(_set_calls(settings, b"true"))
+
+
+def _set_calls(settings: Settings, is_local: bytes) -> list[bytes]:
+    template = b"pg_catalog.set_config(%s, %s, %s)"
+    return [template % (literal(name), literal(value), is_local) for name, value in settings]
+
+
+@lru_cache(maxsize=1024)
+def literal(text: str) -> bytes:
+    return sql.Literal(text).as_bytes()
+
+
+def limit_from(shown: str) -> int:
+    """Milliseconds from what SHOW statement_timeout gives."""
+    unit = shown.lstrip("0123456789")
+    return int(shown.removesuffix(unit)) * _MILLISECONDS[unit] or NO_LIMIT
+
+
+def custom_setting_names(sent: Iterable[bytes]) -> list[str]:
+    """Every dotted name in `sent`, of which the server will tell the settings apart."""
+    text = b" ".join(sent).decode(errors="ignore").replace('"', "")
+    return sorted({name.lower() for name in re.findall(r"\b[^\W\d]\w*+(?:\.\w++)+", text)})

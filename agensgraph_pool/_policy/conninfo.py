@@ -1,0 +1,80 @@
+"""Reading the connection string and `kwargs`, without ever repeating a password."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+# What psycopg.connect() takes for itself; every other key is libpq's.
+_CLIENT_KEYS = ("autocommit", "prepare_threshold", "context", "row_factory", "cursor_factory")
+# A peer that vanished is noticed after about a minute, not the system's two hours.
+_KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
+_CONNECT_TIMEOUT = 5
+_MALFORMED = (
+    "the connection string is malformed (it is not shown, as it may hold a password). Write "
+    "`host=... dbname=... user=...`, with single quotes around a value that has spaces, or "
+    "`postgresql://user:password@host:5432/dbname`, with @ / # ? % in the password percent-encoded"
+)
+
+
+class Target(NamedTuple):
+    libpq: dict[str, Any]
+    client: dict[str, Any]
+
+    def redact(self, text: str) -> str:
+        password = self.libpq.get("password")
+        # A password that is also the user's or database's name would be given away by its gap.
+        if not password or password in (self.libpq.get("user"), self.libpq.get("dbname")):
+            return text
+        return re.sub(rf"(?<!\w){re.escape(str(password))}(?!\w)", "***", text)
+
+
+def parse_target(conninfo: object, kwargs: object) -> Target:
+    if not isinstance(conninfo, str):
+        raise TypeError(f"conninfo must be a string or give one, got {type(conninfo).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict or give one, got {type(kwargs).__name__}")
+    extra = dict(kwargs or {})
+    client = {key: extra.pop(key) for key in _CLIENT_KEYS if key in extra}
+    client["autocommit"] = flag_from(client.get("autocommit", False), "autocommit")
+    libpq = _KEEPALIVES | _parse(conninfo.strip()) | _checked_keys(extra)
+    if not os.environ.get("PGCONNECT_TIMEOUT"):
+        libpq.setdefault("connect_timeout", _CONNECT_TIMEOUT)
+    # Cypher's values travel as UTF-8; the server converts to the database's encoding.
+    libpq["client_encoding"] = "UTF8"
+    return Target(libpq, client)
+
+
+def _parse(conninfo: str) -> dict[str, Any]:
+    try:
+        params = conninfo_to_dict(conninfo)
+    except (psycopg.Error, UnicodeError):
+        params = None
+    # An unescaped @ or / leaves part of a password in the host or port, which errors repeat.
+    if (
+        params is None
+        or re.search(r"[^,]@", str(params.get("host", "")))
+        or re.search(r"[^\d, ]", str(params.get("port", "")))
+        or ("://" in conninfo and "@" in str(params.get("dbname", "")) and "%40" not in conninfo)
+    ):
+        raise ValueError(_MALFORMED)
+    return params
+
+
+def _checked_keys(extra: dict[str, Any]) -> dict[str, Any]:
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")}
+    if unknown := sorted(extra.keys() - known):
+        raise ValueError(f"unknown connection option {unknown[0]!r}: check its spelling")
+    return {key: value for key, value in extra.items() if value is not None}
+
+
+def flag_from(value: object, name: str) -> bool:
+    """A boolean, which may have come from an environment variable."""
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        raise ValueError(f"{name} must be true or false, got {value!r}") from None

@@ -1,0 +1,1 @@
+"""Talking to the server, as generators that yield whenever they would wait."""

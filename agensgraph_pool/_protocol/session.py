@@ -1,0 +1,353 @@
+"""One server session: statements with their prelude, transactions, and the reset between borrows.
+
+The reset is sent at the return with no Sync and no wait. Its replies arrive with those of the next
+statement, and if it failed the server skips that statement, so nothing runs on an unclean session.
+"""
+
+from collections.abc import Sequence
+from time import monotonic
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import PQGen
+from psycopg.errors import error_from_result
+from psycopg.pq.abc import PGconn, PGresult
+
+from .._policy.baseline import NO_LIMIT, WIPE, Baseline, pooler_settings, restore_command
+from .._policy.framing import DIRECT, NESTED, SHARED, Pooling
+from .._policy.state import SessionState, limit_for
+from .._values import Kind, Statement
+from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
+from .wire import Arguments, Wire
+
+IDLE = int(pq.TransactionStatus.IDLE)
+IN_TRANSACTION = int(pq.TransactionStatus.INTRANS)
+ABORTED = int(pq.TransactionStatus.INERROR)
+BAD = int(pq.ConnStatus.BAD)
+
+_BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
+_QUERY = Kind.QUERY
+_BEGIN, _COMMIT = (b"BEGIN",), (b"COMMIT",)
+_BEGIN_AND_WIPE = (*_BEGIN, *WIPE)
+# SHOW takes no snapshot, so a SET TRANSACTION can still follow it.
+_SHOW_GRAPH = (b"SHOW graph_path",)
+
+
+class NeverRan(psycopg.OperationalError):
+    """The connection failed before the server reached the statement."""
+
+
+class Session:
+    def __init__(self, pgconn: PGconn) -> None:
+        self.pgconn = pgconn
+        self.wire = Wire(pgconn)
+        self.has_graphs = pgconn.parameter_status(b"agversion") is not None
+        self.state = SessionState(Baseline("", NO_LIMIT), "", self.has_graphs)
+        self.pooling = Pooling.SESSION
+        self.framing = DIRECT
+        self.status = IDLE
+        """The borrower's transaction status. It outlives a lost connection."""
+        self.used = False
+        """Whether anything was sent since the last reset."""
+        self.failed = False
+        """Whether the session can no longer be trusted, though it may still answer."""
+        self.suspect = False
+        """Whether to hear from the server before lending it again."""
+        self.dead_cursors: list[bytes] = []
+        self._deallocates = False
+        self._asked_graph = ""
+
+    @property
+    def speaks_utf8(self) -> bool:
+        return self.pgconn.parameter_status(b"client_encoding") == b"UTF8"
+
+    def share(self, pooling: Pooling) -> None:
+        """From now on, leave nothing on the server connection after any transaction."""
+        self.pooling, self.framing, self.wire.prepares = pooling, SHARED, False
+        self.state.shared = True
+        self.state.handed_back()
+        restore = restore_command(pooler_settings(self.pgconn))
+        self._shared_reset = (*WIPE, restore, b"DISCARD PLANS")
+
+    def nest(self) -> PQGen[None]:
+        """Open a transaction of ours, in which the borrower's become savepoints."""
+        if self.pooling is Pooling.STATEMENT:
+            raise PoolerLimit(_NO_TRANSACTIONS)
+        yield from self.ask(b"BEGIN")
+        self.framing, self.state.shared = NESTED, False
+
+    def unnest(self) -> PQGen[None]:
+        self.share(self.pooling)
+        yield from self.end(commit=True)
+
+    def run_bare(self, query: bytes) -> PQGen[PGresult]:
+        """Run a statement with nothing before or after it."""
+        self.wire.start()
+        self.wire.send_once(query)
+        results = yield from self.wire.read()
+        self._raise_any(results)
+        return results[-1]
+
+    def ask(self, query: bytes) -> PQGen[list[str]]:
+        """Run a query of the pool's own, and give its first row as text."""
+        result = yield from self.run_bare(query)
+        columns = range(result.nfields if result.ntuples else 0)
+        return [(result.get_value(0, column) or b"").decode() for column in columns]
+
+    def settle(self) -> PQGen[None]:
+        """Read what the reset left unread. With nothing unread, this is a ping."""
+        self.wire.start()
+        try:
+            self._raise_any((yield from self.wire.read()))
+        except psycopg.Error as error:
+            self.failed = True
+            raise NeverRan(str(error)) from error
+        self.suspect = False
+        self._take_notifications(stale=True)
+
+    def _raise_any(self, results: list[PGresult]) -> None:
+        if self.wire.failed_at >= 0:
+            raise error_from_result(results[self.wire.failed_at])
+
+    def _take_notifications(self, stale: bool) -> None:
+        """Those that come with a reset's replies were the last borrower's."""
+        while notification := self.pgconn.notifies():
+            if not stale and self.pgconn.notify_handler:
+                self.pgconn.notify_handler(notification)
+
+    def preamble(self, opening: Sequence[bytes], graph: str, expires_at: float) -> list[bytes]:
+        """Everything that must precede a statement: BEGIN, savepoints, the graph, the limit."""
+        now = monotonic()
+        if now >= expires_at:
+            raise DeadlineExceeded("the deadline had passed before the statement was sent")
+        if self.status == ABORTED:
+            return [*opening]
+        if opening and self.status == IDLE:
+            opening = self._begin(opening)
+        self.used, self._asked_graph = True, graph
+        prelude = self.state.prelude(graph, now, expires_at)
+        return [*opening, *prelude] if opening else prelude
+
+    def _begin(self, opening: Sequence[bytes]) -> Sequence[bytes]:
+        if self.pooling is Pooling.STATEMENT and opening is not _BEGIN:
+            raise PoolerLimit(_NO_TRANSACTIONS)
+        if self.state.left_state:
+            raise PoolerLimit(_STATE_WAS_LOST)
+        self.status = IN_TRANSACTION
+        return (self.framing.begin, *opening[1:]) if self.framing.begin else opening
+
+    def run(
+        self,
+        statement: Statement,
+        text: bytes,
+        arguments: Arguments,
+        opening: Sequence[bytes],
+        graph: str,
+        expires_at: float,
+        threshold: int | None,
+        most_prepared: int | None,
+        result_format: int = 0,
+    ) -> PQGen[PGresult]:
+        """Run one statement in one round trip. With `opening`, a transaction begins or deepens."""
+        wire, kind = self.wire, statement.kind
+        alone = self.status == IDLE and not opening
+        wrapped = alone and self.framing.wraps
+        if kind is not _QUERY:
+            threshold = None
+            if kind is Kind.OTHER:
+                self.distrust_prepared()
+                if alone and not wrapped:
+                    # VACUUM and its like refuse to share their transaction with a prelude.
+                    yield from self._run_apart(self.preamble((), graph, expires_at))
+        behind = wire.unread
+        commands = self.preamble(_BEGIN if wrapped else opening, graph, expires_at)
+        wire.start()
+        if self.dead_cursors:
+            self._close_dead_cursors()
+        for command in commands:
+            wire.send_own((command,)) if command == b"BEGIN" else wire.send_once(command)
+        first = wire.unread
+        place = wire.send(text, arguments, result_format, threshold, most_prepared)
+        if self.has_graphs and not wrapped:
+            wire.send_own(_SHOW_GRAPH)
+        ended = self._send_end(self.framing.commit) if wrapped else 0
+        results = yield from wire.read()
+        self._take_notifications(behind > 0)
+        if wrapped and not 0 <= wire.failed_at < ended:
+            self._ended()
+        elif wire.failed_at >= 0:
+            yield from self._fail(results, behind, first, wrapped)
+        else:
+            self.refresh()
+            if kind is not _QUERY and results[place].command_status == b"ROLLBACK":
+                self.state.rolled_back()
+            elif self.has_graphs:
+                self.state.saw_graph(results[-1].get_value(0, 0))
+        return results[place]
+
+    def _run_apart(self, commands: Sequence[bytes]) -> PQGen[None]:
+        if (behind := self.wire.unread) or commands:
+            self.wire.start()
+            for command in commands:
+                self.wire.send_once(command)
+            results = yield from self.wire.read()
+            self._take_notifications(behind > 0)
+            if self.wire.failed_at >= 0:
+                yield from self._fail(results, behind, len(results), False)
+
+    def roll_back_to(self, savepoint: bytes) -> PQGen[None]:
+        yield from self._run_apart((b"ROLLBACK TO " + savepoint, b"RELEASE " + savepoint))
+        self.refresh()
+        self.state.rolled_back()
+
+    def _fail(self, results: list[PGresult], behind: int, first: int, wrapped: bool) -> PQGen[None]:
+        """Raise the error of a batch in which the borrower's part began at `first`."""
+        place = self.wire.failed_at
+        error = error_from_result(results[place])
+        if place < behind:
+            self.failed = True
+            raise NeverRan(str(error)) from error
+        self.refresh()
+        self.state.lose_track()
+        if wrapped and self.pgconn.status != BAD:
+            try:
+                yield from self.end(commit=False)
+            except psycopg.Error:
+                self.failed = True
+        if wrapped:
+            self.status = IDLE
+        if place < first and error.sqlstate == "22023":
+            raise GraphNotFound.named(self._asked_graph) from error
+        raise self.explain(error)
+
+    def explain(self, error: psycopg.Error) -> psycopg.Error:
+        """What a server error means for the borrow and the session."""
+        if error.sqlstate == "57014" and monotonic() >= self.state.limit_ends_at - 0.001:
+            exceeded = DeadlineExceeded("the server stopped the statement to meet the deadline")
+            exceeded.__cause__ = error
+            return exceeded
+        if type(error) is psycopg.DatabaseError and self.pgconn.status == BAD:
+            return psycopg.OperationalError(str(error))
+        if error.sqlstate == "25006":
+            self.suspect = True  # The primary may have become a standby.
+        elif is_stale_plan(error):
+            self.distrust_prepared()
+        return error
+
+    def distrust_prepared(self) -> None:
+        """DDL, PREPARE and DEALLOCATE spoil prepared statements: all go at the return."""
+        self.wire.prepares = False
+        self._deallocates = True
+
+    def refresh(self) -> None:
+        status = self.pgconn.transaction_status
+        if status == IN_TRANSACTION and self.framing is NESTED and self.status == IDLE:
+            return  # That transaction is ours.
+        if status in _BETWEEN_STATEMENTS:
+            self.status = status
+
+    def _close_dead_cursors(self) -> None:
+        while self.dead_cursors:
+            self.wire.close_portal(self.dead_cursors.pop())
+
+    def end(self, commit: bool, text: bytes | None = None) -> PQGen[PGresult]:
+        """End the borrower's transaction. `text` is their own COMMIT or ROLLBACK, if any."""
+        wire, framing = self.wire, self.framing
+        commands = framing.commit if commit else framing.rollback
+        if text and framing is not NESTED:
+            commands = (*commands[:-1], text)
+        wire.start()
+        self._close_dead_cursors()
+        ended = self._send_end(commands, prepared=commit and not text)
+        results = yield from wire.read()
+        self._take_notifications(stale=False)
+        if 0 <= wire.failed_at < ended:
+            yield from self._fail(results, 0, 0, commit and framing.wraps)
+        self._ended()
+        if not commit:
+            self.state.rolled_back()
+        return results[ended - 1]
+
+    def _send_end(self, commands: Sequence[bytes], prepared: bool = False) -> int:
+        """Send the end of a transaction, and give the number of results up to it."""
+        wire = self.wire
+        if prepared:
+            wire.send_own(commands)
+        else:
+            for command in commands:
+                wire.send_once(command)
+        ended = wire.unread
+        if self.framing is SHARED:
+            if self._deallocates:
+                wire.deallocate_all()
+                self._deallocates = False
+            wire.send_own(self._shared_reset)
+            self.state.handed_back()
+        return ended
+
+    def _ended(self) -> None:
+        self.status = IDLE
+        self.failed |= self.wire.failed_at >= 0
+        self.refresh()  # COMMIT AND CHAIN begins another.
+
+    def start_from_baseline(self) -> None:
+        """The baseline was just read from this session, so it is in force without a reset."""
+        state = self.state
+        state.restored()
+        state.plans_for, self.used = None, False
+        if state.shared:
+            state.local_settings = state.baseline.settings
+            state.handed_back()
+
+    def send_reset(self, budget: float) -> None:
+        """Start cleaning up for the next borrower, whose budget is guessed to be the same."""
+        wire, state = self.wire, self.state
+        self.dead_cursors.clear()
+        self.suspect |= state.reports_stale or not self.speaks_utf8
+        if self.framing is SHARED:
+            if self.status != IDLE:
+                wire.start()
+                self._send_end(SHARED.rollback)
+                wire.sync()  # The pooler keeps the server connection ours until then.
+                self.suspect = True
+            state.restored()
+            state.local_settings = state.baseline.settings
+            state.handed_back()
+        else:
+            wire.start()
+            if self.status != IDLE:
+                self._send_end(self.framing.rollback)
+            if self._deallocates:
+                wire.deallocate_all()
+                wire.prepares, self._deallocates = True, False
+            state.restored()
+            self._send_wipe(budget)
+            self.pgconn.flush()
+        self.status, self.used = IDLE, False
+
+    def _send_wipe(self, budget: float) -> None:
+        # Without its own COMMIT, an error in the next statement would undo the reset.
+        wire, state, direct = self.wire, self.state, self.framing is DIRECT
+        state.limit = min(limit_for(budget * 0.9999), state.baseline.limit)
+        wire.send_own(_BEGIN_AND_WIPE if direct else WIPE)
+        wire.send_own(state.baseline.restore, (b"%d" % (state.limit % NO_LIMIT),))
+        if direct:
+            wire.send_own(_COMMIT)
+
+
+def is_stale_plan(error: psycopg.Error) -> bool:
+    """A prepared statement is gone, or another session changed the columns that it returns."""
+    return error.sqlstate == "26000" or (
+        error.sqlstate == "0A000" and error.diag.source_function == "RevalidateCachedQuery"
+    )
+
+
+_NO_TRANSACTIONS = (
+    "the pooler in front of the server is in statement mode, which allows no transactions. Use "
+    'single statements with kwargs={"autocommit": True}, or transaction or session mode'
+)
+_STATE_WAS_LOST = (
+    "an earlier transaction of this borrow left session state (such as SET, LISTEN or a temporary "
+    "table), which the pooler in front of the server has not kept. Keep such work in one "
+    "transaction, put settings in configure= or setup=, or connect through session mode"
+)

@@ -1,0 +1,43 @@
+"""Waiting, locking and background work. `awaiting` and `blocking` offer the same names."""
+
+import socket
+from contextlib import suppress
+from os import dup
+from select import POLLIN, POLLOUT, poll
+
+from psycopg.pq.abc import PGconn
+from psycopg.waiting import Ready, Wait
+
+
+class Expired(Exception):
+    """A wait ran out of time."""
+
+
+class BaseWatcher:
+    """Watches a connection through a descriptor of its own, which libpq cannot close under it."""
+
+    def __init__(self, pgconn: PGconn) -> None:
+        self.pgconn = pgconn
+        self.socket = socket.socket(fileno=dup(pgconn.socket))
+        self._poller = poll()
+        self._poller.register(self.socket, POLLIN)
+
+    def readable(self) -> bool:
+        """A resting session is silent, so anything to read is a farewell or a failed reset."""
+        return bool(self._poller.poll(0))
+
+    def _poll_for(self, wanted: int, seconds: float) -> int:
+        self._poller.modify(self.socket, POLLOUT | (POLLIN if wanted & Wait.R else 0))
+        try:
+            events = sum(event for _, event in self._poller.poll(seconds * 1000))
+        finally:
+            self._poller.modify(self.socket, POLLIN)
+        return (Ready.W if events & POLLOUT else 0) | (Ready.R if events & ~POLLOUT else 0)
+
+    def unwatch(self) -> None:
+        pass
+
+    def hang_up(self) -> None:
+        """End the connection and wake whoever waits on it. Safe from any thread."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,120 @@
+"""The blocking pools wait in poll() and on locks, and work in threads."""
+
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX, Lock, Thread
+from time import monotonic, sleep
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+
+from psycopg.abc import PQGen
+from psycopg.waiting import Ready, Wait
+
+from . import BaseWatcher, Expired
+
+__all__ = ["sleep"]
+
+T = TypeVar("T")
+Outcome: TypeAlias = Annotated[T, "given at once"]
+
+AWAITS = False
+_READ, _READY_TO_READ = Wait.R, Ready.R
+_LONGEST_POLL = 86_400.0
+
+
+def current_loop() -> Any:
+    return None
+
+
+def spawn(work: Callable[[], object], name: str) -> None:
+    Thread(target=work, name=name, daemon=True).start()
+
+
+def resolve(value: Any) -> Any:
+    return value() if callable(value) else value
+
+
+def within(expires_at: float, hook: Callable[[Any], object], argument: object) -> None:
+    """A thread cannot be interrupted, so a hook is found late only once it returns."""
+    hook(argument)
+    if monotonic() >= expires_at:
+        raise Expired
+
+
+def _seconds_until(expires_at: float) -> float:
+    return max(0.0, min(expires_at - monotonic(), TIMEOUT_MAX))
+
+
+class Watcher(BaseWatcher):
+    def drive(self, steps: PQGen[T], expires_at: float) -> T:
+        poll = self._poller.poll
+        try:
+            wanted = next(steps)
+            while True:
+                if (seconds := expires_at - monotonic()) > _LONGEST_POLL:
+                    seconds = _LONGEST_POLL
+                elif seconds <= 0:
+                    raise Expired
+                if wanted != _READ:
+                    wanted = steps.send(self._poll_for(wanted, seconds))
+                elif poll(seconds * 1000):
+                    wanted = steps.send(_READY_TO_READ)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+
+
+class Mutex:
+    __slots__ = ("_lock", "locked", "release")
+
+    def __init__(self) -> None:
+        self._lock = lock = Lock()
+        self.locked, self.release = lock.locked, lock.release
+
+    def try_acquire(self) -> bool:
+        return self._lock.acquire(False)
+
+    def acquire(self, expires_at: float) -> None:
+        if not self._lock.acquire(timeout=_seconds_until(expires_at)):
+            raise Expired
+
+
+class Signal:
+    """Set once, awaited once."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        self._lock.release()
+
+    def wait(self, expires_at: float) -> None:
+        self._lock.acquire(timeout=_seconds_until(expires_at))
+
+
+class Inbox(Generic[T]):
+    """A queue that can be fed from any thread, and from a finalizer."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[T] = SimpleQueue()
+        self.put = self._queue.put
+
+    def get(self, timeout: float | None = None) -> T | None:
+        try:
+            return self._queue.get(timeout=timeout)
+        except Empty:
+            return None
+
+
+class Scope:
+    """Threads share a transaction block, since a framework may move one request between them."""
+
+    def excludes_caller(self) -> bool:
+        return False
+
+    def wait_for_end(self, expires_at: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

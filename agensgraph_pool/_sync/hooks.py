@@ -1,0 +1,109 @@
+# Generated from _async/hooks.py by `make sync`. Edit that file, not this one.
+"""Running `configure=`, `setup=` and `reset=`, and keeping what they set."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .._policy.baseline import (
+    LEFTOVERS_QUERY,
+    POOLER_SETTINGS,
+    SETTINGS_QUERY,
+    Baseline,
+    custom_setting_names,
+    limit_from,
+)
+from .._protocol.session import IDLE
+from .._runtime import Expired
+from .._runtime import blocking as runtime
+from ..errors import DeadlineExceeded, PoolerLimit
+from .connection import Connection
+from .link import Link
+
+Hook = Callable[[Connection], runtime.Outcome[Any]]
+
+_LASTS_A_TRANSACTION = re.compile(
+    rb"\bSET\s+(?:LOCAL|TRANSACTION)\b|\bset_config\b[^;]{0,200}?,\s*true\s*\)", re.IGNORECASE
+)
+
+
+def call(conn: Connection, hook: Hook, name: str) -> None:
+    try:
+        runtime.within(conn.deadline.expires_at, hook, conn)
+    except Expired:
+        raise DeadlineExceeded(f"the deadline passed in {name}=") from None
+
+
+def configure(conn: Connection, link: Link, hook: Hook) -> None:
+    """Run the hook on a new connection, and make what it set the state that borrows start in."""
+    state = link.state
+    shared = state.shared
+    state.borrower_owns_limit = True  # Or our limit would be taken for the hook's.
+    settings = _record(conn, link, hook, "configure")
+    graph = settings.pop("graph_path", state.baseline.graph)
+    limit = settings.pop("statement_timeout", None)
+    state.baseline = Baseline(
+        graph, limit_from(limit) if limit else state.baseline.limit, tuple(settings.items())
+    )
+    link.reconfigures = _finish_recording(conn, link, shared, "configure")
+
+
+def set_up(conn: Connection, link: Link, hook: Hook, name: str) -> None:
+    """Run a hook at the start of a borrow, so that what it set holds for all of it."""
+    state = link.state
+    if state.shared:
+        settings = _record(conn, link, hook, name)
+        limit = settings.pop("statement_timeout", "0")
+        if state.borrower_owns_limit:
+            state.ceiling = limit_from(limit)
+        conn._graph = settings.pop("graph_path", conn._graph)
+        state.local_settings = tuple(settings.items())
+        _finish_recording(conn, link, True, name)
+    else:
+        sent = _call_recording(conn, hook, name)
+        # Committed so that no rollback undoes it, unless the commit itself would.
+        if conn._status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
+            conn.commit()
+    conn.may_have_committed = False
+
+
+def _call_recording(conn: Connection, hook: Hook, name: str) -> list[bytes]:
+    sent: list[bytes] = []
+    conn._recording = sent
+    try:
+        call(conn, hook, name)
+    finally:
+        conn._recording = None
+    return sent
+
+
+def _record(conn: Connection, link: Link, hook: Hook, name: str) -> dict[str, str]:
+    """Run a hook, and give the session's settings after it."""
+    shared = link.state.shared
+    if shared:
+        conn._exchange(link, link.nest())  # Holds on to one server connection.
+    link.used = True
+    sent = _call_recording(conn, hook, name)
+    conn.commit()
+    names = custom_setting_names([*sent, *(key.encode() for key, _ in link.state.local_settings)])
+    rows = _ask(conn, SETTINGS_QUERY, (names, link.login))
+    return {key: value for key, value, _ in rows if not (shared and key in POOLER_SETTINGS)}
+
+
+def _finish_recording(conn: Connection, link: Link, shared: bool, name: str) -> bool:
+    """Whether the hook left anything besides settings."""
+    leftovers = _ask(conn, LEFTOVERS_QUERY, None)
+    if shared:
+        conn._exchange(link, link.unnest())
+    if shared and leftovers:
+        raise PoolerLimit(
+            f"{name}= left {leftovers[0][0]}, which cannot last behind a pooler in transaction "
+            "mode. Only settings and the role can: connect through session mode for the rest"
+        )
+    return bool(leftovers)
+
+
+def _ask(conn: Connection, query: str, params: Any) -> list[tuple[Any, ...]]:
+    records = (conn.execute_query(query, params)).records
+    conn.commit()
+    return records

@@ -1,0 +1,56 @@
+# Generated from _async/pooler.py by `make sync`. Edit that file, not this one.
+"""Telling a pooler's mode, which it does not announce, from how it deals out server processes."""
+
+from time import monotonic
+
+import psycopg
+from psycopg.conninfo import make_conninfo
+
+from .._deadline import Deadline
+from .._policy.framing import Pooling
+from .link import Link, Slot
+
+_PID = b"SELECT pg_catalog.pg_backend_pid()"
+_ROUNDS = 4
+_PATIENCE = 0.5
+
+
+def detect_pooling(link: Link, deadline: Deadline) -> Pooling:
+    """Only in session mode do two clients each keep a server process that the other never gets."""
+    options = {o.keyword.decode(): o.val.decode() for o in link.pgconn.info if o.val is not None}
+    try:
+        other = Link(Slot.open_one(make_conninfo(**options), deadline.remaining()))
+    except psycopg.OperationalError:
+        return Pooling.TRANSACTION  # What is right for it is never wrong for the others.
+    try:
+        ours, theirs = _processes(link, other, deadline)
+        if len(ours) == 1 and len(theirs) <= 1 and ours != theirs:
+            return Pooling.SESSION
+        return _shared_mode(other, deadline)
+    finally:
+        other.slot.shut()
+
+
+def _processes(link: Link, other: Link, deadline: Deadline) -> tuple[set[str], set[str]]:
+    ours: set[str] = set()
+    theirs: set[str] = set()
+    for _ in range(_ROUNDS):
+        for _ in range(2):
+            ours.update(link.drive_own(link.ask(_PID), deadline.expires_at))
+        if not other.broken:
+            try:
+                theirs.update(other.drive_own(other.ask(_PID), monotonic() + _PATIENCE))
+            except psycopg.OperationalError:
+                other.failed = True  # In session mode it may wait for the process that we hold.
+    return ours, theirs
+
+
+def _shared_mode(other: Link, deadline: Deadline) -> Pooling:
+    if not other.broken:
+        try:
+            other.drive_own(other.ask(b"BEGIN"), deadline.expires_at)
+            other.drive_own(other.ask(b"ROLLBACK"), deadline.expires_at)
+        except psycopg.OperationalError as error:
+            if "statement pooling" in str(error):
+                return Pooling.STATEMENT
+    return Pooling.TRANSACTION

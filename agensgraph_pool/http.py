@@ -1,0 +1,51 @@
+"""The HTTP answer that a database error deserves, for every adapter alike."""
+
+from typing import NamedTuple
+
+import psycopg
+
+from ._values import is_conflict
+from .errors import CommitUnknown, DeadlineExceeded, PoolClosed, PoolTimeout, TooManyRequests
+
+__all__ = ["Answer", "answer_for", "describe", "is_connection_loss"]
+
+
+class Answer(NamedTuple):
+    status: int
+    message: str
+    """Fixed text that is safe to show: no query, parameter or connection string."""
+    headers: dict[str, str]
+
+
+def answer_for(error: BaseException, *, may_have_committed: bool) -> Answer | None:
+    """None when the error is not the database's being slow, busy or away."""
+    if isinstance(error, PoolTimeout | TooManyRequests | PoolClosed):
+        message = "No database connection is available."
+    elif isinstance(error, DeadlineExceeded):
+        return Answer(504, "The database did not answer in time.", {})
+    elif is_connection_loss(error):
+        message = "The connection to the database was lost."
+    elif isinstance(error, psycopg.Error) and is_conflict(error):
+        message = "The request conflicted with another."
+    else:
+        return None
+    if may_have_committed or isinstance(error, CommitUnknown):
+        return Answer(500, f"{message} Some of the request's changes may have been saved.", {})
+    return Answer(503, message, {"Retry-After": "1"})
+
+
+def is_connection_loss(error: BaseException) -> bool:
+    if isinstance(error, CommitUnknown):
+        return True
+    if not isinstance(error, psycopg.Error):
+        return False
+    if error.sqlstate is None:
+        return type(error) in (psycopg.OperationalError, psycopg.errors.ConnectionTimeout)
+    return error.diag.severity_nonlocalized in ("FATAL", "PANIC")
+
+
+def describe(error: BaseException) -> str:
+    """An error for a log. The server's own text can quote parameters, so it is left out."""
+    if isinstance(error, psycopg.Error) and error.sqlstate:
+        return f"{type(error).__name__} (SQLSTATE {error.sqlstate})"
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,27 @@
+import pytest
+
+from agensgraph_pool.testing import Proxy
+from tests.driving import ALL, KEEPING, Pools, ask
+
+
+def _pools(request):
+    pools = Pools(request.param)
+    yield pools
+    pools.close()
+
+
+pools = pytest.fixture(_pools, params=ALL, name="pools")
+keeping = pytest.fixture(_pools, params=KEEPING, name="keeping")
+
+
+@pytest.fixture
+def proxy(dsn):
+    with Proxy(dsn) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def stored(dsn):
+    """Creates the table `t`, and gives a function that reads its committed numbers."""
+    ask(dsn, "CREATE TABLE t (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+    return lambda: ask(dsn, "SELECT coalesce(array_agg(n ORDER BY n), '{}') FROM t")
