@@ -1,0 +1,182 @@
+"""One request's borrows, from its arrival to the end of its background tasks.
+
+Invariants:
+- A request has at most one handle for each pool.
+- Before the status line the handles share `deadline`. From then on they are detached.
+- No status below 400 is sent after a failed commit.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from inspect import isawaitable
+from time import monotonic
+from typing import Any
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from starlette.requests import HTTPConnection
+from starlette.types import Message, Receive, Scope, Send
+
+from agensgraph_pool import Deadline, errors
+
+from ._client import Client
+from ._sources import Source
+
+SCOPE_KEY = "agensgraph_pool.request"
+DEFAULT_DEADLINE = 30.0
+_CANCEL_TIMEOUT = 2.0
+
+
+def route_of(scope: Scope) -> str:
+    """A name for logs: the route's pattern, since the URL itself holds parameters."""
+    route = getattr(scope.get("route"), "path", None)
+    name = route or getattr(scope.get("endpoint"), "__qualname__", "request")
+    return f"{scope.get('method', 'WebSocket')} {name}"
+
+
+class RequestBorrows(Client):
+    detached = False
+    """Whether the request's transaction is over, so that each statement stands alone."""
+    raised = False
+    ended = False
+    commit_error: Exception | None = None
+    withheld: Message | None = None
+    """The status line that `commit_error` kept from the client."""
+    _committing = False
+
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        sources: tuple[Source, ...],
+        budget: float,
+    ) -> None:
+        self.scope, self._receive, self._send, self.sources = scope, receive, send, sources
+        self.deadline = Deadline(budget)
+        self.began = monotonic()
+        self.conns: dict[Source, Any] = {}
+        self._pending: dict[Source, asyncio.Event | None] = {}
+        if scope["type"] == "websocket":
+            self.detached = True
+
+    @property
+    def may_have_committed(self) -> bool:
+        return any(conn.may_have_committed for conn in self.conns.values())
+
+    def join(self, sources: tuple[Source, ...], budget: float) -> None:
+        """Take in the pools of an inner middleware, whose settings then hold."""
+        borrowed = {source.pool: source for source in self.conns}
+        self.sources = (*(borrowed.get(source.pool, source) for source in sources), *self.sources)
+        self.set_budget(budget)
+
+    def set_budget(self, seconds: float | str | None) -> None:
+        # In place, so that whoever holds the deadline already sees the change.
+        self.deadline.total = total = Deadline(seconds).total
+        if self.detached:
+            for conn in self.conns.values():
+                conn.statement_budget = total
+        if not self.gone:
+            self.deadline.expires_at = self.began + total
+
+    def on_upload(self, seconds: float) -> None:
+        self.began += seconds
+        self.deadline.extend(seconds)
+
+    async def conn(self, source: Source, scope: Scope) -> Any:
+        while source in self._pending:
+            borrowed = self._pending[source] = self._pending[source] or asyncio.Event()
+            await borrowed.wait()
+        if self.ended:
+            raise errors.ReleasedConnection("this request has ended: borrow from the pool itself")
+        if source in self.conns:
+            return self.conns[source]
+        self.scope, self._pending[source] = scope, None
+        self.uses_database = True
+        try:
+            deadline = Deadline(self.deadline.total) if self.detached else self.deadline
+            graph = await self._choose_graph(source) if source.choose_graph else None
+            if source.unopened and not self.ended:
+                await source.open(min(max(deadline.remaining(), 0.001), DEFAULT_DEADLINE))
+            conn = await source.borrow(deadline, graph, route_of(scope))
+            if self.detached or self.gone:
+                return await self._adopt_late(source, conn)
+            self.conns[source] = conn
+            return conn
+        finally:
+            if waiting := self._pending.pop(source):
+                waiting.set()
+
+    async def _choose_graph(self, source: Source) -> str | None:
+        assert source.choose_graph
+        graph = source.choose_graph(HTTPConnection(self.scope))
+        return await graph if isawaitable(graph) else graph
+
+    async def _adopt_late(self, source: Source, conn: Any) -> Any:
+        if self.ended or not self.detached:
+            await source.give_back(conn)
+            raise errors.ReleasedConnection("the request ended while it waited for a connection")
+        self.conns[source] = conn
+        await source.detach(conn, True)
+        conn.statement_budget = self.deadline.total
+        return conn
+
+    def send(self, message: Message) -> Awaitable[None]:
+        kind = message["type"]
+        if self.commit_error:
+            raise self.commit_error
+        if kind == "http.response.start":
+            self.detached = True
+            if self.conns:
+                return self._send_status(message)
+        elif not message.get("more_body"):
+            self.answered = True
+        return self._send(message)
+
+    async def _send_status(self, message: Message) -> None:
+        commit = message["status"] < 400 and not self.raised
+        borrows = [*self.conns.items()]
+        if len(borrows) > 1:
+            # A commit that is bound to fail goes first, so that it takes the others with it.
+            borrows.sort(key=lambda borrow: not _is_doomed(borrow[1]))
+        self._committing = True
+        for source, conn in borrows:
+            try:
+                await source.detach(conn, commit)
+            except Exception as error:
+                if commit:
+                    commit, self.commit_error, self.withheld = False, error, message
+            conn.statement_budget = self.deadline.total
+        self._committing = False
+        if self.commit_error:
+            raise self.commit_error  # Unwinds the app, so that no background task runs.
+        await self._send(message)
+
+    async def on_gone(self) -> None:
+        if self._committing:
+            return
+        if not self.detached:
+            self.deadline.expires_at = monotonic()
+        for source, conn in [*self.conns.items()]:
+            with suppress(psycopg.Error):  # The statement then ends at its own time limit.
+                await source.call(conn.cancel_safe, timeout=_CANCEL_TIMEOUT)
+
+    async def end(self) -> None:
+        self.ended = self.detached = True
+        if self._ahead is not None:
+            self.stop_watching()
+        interruption = None
+        for source, conn in self.conns.items():
+            try:
+                await source.give_back(conn)
+            except errors.ReleasedConnection:
+                pass  # The handler returned it.
+            except BaseException as error:
+                interruption = error
+        if interruption:
+            raise interruption
+
+
+def _is_doomed(conn: Any) -> bool:
+    return bool(conn.closed or conn.info.transaction_status == TransactionStatus.INERROR)
