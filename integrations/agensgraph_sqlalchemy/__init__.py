@@ -1,0 +1,11 @@
+"""SQLAlchemy engines that draw their connections from an agensgraph_pool pool."""
+
+from importlib.util import find_spec
+
+if not (find_spec("sqlalchemy") and find_spec("greenlet")):
+    raise ImportError("agensgraph_sqlalchemy needs an extra: install agensgraph-pool[sqlalchemy]")
+
+from ._cypher import execute_query
+from ._engine import create_async_engine, create_engine
+
+__all__ = ["create_async_engine", "create_engine", "execute_query"]

@@ -1,0 +1,65 @@
+"""Cypher in a connection's or a session's transaction."""
+
+from collections.abc import Coroutine
+from typing import Any, cast, overload
+
+from psycopg import sql
+from psycopg.abc import Params
+from sqlalchemy import Connection
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+from sqlalchemy.orm import Session
+
+from agensgraph_pool import Result
+
+from ._dialect import IN_PLACE, Dialect
+
+Query = str | sql.Composable
+
+
+@overload
+def execute_query(
+    on: Connection | Session, query: Query, params: Params | None = None
+) -> Result: ...
+@overload
+def execute_query(
+    on: AsyncConnection | AsyncSession, query: Query, params: Params | None = None
+) -> Coroutine[Any, Any, Result]: ...
+def execute_query(
+    on: Connection | Session | AsyncConnection | AsyncSession,
+    query: Query,
+    params: Params | None = None,
+) -> Result | Coroutine[Any, Any, Result]:
+    """Run Cypher in the transaction of `on`. Await it where `on` is awaiting."""
+    if isinstance(on, AsyncConnection | AsyncSession):
+        return on.run_sync(_execute, query, params)
+    return _execute(on, query, params)
+
+
+def _execute(on: Connection | Session, query: Query, params: Params | None) -> Result:
+    connection = _connection_of(on)
+    finish = cast(Dialect, connection.dialect).finish
+    results: list[Result] = []
+    # Through SQLAlchemy, so that it begins the transaction, fires its events and wraps errors.
+    connection.exec_driver_sql(
+        query.as_string() if isinstance(query, sql.Composable) else query,
+        execution_options={
+            IN_PLACE: lambda conn, text: results.append(finish(conn.execute_query(text, params))),
+            "no_parameters": False,
+            "stream_results": False,
+            "yield_per": None,
+        },
+    )
+    return results[0]
+
+
+def _connection_of(on: Connection | Session) -> Connection:
+    if isinstance(on, Session):
+        if on.autoflush:
+            on.flush()
+        on = on.connection()
+    if not (isinstance(on, Connection) and isinstance(on.dialect, Dialect)):
+        raise TypeError(
+            "execute_query() takes a connection or a session of an engine that "
+            f"agensgraph_sqlalchemy made, got {type(on).__module__}.{type(on).__name__}"
+        )
+    return on
