@@ -1,0 +1,129 @@
+"""Reading and checking one entry of DATABASES."""
+
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+import psycopg
+
+from agensgraph_pool import ConnectionPool, Deadline
+
+Settings = dict[str, Any]
+
+OWN_OPTIONS = ("graph", "deadline", "pool")
+_DEFAULT_DEADLINE = 30.0
+_DEFAULT_PREPARE_THRESHOLD = 5
+
+_TYPED_SETTINGS: Settings = {
+    "ATOMIC_REQUESTS": bool,
+    "AUTOCOMMIT": bool,
+    "CONN_MAX_AGE": float,
+    "DISABLE_SERVER_SIDE_CURSORS": bool,
+}
+_TYPED_OPTIONS: Settings = {
+    "isolation_level": int,
+    "pool": bool,
+    "prepare_threshold": int,
+    "server_side_binding": bool,
+}
+_OPTIONS = {
+    *OWN_OPTIONS,
+    *_TYPED_OPTIONS,
+    *("assume_role", "cursor_factory", "row_factory"),
+    *(option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")),
+}
+_POOL_OPTIONS = {field.name for field in fields(ConnectionPool)}
+_POOL_OPTIONS -= {"conninfo", "kwargs", "graph", "close_returns"}
+
+
+@dataclass(frozen=True)
+class Options:
+    graph: str | None
+    deadline: float | None
+    pool: Settings | None
+    """None when no connection is to be kept."""
+    isolation_level: psycopg.IsolationLevel | None
+    prepare_threshold: int | None
+    """For `execute_query()`. The ORM keeps Django's default."""
+
+
+def convert_strings(settings: Settings) -> None:
+    """In place, since Django reads these itself. What cannot be converted is left to `read`."""
+    for values, types in ((settings, _TYPED_SETTINGS), (settings["OPTIONS"], _TYPED_OPTIONS)):
+        for name, kind in types.items():
+            if type(values.get(name)) is str:
+                with suppress(msgspec.ValidationError):
+                    values[name] = msgspec.convert(values[name], kind, strict=False)
+
+
+def read(settings: Settings) -> Options:
+    """Raises ValueError or TypeError, naming the setting."""
+    options = settings["OPTIONS"]
+    _refuse_unknown(options, _OPTIONS, "OPTIONS")
+    _refuse_strings(settings, _TYPED_SETTINGS)
+    _refuse_strings(options, _TYPED_OPTIONS)
+    if settings["CONN_MAX_AGE"] != 0:
+        raise ValueError(
+            "CONN_MAX_AGE must be 0, since each request returns its connection to the pool. "
+            'Remove it; OPTIONS["pool"]["max_lifetime"] says how long the pool keeps one'
+        )
+    return Options(
+        graph=options.get("graph") or None,
+        deadline=_deadline(options.get("deadline", _DEFAULT_DEADLINE)),
+        pool=_pool_options(options.get("pool")),
+        isolation_level=_isolation_level(options.get("isolation_level")),
+        prepare_threshold=options.get("prepare_threshold", _DEFAULT_PREPARE_THRESHOLD),
+    )
+
+
+def snapshot(settings: Settings) -> Settings:
+    """A copy that later changes do not reach, and that equals the original until then."""
+    return {key: snapshot(it) if isinstance(it, dict) else it for key, it in settings.items()}
+
+
+def _refuse_unknown(given: Settings, known: set[str], where: str) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(str(name).lower(), known, n=1, cutoff=0.7)
+            advice = f"did you mean {close[0]!r}?" if close else "remove it"
+            if name in _POOL_OPTIONS:
+                advice = 'move it into OPTIONS["pool"]'
+            elif name in _OPTIONS:
+                advice = "move it into OPTIONS"
+            raise ValueError(f"{where} has the unknown option {name!r}: {advice}")
+
+
+def _refuse_strings(given: Settings, types: Settings) -> None:
+    for name, kind in types.items():
+        if isinstance(value := given.get(name), str):
+            expected = "true or false" if kind is bool else "a number"
+            raise ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def _deadline(seconds: Any) -> float | None:
+    try:
+        return None if seconds is None else Deadline(seconds).total
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"deadline must be a number of seconds above 0, or None for no limit, got {seconds!r}"
+        ) from None
+
+
+def _pool_options(given: object) -> Settings | None:
+    if isinstance(given, dict):
+        _refuse_unknown(given, _POOL_OPTIONS, 'OPTIONS["pool"]')
+        return given
+    if given not in (None, True, False):
+        raise TypeError(f"pool must be a dict, True or False, got {type(given).__name__}")
+    return {} if given or given is None else None
+
+
+def _isolation_level(given: Any) -> psycopg.IsolationLevel | None:
+    try:
+        return None if given is None else psycopg.IsolationLevel(given)
+    except ValueError:
+        raise ValueError(
+            f"isolation_level must be a psycopg.IsolationLevel, got {given!r}"
+        ) from None

@@ -1,0 +1,89 @@
+"""Opens the pools at startup, and answers 503 or 504 when the database is busy, away or slow."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django import db
+from django.core import mail
+from django.core.signals import got_request_exception
+from django.http import HttpRequest, HttpResponse, JsonResponse
+
+from agensgraph_pool import http
+
+from . import _requests, _sources
+from ._checks import pooled_databases
+from ._errors import graph_is_missing
+
+__all__ = ["PoolMiddleware"]
+
+logger = logging.getLogger("agensgraph_pool")
+
+
+class PoolMiddleware:
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self._awaits = iscoroutinefunction(get_response)
+        if self._awaits:
+            markcoroutinefunction(self)
+        got_request_exception.connect(_remember_error)
+        if not _under_test():
+            _open_pools()
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if self._awaits:
+            return self._call_async(request)
+        response = self.get_response(request)
+        if error := _unanswered_error(request, response):
+            return self.process_exception(request, error) or response
+        return response
+
+    async def _call_async(self, request: HttpRequest) -> Any:
+        response = await self.get_response(request)
+        if error := _unanswered_error(request, response):
+            return await sync_to_async(self.process_exception)(request, error) or response
+        return response
+
+    def process_exception(self, request: HttpRequest, error: BaseException) -> HttpResponse | None:
+        cause = error.__cause__ if isinstance(error, db.Error) and error.__cause__ else error
+        answer = http.answer_for(cause, may_have_committed=_may_have_committed())
+        if answer is None:
+            return None
+        route = _requests.current.request or "a request"
+        logger.warning("%s was answered %d: %s", route, answer.status, http.describe(cause))
+        return JsonResponse(
+            {"detail": answer.message}, status=answer.status, headers=answer.headers
+        )
+
+
+def _under_test() -> bool:
+    """A test client loads middleware too, perhaps while the settings name the real database."""
+    return hasattr(mail, "outbox") or "pytest_django" in sys.modules
+
+
+def _open_pools() -> None:
+    for wrapper in pooled_databases():
+        wrapper.open_pool()
+        if _sources.find(wrapper).lacks_graph:
+            logger.warning("%s", graph_is_missing(wrapper))
+
+
+def _may_have_committed() -> bool:
+    request = _requests.current.request
+    if request is None:
+        return True
+    return request.may_have_committed or any(it.may_have_committed for it in request.members)
+
+
+def _remember_error(request: HttpRequest | None = None, **_: object) -> None:
+    """Django turns another middleware's error into a 500 without calling process_exception()."""
+    if request is not None:
+        vars(request)["_agensgraph_error"] = sys.exception()
+
+
+def _unanswered_error(request: HttpRequest, response: HttpResponse) -> BaseException | None:
+    return vars(request).pop("_agensgraph_error", None) if response.status_code == 500 else None
