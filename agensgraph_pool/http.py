@@ -1,13 +1,22 @@
 """The HTTP answer that a database error deserves, for every adapter alike."""
 
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol
 
 import psycopg
 
 from ._values import is_conflict
 from .errors import CommitUnknown, DeadlineExceeded, PoolClosed, PoolTimeout, TooManyRequests
 
-__all__ = ["Answer", "answer_for", "describe", "is_connection_loss"]
+__all__ = ["Answer", "Witness", "answer_for", "commits", "describe", "is_connection_loss"]
+
+
+class Witness(Protocol):
+    may_have_committed: bool
+
+
+commits: ContextVar[Witness | None] = ContextVar("agensgraph_pool_commits", default=None)
+"""Set for a request, to learn of a write that any borrow within it may have committed."""
 
 
 class Answer(NamedTuple):
@@ -19,6 +28,7 @@ class Answer(NamedTuple):
 
 def answer_for(error: BaseException, *, may_have_committed: bool) -> Answer | None:
     """None when the error is not the database's being slow, busy or away."""
+    error = _unwrapped(error)
     if isinstance(error, PoolTimeout | TooManyRequests | PoolClosed):
         message = "No database connection is available."
     elif isinstance(error, DeadlineExceeded):
@@ -34,6 +44,12 @@ def answer_for(error: BaseException, *, may_have_committed: bool) -> Answer | No
     return Answer(503, message, {"Retry-After": "1"})
 
 
+def _unwrapped(error: BaseException) -> BaseException:
+    """SQLAlchemy raises an error of its own, with the driver's as `orig`."""
+    original = getattr(error, "orig", None)
+    return original if isinstance(original, psycopg.Error) else error
+
+
 def is_connection_loss(error: BaseException) -> bool:
     if isinstance(error, CommitUnknown):
         return True
@@ -46,6 +62,7 @@ def is_connection_loss(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """An error for a log. The server's own text can quote parameters, so it is left out."""
+    error = _unwrapped(error)
     if isinstance(error, psycopg.Error) and error.sqlstate:
         return f"{type(error).__name__} (SQLSTATE {error.sqlstate})"
     return f"{type(error).__name__}: {error}"

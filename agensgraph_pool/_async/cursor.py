@@ -11,8 +11,6 @@ from psycopg.adapt import Transformer
 from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGconn, PGresult
 
-from .._policy.framing import first_keyword
-from .._protocol.session import IDLE
 from .._values import Kind, Statement, analyse_sent, check_sent
 
 if TYPE_CHECKING:
@@ -66,13 +64,7 @@ class _AsyncBorrowed(psycopg.AsyncCursor[Any]):
         """Where psycopg sends the statement itself, this is our one look at it."""
         converted, statement = self._inspect(query, params)
         conn = self._conn
-        if link := conn._link:
-            lasts = link.status != IDLE and not conn._lone_transaction
-            conn._admit(link, statement, converted.params, lasts)
-            conn._unseen = statement.kind is Kind.OTHER or (
-                statement.kind is Kind.SCRIPT and first_keyword(statement.text) != b"COPY"
-            )
-            conn._psycopg_writes = not statement.reads_only or conn._pipeline is not None
+        conn._see(statement, converted.params)
         if statement.cypher:
             converted = _Guarded.of(converted, statement, conn._guards_updates)
         return converted

@@ -24,6 +24,7 @@ Hook = Callable[[AsyncConnection], runtime.Outcome[Any]]
 _LASTS_A_TRANSACTION = re.compile(
     rb"\bSET\s+(?:LOCAL|TRANSACTION)\b|\bset_config\b[^;]{0,200}?,\s*true\s*\)", re.IGNORECASE
 )
+_LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
 
 
 async def call(conn: AsyncConnection, hook: Hook, name: str) -> None:
@@ -63,7 +64,6 @@ async def set_up(conn: AsyncConnection, link: AsyncLink, hook: Hook, name: str) 
         # Committed so that no rollback undoes it, unless the commit itself would.
         if conn._status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
             await conn.commit()
-    conn.may_have_committed = False
 
 
 async def _call_recording(conn: AsyncConnection, hook: Hook, name: str) -> list[bytes]:
@@ -72,6 +72,7 @@ async def _call_recording(conn: AsyncConnection, hook: Hook, name: str) -> list[
     try:
         await call(conn, hook, name)
     finally:
+        conn._wrote = False  # A hook's work does not make the borrower's unsafe to repeat.
         conn._recording = None
     return sent
 
@@ -84,6 +85,8 @@ async def _record(conn: AsyncConnection, link: AsyncLink, hook: Hook, name: str)
     link.used = True
     sent = await _call_recording(conn, hook, name)
     await conn.commit()
+    if shared and _LISTENS.search(b";".join(sent)):  # It would show only after the real commit.
+        raise _cannot_last(name, "a LISTEN")
     names = custom_setting_names([*sent, *(key.encode() for key, _ in link.state.local_settings)])
     rows = await _ask(conn, SETTINGS_QUERY, (names, link.login))
     return {key: value for key, value, _ in rows if not (shared and key in POOLER_SETTINGS)}
@@ -97,14 +100,20 @@ async def _finish_recording(
     if shared:
         await conn._exchange(link, link.unnest())
     if shared and leftovers:
-        raise PoolerLimit(
-            f"{name}= left {leftovers[0][0]}, which cannot last behind a pooler in transaction "
-            "mode. Only settings and the role can: connect through session mode for the rest"
-        )
+        raise _cannot_last(name, leftovers[0][0])
     return bool(leftovers)
 
 
 async def _ask(conn: AsyncConnection, query: str, params: Any) -> list[tuple[Any, ...]]:
+    conn._recording = []
     records = (await conn.execute_query(query, params)).records
     await conn.commit()
+    conn._recording = None
     return records
+
+
+def _cannot_last(hook: str, leftover: str) -> PoolerLimit:
+    return PoolerLimit(
+        f"{hook}= left {leftover}, which cannot last behind a pooler in transaction mode. "
+        "Only settings and the role can: connect through session mode for the rest"
+    )

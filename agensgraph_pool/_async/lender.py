@@ -18,7 +18,6 @@ from .._policy import discards
 from .._policy.admission import QueuePace
 from .._policy.discards import Discard
 from .._policy.holders import describe_holders
-from .._policy.restarts import IDENTITY_COLUMNS, Identity
 from .._runtime import awaiting as runtime
 from ..errors import Overloaded, PoolClosed, PoolTimeout, TooManyRequests
 from .dialer import AsyncDialer
@@ -61,7 +60,7 @@ class AsyncLender:
         self._lock = Lock()
         self._pace = QueuePace()
         self._served_at = 0.0
-        self._silent_at = 0.0
+        self._silent_at = self._identified_at = 0.0
 
     # What a supply of links provides.
 
@@ -85,6 +84,7 @@ class AsyncLender:
 
     def on_discard(self, slot: AsyncSlot) -> None:
         """A closed slot is free."""
+        raise NotImplementedError
 
     @property
     def least(self) -> int:
@@ -101,14 +101,13 @@ class AsyncLender:
 
     # Lending.
 
-    def take(self) -> AsyncLink | None:
+    def take(self, now: float) -> AsyncLink | None:
         """The hottest link, if it is fit to lend as it is."""
         try:
             link = self.hot.pop()
         except IndexError:
             return None
-        now = monotonic()
-        if self._unfit(link, now) or self._needs_ping(link, now):
+        if link.needs_configure or self._unfit(link, now) or self._needs_ping(link, now):
             self.offer(link)
             return None
         link.slot.lent_at = now
@@ -158,8 +157,7 @@ class AsyncLender:
         began = monotonic()
         try:
             await link.drive_own(link.settle(), began + timeout)
-            if link.state.shared:
-                await self._identify(link, began + timeout)
+            link.asks_identity = link.state.shared
         except psycopg.Error as error:
             if isinstance(error, psycopg.errors.ConnectionTimeout) and timeout >= PING_TIMEOUT / 4:
                 self._silent_at = began - PING_AFTER
@@ -172,13 +170,12 @@ class AsyncLender:
         link.heard_at = monotonic()
         return True
 
-    async def _identify(self, link: AsyncLink, expires_at: float) -> None:
-        """Behind a pooler the server can change while our connection stays."""
-        row = await link.drive_own(link.ask(b"SELECT " + IDENTITY_COLUMNS), expires_at)
-        identity = Identity(row[0] == "t", row[1], row[2], link.identity.address)
-        if identity != link.identity:
-            link.identity = identity
+    def _watch_identity(self, link: AsyncLink, now: float) -> None:
+        """Have a link behind a pooler ask, along with its next statement, who the server is."""
+        if not self.pool._history.has_met(link.identity):
             self.dialer.meet(link)
+        if link.suspect or now - self._identified_at > PING_AFTER:
+            link.asks_identity, self._identified_at = True, now
 
     async def _next(self, expires_at: float, again: bool) -> AsyncLink:
         began = monotonic()
@@ -238,9 +235,12 @@ class AsyncLender:
             outcome, waiter.outcome = waiter.outcome, None
         return outcome
 
+    def lent(self) -> list[AsyncSlot]:
+        return [slot for slot in tuple(self.slots) if slot.holder is not None]
+
     def why(self) -> str:
         """Why there is no connection to lend."""
-        lent = [slot for slot in tuple(self.slots) if slot.holder is not None]
+        lent = self.lent()
         failure = self.dialer.failure
         holders = describe_holders((slot.holder, monotonic() - slot.lent_at) for slot in lent)
         busy = f"all {len(lent)} connections are busy, held by {holders}"
@@ -269,6 +269,8 @@ class AsyncLender:
             return self.discard(link, discards.INTERRUPTED)
         if link.broken:
             return self.discard(link, discards.BROKEN)
+        if link.state.shared:
+            self._watch_identity(link, now)
         if reason := self._unfit(link, now) or self.keep(link):
             return self.discard(link, reason)
         if link.used:
@@ -320,7 +322,6 @@ class AsyncLender:
 
     def discard_slot(self, slot: AsyncSlot, reason: Discard, cancel: bool = False) -> None:
         slot.shut(cancel=cancel)
-        slot.on_dropped = None
         self.on_discard(slot)
         if reason.counter:
             self.totals[reason.counter] += 1

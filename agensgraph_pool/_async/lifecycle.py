@@ -1,6 +1,7 @@
 """Opening, watching and closing a pool, and starting it anew after a fork or on another loop."""
 
 import os
+from collections.abc import Callable
 from threading import Lock
 from typing import TYPE_CHECKING, Self, cast
 from weakref import WeakSet, finalize
@@ -29,6 +30,8 @@ class AsyncLifecycle(Options[Hook]):
         super().__post_init__()
         self.generation = 0
         """Rises by one at each `invalidate()`."""
+        self.on_timing: Callable[[str, float], None] | None = None
+        """Told the seconds of each "create", "wait" and "use" of a connection."""
         self._stats = Stats()
         self._history = ServerHistory()
         self._lender: AsyncTendedLender | None = None
@@ -165,6 +168,10 @@ class AsyncLifecycle(Options[Hook]):
     def connection_error(self) -> str | None:
         """Why the last attempt to connect failed, or None if it succeeded."""
         return self._lender.dialer.failure if self._lender else None
+
+    @property
+    def connections_lent(self) -> int:
+        return len(self._lender.lent()) if self._lender else 0
 
     def get_stats(self, *, lifetime: bool = False) -> dict[str, int]:
         """The pool's figures. With `lifetime`, the counters ignore `pop_stats()`."""

@@ -14,7 +14,6 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn, PGresult
 
 from .._policy.holders import Holder
-from .._policy.restarts import Identity
 from .._protocol.session import BAD, Session
 from .._runtime import BaseWatcher, Expired
 from .._runtime import awaiting as runtime
@@ -118,9 +117,10 @@ class AsyncLink(Session):
         self.expires_at = inf
         self.generation = 0
         self.lender: AsyncLender
-        self.identity: Identity
         self.introduction: list[str] = []
         self.login = ""
+        self.took = 0.0
+        """The seconds that connecting took."""
         self.busy = False
         """Set for the length of an exchange, so one cut short at any point leaves it set."""
         self.interrupted = False

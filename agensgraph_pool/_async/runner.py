@@ -15,7 +15,8 @@ from .._runtime import Expired
 from .._runtime import awaiting as runtime
 from .._values import Kind, Statement, is_conflict
 from ..errors import PoolerLimit
-from .handle import AsyncHandle
+from ..http import is_connection_loss
+from .bridge import AsyncBridge
 from .link import AsyncLink
 
 _QUERY = Kind.QUERY
@@ -27,7 +28,7 @@ def pause_after(conflicts: int) -> float:
     return uniform(0, min(0.05, 0.0005 * 2 ** min(conflicts, 8)))
 
 
-class AsyncRunner(AsyncHandle):
+class AsyncRunner(AsyncBridge):
     async def _run(
         self,
         link: AsyncLink,
@@ -76,7 +77,7 @@ class AsyncRunner(AsyncHandle):
             except (Expired, psycopg.Error) as error:
                 retries += 1
                 if isinstance(error, NeverRan) or self._lost_a_read(
-                    link, statement, untouched, retries
+                    error, statement, untouched, retries
                 ):
                     link = await self._replace_link()
                 elif (
@@ -89,7 +90,8 @@ class AsyncRunner(AsyncHandle):
                     self._sent(opening)
                     self._raise(link, _as_retryable(statement, error), commits)
             except BaseException:
-                self.may_have_committed |= commits
+                if commits:
+                    self._note_commit()
                 raise
         if opening:
             self._deferred = ()
@@ -108,10 +110,10 @@ class AsyncRunner(AsyncHandle):
         return link
 
     def _lost_a_read(
-        self, link: AsyncLink, statement: Statement, untouched: bool, retries: int
+        self, error: Exception, statement: Statement, untouched: bool, retries: int
     ) -> bool:
         """A borrow's first statement, if it plainly only reads, can be sent once more."""
-        lost = link.broken and not link.interrupted
+        lost = is_connection_loss(error)
         return (
             lost
             and untouched
@@ -157,30 +159,8 @@ class AsyncRunner(AsyncHandle):
                 "this statement cannot run in a transaction, and behind a pooler in transaction "
                 "mode only a transaction carries the graph and settings: connect directly for it"
             )
-        self.may_have_committed = True
+        self._note_commit()
         return await self._exchange(link, link.run_bare(statement.text))
-
-    async def _end_transaction(self, commit: bool) -> None:
-        if not self._turns.try_acquire():
-            await self._wait_for_turn()
-        elif self._scope and self._scope.excludes_caller():
-            self._turns.release()
-            await self._wait_for_turn()
-        try:
-            self._check_live()
-            if link := self._link:
-                await self._end_in_turn(link, commit)
-        finally:
-            self._leave_turn()
-
-    async def _end_in_turn(self, link: AsyncLink, commit: bool) -> None:
-        if self._pipeline or self._stream_transaction:
-            try:
-                await self._before_other_work(link)
-            except psycopg.Error:
-                if commit:
-                    raise
-        await (self._commit(link) if commit else self._roll_back(link))
 
 
 def _as_retryable(statement: Statement, error: Exception) -> Exception:

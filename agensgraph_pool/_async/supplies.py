@@ -67,6 +67,18 @@ class AsyncTendedLender(AsyncLender):
         if slot.on_dropped:
             self.discard_slot(slot, discards.DROPPED)
 
+    def on_discard(self, slot: AsyncSlot) -> None:
+        self._chores.put(partial(self._free_once, slot))
+
+    async def _free_once(self, slot: AsyncSlot) -> None:
+        """The link's finalizer reports the slot too, in case the discard was cut short."""
+        if slot.on_dropped:
+            slot.on_dropped = None
+            await self._free(slot)
+
+    async def _free(self, slot: AsyncSlot) -> None:
+        raise NotImplementedError
+
     def close_soon(self) -> None:
         self._chores.put(partial(self.close, 5.0))
 
@@ -107,7 +119,7 @@ class AsyncKeepingLender(AsyncTendedLender):
     async def start(self, first: AsyncLink | None) -> None:
         if first and self.pool.min_size:
             self._first.append(first)
-            self.totals["connections_num"] += 1
+            self.dialer.count(first)
         elif first:
             first.slot.shut()
         await self._store.open()
@@ -201,8 +213,8 @@ class AsyncKeepingLender(AsyncTendedLender):
         if not link.wire.unread or await self.ping(link):
             await self._store.putconn(self._put_to_rest(link))
 
-    def on_discard(self, slot: AsyncSlot) -> None:
-        self._chores.put(partial(self._store.putconn, slot))
+    async def _free(self, slot: AsyncSlot) -> None:
+        await self._store.putconn(slot)
 
     async def check(self) -> None:
         links = self.take_idle()
@@ -262,6 +274,9 @@ class AsyncNullLender(AsyncTendedLender):
         return len(self.slots) + self._dialling
 
     def summon(self) -> None:
+        self._chores.put(self._dial_for_waiters)  # Out of the reach of a KeyboardInterrupt.
+
+    async def _dial_for_waiters(self) -> None:
         with self._lock:
             missing = int(min(len(self.waiters) - self._dialling, self._most - self.size))
             self._dialling += max(0, missing)
@@ -280,7 +295,7 @@ class AsyncNullLender(AsyncTendedLender):
                 self._dialling -= 1
         if link:
             self.offer(link)
-        self.summon()
+        await self._dial_for_waiters()
 
     async def _ready(self, link: AsyncLink) -> AsyncLink | None:
         link.wire.prepares = False  # Nothing here is used often enough to repay it.
@@ -296,9 +311,8 @@ class AsyncNullLender(AsyncTendedLender):
         for link in self.take_idle():
             self.discard(link, discards.NOT_KEPT)
 
-    def on_discard(self, slot: AsyncSlot) -> None:
-        if self.waiters:
-            self.summon()
+    async def _free(self, slot: AsyncSlot) -> None:
+        await self._dial_for_waiters()
 
 
 class AsyncSandboxLender(AsyncNullLender):

@@ -19,6 +19,10 @@ class Identity(NamedTuple):
     address: str
 
 
+def identity_from(row: list[str], address: str) -> Identity:
+    return Identity(row[0] == "t", row[1], row[2], address)
+
+
 class ServerHistory:
     """The servers that a pool has met. Replicas behind one address are each news only once."""
 
@@ -27,9 +31,12 @@ class ServerHistory:
         self._generation = 0
         self.met_primary = False
 
+    def has_met(self, identity: Identity) -> bool:
+        return any(identity[:3] == known[:3] for known in reversed(tuple(self._met)))
+
     def event_for(self, identity: Identity, generation: int) -> str | None:
         """What has happened, if meeting this server must retire the pool's other connections."""
-        is_news = all(identity[:3] != known[:3] for known in self._met)
+        is_news = not self.has_met(identity)
         # After the user's own invalidate() nothing of the old server is left to retire.
         is_event = is_news and bool(self._met) and generation == self._generation
         event = None

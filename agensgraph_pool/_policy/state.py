@@ -43,7 +43,7 @@ class SessionState:
         self.borrower_owns_limit = False
         self.reports_stale = False
         """The server may have parameter reports to make, such as TimeZone, that libpq needs."""
-        self.left_state = False
+        self.forgive_lost_state()
         self._strayed = self._set_graph = self._set_limit = False
 
     def prelude(self, graph: str, now: float, expires_at: float) -> list[bytes]:
@@ -80,7 +80,7 @@ class SessionState:
         if statement.session_state and self.shared:
             if not in_transaction:
                 raise PoolerLimit(_STATE_CANNOT_LAST)
-            self.left_state = True
+            self._left_state = True
         if statement.sets_limit:
             self.borrower_owns_limit, self.limit_ends_at = True, inf
         if statement.kind is not Kind.QUERY or statement.session_state:
@@ -103,6 +103,13 @@ class SessionState:
             self.limit = _UNKNOWN_LIMIT
         self._locals_due = bool(self.local_settings)
 
+    def forgive_lost_state(self) -> None:
+        self._left_state = self.lost_state = False
+
+    def committed(self) -> None:
+        """No rollback can undo what was set so far."""
+        self._set_graph = self._set_limit = False
+
     def restored(self) -> None:
         """The baseline's reset was sent."""
         self.graph, self.limit = self.baseline.graph, self.baseline.limit
@@ -111,6 +118,7 @@ class SessionState:
     def handed_back(self) -> None:
         """The pooler has the server connection: the next transaction may run on any other."""
         self.graph = self.plans_for = None
+        self.lost_state = self._left_state
         self.limit = _UNKNOWN_LIMIT
         self._locals_due = bool(self.local_settings)
         self.borrower_owns_limit = self._strayed = False

@@ -15,6 +15,7 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from .._policy.baseline import NO_LIMIT, WIPE, Baseline, pooler_settings, restore_command
 from .._policy.framing import DIRECT, NESTED, SHARED, Pooling
+from .._policy.restarts import IDENTITY_COLUMNS, Identity, identity_from
 from .._policy.state import SessionState, limit_for
 from .._values import Kind, Statement
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
@@ -53,6 +54,9 @@ class Session:
         """Whether the session can no longer be trusted, though it may still answer."""
         self.suspect = False
         """Whether to hear from the server before lending it again."""
+        self.identity = Identity(False, "", "", "")
+        self.asks_identity = False
+        """Behind a pooler the server can change while we stay connected, so we ask now and then."""
         self.dead_cursors: list[bytes] = []
         self._deallocates = False
         self._asked_graph = ""
@@ -90,9 +94,7 @@ class Session:
 
     def ask(self, query: bytes) -> PQGen[list[str]]:
         """Run a query of the pool's own, and give its first row as text."""
-        result = yield from self.run_bare(query)
-        columns = range(result.nfields if result.ntuples else 0)
-        return [(result.get_value(0, column) or b"").decode() for column in columns]
+        return _first_row((yield from self.run_bare(query)))
 
     def settle(self) -> PQGen[None]:
         """Read what the reset left unread. With nothing unread, this is a ping."""
@@ -115,7 +117,9 @@ class Session:
             if not stale and self.pgconn.notify_handler:
                 self.pgconn.notify_handler(notification)
 
-    def preamble(self, opening: Sequence[bytes], graph: str, expires_at: float) -> list[bytes]:
+    def preamble(
+        self, opening: Sequence[bytes], graph: str, expires_at: float, wrapped: bool = False
+    ) -> list[bytes]:
         """Everything that must precede a statement: BEGIN, savepoints, the graph, the limit."""
         now = monotonic()
         if now >= expires_at:
@@ -123,15 +127,15 @@ class Session:
         if self.status == ABORTED:
             return [*opening]
         if opening and self.status == IDLE:
-            opening = self._begin(opening)
+            opening = self._begin(opening, wrapped)
         self.used, self._asked_graph = True, graph
         prelude = self.state.prelude(graph, now, expires_at)
         return [*opening, *prelude] if opening else prelude
 
-    def _begin(self, opening: Sequence[bytes]) -> Sequence[bytes]:
-        if self.pooling is Pooling.STATEMENT and opening is not _BEGIN:
+    def _begin(self, opening: Sequence[bytes], wrapped: bool) -> Sequence[bytes]:
+        if self.pooling is Pooling.STATEMENT and not wrapped:
             raise PoolerLimit(_NO_TRANSACTIONS)
-        if self.state.left_state:
+        if self.state.lost_state:
             raise PoolerLimit(_STATE_WAS_LOST)
         self.status = IN_TRANSACTION
         return (self.framing.begin, *opening[1:]) if self.framing.begin else opening
@@ -160,7 +164,7 @@ class Session:
                     # VACUUM and its like refuse to share their transaction with a prelude.
                     yield from self._run_apart(self.preamble((), graph, expires_at))
         behind = wire.unread
-        commands = self.preamble(_BEGIN if wrapped else opening, graph, expires_at)
+        commands = self.preamble(_BEGIN if wrapped else opening, graph, expires_at, wrapped)
         wire.start()
         if self.dead_cursors:
             self._close_dead_cursors()
@@ -174,15 +178,18 @@ class Session:
         results = yield from wire.read()
         self._take_notifications(behind > 0)
         if wrapped and not 0 <= wire.failed_at < ended:
-            self._ended()
+            self._ended(results)
         elif wire.failed_at >= 0:
             yield from self._fail(results, behind, first, wrapped)
         else:
             self.refresh()
             if kind is not _QUERY and results[place].command_status == b"ROLLBACK":
                 self.state.rolled_back()
-            elif self.has_graphs:
+                return results[place]
+            if self.has_graphs:
                 self.state.saw_graph(results[-1].get_value(0, 0))
+            if commands and self.status == IDLE:
+                self.state.committed()
         return results[place]
 
     def _run_apart(self, commands: Sequence[bytes]) -> PQGen[None]:
@@ -263,8 +270,10 @@ class Session:
         self._take_notifications(stale=False)
         if 0 <= wire.failed_at < ended:
             yield from self._fail(results, 0, 0, commit and framing.wraps)
-        self._ended()
-        if not commit:
+        self._ended(results)
+        if commit:
+            self.state.committed()
+        else:
             self.state.rolled_back()
         return results[ended - 1]
 
@@ -282,10 +291,15 @@ class Session:
                 wire.deallocate_all()
                 self._deallocates = False
             wire.send_own(self._shared_reset)
+            if self.asks_identity:
+                wire.send_once(b"SELECT " + IDENTITY_COLUMNS)
             self.state.handed_back()
         return ended
 
-    def _ended(self) -> None:
+    def _ended(self, results: list[PGresult]) -> None:
+        if self.asks_identity and self.framing is SHARED and self.wire.failed_at < 0:
+            self.identity = identity_from(_first_row(results[-1]), self.identity.address)
+            self.asks_identity = False
         self.status = IDLE
         self.failed |= self.wire.failed_at >= 0
         self.refresh()  # COMMIT AND CHAIN begins another.
@@ -333,6 +347,11 @@ class Session:
         wire.send_own(state.baseline.restore, (b"%d" % (state.limit % NO_LIMIT),))
         if direct:
             wire.send_own(_COMMIT)
+
+
+def _first_row(result: PGresult) -> list[str]:
+    columns = range(result.nfields if result.ntuples else 0)
+    return [(result.get_value(0, column) or b"").decode() for column in columns]
 
 
 def is_stale_plan(error: psycopg.Error) -> bool:

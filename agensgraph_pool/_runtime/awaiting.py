@@ -109,11 +109,9 @@ class Watcher(BaseWatcher):
             return
         try:
             self.pgconn.consume_input()
-        except psycopg.OperationalError as error:
-            self._stop_reading()
-            future.set_exception(error)
-        else:
-            future.set_result(_READY_TO_READ)
+        except psycopg.OperationalError:
+            self._stop_reading()  # libpq tells the waiter, after what the server said last.
+        future.set_result(_READY_TO_READ)
 
     def _arm(self) -> None:
         if self._timer:

@@ -117,6 +117,16 @@ class Connection(Runner):
                 "leave the block, or raise psycopg.Rollback"
             )
 
+    @property
+    def shares_server(self) -> bool:
+        """Whether a pooler may run each transaction on another server connection."""
+        return self._link is not None and self._link.state.shared
+
+    @property
+    def idle(self) -> bool:
+        """Whether no transaction is open and no statement is running."""
+        return self._status == IDLE and not self._turns.locked()
+
     def detach(self, *, commit: bool = True) -> None:
         """End the transaction and give the connection back, but stay usable.
 

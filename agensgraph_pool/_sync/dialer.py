@@ -19,7 +19,7 @@ from .._policy.baseline import Baseline, limit_from, literal, pooler_settings
 from .._policy.conninfo import Target, parse_target
 from .._policy.framing import Pooling
 from .._policy.options import DEFAULT_TIMEOUT
-from .._policy.restarts import IDENTITY_COLUMNS, Identity
+from .._policy.restarts import IDENTITY_COLUMNS, identity_from
 from .._policy.state import SessionState
 from .._runtime import blocking as runtime
 from .._values import register_graph_types
@@ -87,19 +87,26 @@ class Dialer:
                 return
 
     def _try(self) -> Link | None:
-        totals, began = self._pool._stats.totals, monotonic()
-        totals["connections_num"] += 1
+        totals = self._pool._stats.totals
         try:
             link = self.connect(Deadline(DEFAULT_TIMEOUT))
         except Exception as error:
+            totals["connections_num"] += 1
             totals["connections_errors"] += 1
             self._note_failure(error)
             return None
-        totals["connections_ms"] += (monotonic() - began) * 1000
+        self.count(link)
         if self.failure:
             logger.info("pool %r can connect again", self._pool.name)
         self.failure, self._failures, self._failing_since = None, 0, inf
         return link
+
+    def count(self, link: Link) -> None:
+        pool = self._pool
+        pool._stats.totals["connections_num"] += 1
+        pool._stats.totals["connections_ms"] += link.took * 1000
+        if pool.on_timing:
+            pool.on_timing("create", link.took)
 
     def _note_failure(self, error: Exception) -> None:
         pool, now = self._pool, monotonic()
@@ -117,6 +124,7 @@ class Dialer:
 
     def connect(self, deadline: Deadline) -> Link:
         """One round of attempts, over every host. The error never holds the password."""
+        began = monotonic()
         target = self._target()
         try:
             link = self._choose_host(target, deadline)
@@ -128,6 +136,7 @@ class Dialer:
             except BaseException:
                 link.slot.shut()
                 raise
+            link.took = monotonic() - began
             return link
         raise failure
 
@@ -206,7 +215,7 @@ class Dialer:
         except BaseException:
             slot.shut()
             raise
-        link.identity = Identity(row[0] == "t", row[1], row[2], address)
+        link.identity = identity_from(row, address)
         link.introduction = row[3:]
         return link
 
@@ -230,7 +239,7 @@ class Dialer:
             link.share(pooling)
         link.client_state = _client_state(target.client, pool.guard_updates)
         link.slot.forward_messages()
-        self.meet(link)
+        link.generation = self.meet(link)
         if pool.configure:
             self._configure(link, pool.configure, target, deadline)
         link.expires_at = link.opened_at + pool.max_lifetime * uniform(0.95, 1)
@@ -251,8 +260,8 @@ class Dialer:
             conn._kill()
         link.start_from_baseline()
 
-    def meet(self, link: Link) -> None:
-        """Retire the pool's other connections if this one has reached a new run of the server."""
+    def meet(self, link: Link) -> int:
+        """Retire the pool's connections if this one found a new server. Gives the generation."""
         pool = self._pool
         with self._meeting:
             if event := pool._history.event_for(link.identity, pool.generation):
@@ -263,7 +272,7 @@ class Dialer:
                     link.identity.address,
                 )
                 pool.invalidate()
-            link.generation = pool.generation
+            return pool.generation
 
 
 def _address(attempt: dict[str, Any]) -> tuple[object, ...]:

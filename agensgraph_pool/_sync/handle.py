@@ -3,26 +3,23 @@
 
 Each borrow gets a new psycopg connection object over the link's libpq connection. So client-side
 changes die with it, and so does everything made from it, since psycopg does all its I/O through
-the object's `lock` and `wait`. This file and its neighbours are where psycopg's private names
-are used.
+the object's `lock` and `wait`.
 """
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from weakref import ref
 
 import psycopg
-from psycopg import pq
 from psycopg.abc import PQGen
 from psycopg.adapt import AdaptersMap
 from psycopg.rows import TupleRow
 
+from .. import http
 from .._deadline import Deadline
-from .._protocol.session import ABORTED, BAD, IDLE, NeverRan
-from .._protocol.shims import BorrowInfo, UnnamedStatements
+from .._policy.holders import Holder
+from .._protocol.session import BAD, IDLE, NeverRan
 from .._runtime import Expired
 from .._runtime import blocking as runtime
 from .._values import Kind, Statement
@@ -32,7 +29,6 @@ from ..errors import (
     DeadlineExceeded,
     GraphNotFound,
     ReleasedConnection,
-    TransactionAborted,
 )
 from .link import CLOSED, Link
 
@@ -41,8 +37,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ACTIVE = pq.TransactionStatus.ACTIVE
-_ROLLBACK_GRACE = 0.05
 _CLIENT_STATE = (
     "_autocommit",
     "_isolation_level",
@@ -74,7 +68,7 @@ class Handle(psycopg.Connection[TupleRow]):
     _owner: "ConnectionPool"
     _turns: runtime.Mutex
     _base_adapters: AdaptersMap
-    _holder: Any = None
+    _holder: Holder = None
     _link: Link | None = None
     _graph: str | None = None
     _released = False
@@ -87,18 +81,13 @@ class Handle(psycopg.Connection[TupleRow]):
     _deferred: Sequence[bytes] = ()
     """Savepoint commands that will travel with the next statement."""
     _scope: runtime.Scope | None = None
-    _lone_transaction = False
-    """Whether a transaction is open only to carry a statement of psycopg's through a pooler."""
-    _unseen = False
-    """Whether psycopg has sent a statement that no cursor of ours has shown us."""
-    _psycopg_writes = False
     _stream_transaction = False
     """Whether a transaction is open only to carry a stream."""
     _recording: list[bytes] | None = None
 
     _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.
     _closed = False
-    _adapters = None
+    _adapters: AdaptersMap | None = None
     _pipeline = None
     _tpc = None
     _num_transactions = 0
@@ -108,10 +97,19 @@ class Handle(psycopg.Connection[TupleRow]):
     _notify_handlers: Any = ()
 
     @classmethod
-    def _lend(cls, link: Link, owner: "ConnectionPool", deadline: Deadline) -> Self:
+    def _lend(
+        cls,
+        link: Link,
+        owner: "ConnectionPool",
+        deadline: Deadline,
+        graph: str | None = None,
+        holder: Holder = None,
+    ) -> Self:
         handle = cls.__new__(cls)
         handle.__dict__ = link.client_state.copy()
         handle._owner, handle.deadline, handle._turns = owner, deadline, runtime.Mutex()
+        handle._graph = graph
+        handle._holder = link.slot.holder = holder
         handle._hold(link)
         return handle
 
@@ -124,38 +122,6 @@ class Handle(psycopg.Connection[TupleRow]):
 
     def __del__(self, __warn: Any = None) -> None:
         pass  # The link's finalizer reclaims a dropped borrow.
-
-    # What psycopg expects of a connection, made when first needed.
-
-    @property
-    def adapters(self) -> AdaptersMap:
-        if self._adapters is None:
-            self._adapters = AdaptersMap(self._base_adapters)
-        return self._adapters
-
-    @property
-    def _notifies_backlog(self) -> deque[psycopg.Notify] | None:
-        backlog: deque[psycopg.Notify] | None = self.__dict__.setdefault("_backlog", deque())
-        return backlog
-
-    @_notifies_backlog.setter
-    def _notifies_backlog(self, backlog: deque[psycopg.Notify] | None) -> None:
-        self.__dict__["_backlog"] = backlog
-
-    @property
-    def _prepared(self) -> UnnamedStatements:  # type: ignore[override]
-        if "_unnamed" not in self.__dict__:
-            self._unnamed = UnnamedStatements()
-        return self._unnamed
-
-    @property
-    def lock(self) -> "_Turn":  # type: ignore[override]
-        return _Turn(self)
-
-    @property
-    def info(self) -> psycopg.ConnectionInfo:
-        self._check_live()
-        return BorrowInfo(self.pgconn, self._status, self._pipeline is not None)
 
     @property
     def closed(self) -> bool:
@@ -249,25 +215,6 @@ class Handle(psycopg.Connection[TupleRow]):
         self._let_go()
         return self._owner._attach(self)
 
-    def _settled(self, link: Link) -> Link:
-        """psycopg's own machinery needs the last reset's replies read first."""
-        while link.wire.unread:
-            try:
-                self._exchange(link, link.settle())
-            except NeverRan:
-                link = self._replace_link()
-        return link
-
-    @contextmanager
-    def _pinned(self) -> Iterator[None]:
-        """Keep one link, ready for psycopg, across several turns."""
-        with self.lock:
-            self._pins += 1
-        try:
-            yield
-        finally:
-            self._unpin()
-
     def _unpin(self) -> None:
         self._pins -= 1
         if self._turns.try_acquire():
@@ -279,13 +226,14 @@ class Handle(psycopg.Connection[TupleRow]):
         except (Expired, psycopg.Error) as error:
             self._raise(link, error, commits)
         except BaseException:
-            self.may_have_committed |= commits
+            if commits:
+                self._note_commit()
             raise
 
     def _raise(self, link: Link, error: Exception, commits: bool) -> NoReturn:
         late = isinstance(error, Expired)
-        if commits and (late or link.broken) and not isinstance(error, NeverRan):
-            self.may_have_committed = True
+        if commits and (late or http.is_connection_loss(error)) and not isinstance(error, NeverRan):
+            self._note_commit()
             cause = "the deadline passed" if late else "the connection was lost"
             raise (CommitTimeout if late else CommitUnknown)(
                 f"{cause} before the server answered a commit, so its outcome is unknown: "
@@ -316,118 +264,17 @@ class Handle(psycopg.Connection[TupleRow]):
         if self._recording is not None:
             self._recording += [statement.text, *(bytes(value) for value in values or () if value)]
 
-    def _before_other_work(self, link: Link) -> None:
-        """Finish what is under way in a pipeline, and the transaction that only a stream needs."""
-        if self._pipeline:
-            self.wait(self._pipeline._sync_gen())
-        if self._stream_transaction:
-            self._end_stream_transaction(link)
-
-    def _end_stream_transaction(self, link: Link) -> None:
-        self._stream_transaction = False
-        (self._roll_back(link) if link.status == ABORTED else self._commit(link))
-
-    def _start_query(self) -> PQGen[None]:
-        """psycopg calls this before each statement that it sends by itself."""
-        link = self._link
-        assert link
-        opening = self._opening(link)
-        if not opening and link.status == IDLE and link.framing.wraps:
-            opening, self._lone_transaction = (b"BEGIN",), True
-        self._prepared.forget()
-        self._unseen = self._psycopg_writes = True
-        commands = link.preamble(opening, self._graph_for(link), self.deadline.expires_at)
-        self._deferred = ()
-        link.state.lose_track()
-        for command in commands:
-            yield from self._exec_command(command)
-        if opening and self._pipeline:
-            yield from self._pipeline._sync_gen()
-
-    def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
-        """Run one of psycopg's own exchanges under the deadline."""
-        self._check_connection_ok()
-        link = self._link
-        assert link
-        expires_at = self.deadline.expires_at
-        gives_up_at = expires_at if timeout is None else monotonic() + max(timeout, 0.001)
-        commits = self._psycopg_writes and link.status == IDLE
-        link.busy = True
-        try:
-            return link.watcher.drive(gen, min(expires_at, gives_up_at))
-        except psycopg.Error as error:
-            link.state.lose_track()
-            self._raise(link, link.explain(error), commits)
-        except BaseException as error:
-            if link.pgconn.transaction_status == _ACTIVE:
-                link.interrupt()
-            if not isinstance(error, Expired):
-                raise
-            if gives_up_at < expires_at:
-                raise psycopg.errors._WaitTimeout from None
-            self._raise(link, error, commits and link.interrupted)
-        finally:
-            link.busy = False
-            link.refresh()
-
-    def _after_psycopg(self, succeeded: bool) -> None:
-        if (link := self._link) is None or self._released:
-            return
-        if self._unseen:
-            self._unseen = False
-            link.distrust_prepared()
-            link.state.reports_stale = True
-        link.state.rolled_back()
-        if self._psycopg_writes:
-            self._psycopg_writes = self._pipeline is not None
-            self._note_write(link)
-        if self._lone_transaction and self._pipeline is None:
-            self._lone_transaction = False
-            (self._commit(link) if succeeded else self._roll_back(link))
+    def _note_commit(self) -> None:
+        if self._recording is None:
+            self.may_have_committed = True
+            if (witness := http.commits.get()) is not None:
+                witness.may_have_committed = True
 
     def _note_write(self, link: Link) -> None:
         if link.status == IDLE:
-            self.may_have_committed = True
+            self._note_commit()
         else:
             self._wrote = True
-
-    # The ends of transactions and of the borrow.
-
-    def _commit(self, link: Link, text: bytes | None = None) -> None:
-        self._deferred = ()
-        if link.status == IDLE:
-            return
-        wrote, self._wrote = self._wrote, False
-        if link.status == ABORTED:
-            self._roll_back(link)
-            raise TransactionAborted
-        if link.broken:
-            link.status = IDLE
-            raise psycopg.OperationalError("nothing was committed: the connection was lost first")
-        if self.deadline.expired:
-            self._roll_back(link)
-            raise DeadlineExceeded("nothing was committed: the deadline had passed")
-        if link.watcher.readable():
-            self._exchange(link, link.ask(b""))  # A loss found now is no unknown outcome.
-        self._exchange(link, link.end(True, text), commits=wrote)
-        self.may_have_committed |= wrote
-
-    def _roll_back(self, link: Link, text: bytes | None = None) -> None:
-        self._deferred, self._wrote = (), False
-        if link.status != IDLE:
-            self._undo(link, link.end(False, text))
-        if link.broken:
-            link.status = IDLE
-
-    def _undo(self, link: Link, steps: PQGen[object]) -> None:
-        """Rolling back never fails: where the server will not say so, closing does it."""
-        if link.broken:
-            return
-        try:
-            link.drive(steps, max(self.deadline.expires_at, monotonic() + _ROLLBACK_GRACE))
-        except (Expired, psycopg.Error):
-            link.failed = True
-            link.slot.watcher.hang_up()
 
     def _disown(self) -> None:
         """Die without touching the connection: the link's finalizer sees to its slot."""
@@ -440,30 +287,3 @@ class Handle(psycopg.Connection[TupleRow]):
         if link and (self._turns.locked() or self._pipeline or self._tpc):
             link.interrupt()
         return link
-
-
-class _Turn:
-    """psycopg takes the connection's lock around each operation, which gives us its two ends."""
-
-    __slots__ = ("_handle",)
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-
-    def __enter__(self) -> None:
-        handle = self._handle
-        link = handle._enter_turn()
-        try:
-            link = handle._settled(link)
-            link.used = True
-            if handle._stream_transaction:
-                handle._end_stream_transaction(link)
-        except BaseException:
-            handle._leave_turn()
-            raise
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        try:
-            self._handle._after_psycopg(error_type is None)
-        finally:
-            self._handle._leave_turn()

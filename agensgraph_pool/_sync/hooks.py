@@ -25,6 +25,7 @@ Hook = Callable[[Connection], runtime.Outcome[Any]]
 _LASTS_A_TRANSACTION = re.compile(
     rb"\bSET\s+(?:LOCAL|TRANSACTION)\b|\bset_config\b[^;]{0,200}?,\s*true\s*\)", re.IGNORECASE
 )
+_LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
 
 
 def call(conn: Connection, hook: Hook, name: str) -> None:
@@ -64,7 +65,6 @@ def set_up(conn: Connection, link: Link, hook: Hook, name: str) -> None:
         # Committed so that no rollback undoes it, unless the commit itself would.
         if conn._status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
             conn.commit()
-    conn.may_have_committed = False
 
 
 def _call_recording(conn: Connection, hook: Hook, name: str) -> list[bytes]:
@@ -73,6 +73,7 @@ def _call_recording(conn: Connection, hook: Hook, name: str) -> list[bytes]:
     try:
         call(conn, hook, name)
     finally:
+        conn._wrote = False  # A hook's work does not make the borrower's unsafe to repeat.
         conn._recording = None
     return sent
 
@@ -85,6 +86,8 @@ def _record(conn: Connection, link: Link, hook: Hook, name: str) -> dict[str, st
     link.used = True
     sent = _call_recording(conn, hook, name)
     conn.commit()
+    if shared and _LISTENS.search(b";".join(sent)):  # It would show only after the real commit.
+        raise _cannot_last(name, "a LISTEN")
     names = custom_setting_names([*sent, *(key.encode() for key, _ in link.state.local_settings)])
     rows = _ask(conn, SETTINGS_QUERY, (names, link.login))
     return {key: value for key, value, _ in rows if not (shared and key in POOLER_SETTINGS)}
@@ -96,14 +99,20 @@ def _finish_recording(conn: Connection, link: Link, shared: bool, name: str) -> 
     if shared:
         conn._exchange(link, link.unnest())
     if shared and leftovers:
-        raise PoolerLimit(
-            f"{name}= left {leftovers[0][0]}, which cannot last behind a pooler in transaction "
-            "mode. Only settings and the role can: connect through session mode for the rest"
-        )
+        raise _cannot_last(name, leftovers[0][0])
     return bool(leftovers)
 
 
 def _ask(conn: Connection, query: str, params: Any) -> list[tuple[Any, ...]]:
+    conn._recording = []
     records = (conn.execute_query(query, params)).records
     conn.commit()
+    conn._recording = None
     return records
+
+
+def _cannot_last(hook: str, leftover: str) -> PoolerLimit:
+    return PoolerLimit(
+        f"{hook}= left {leftover}, which cannot last behind a pooler in transaction mode. "
+        "Only settings and the role can: connect through session mode for the rest"
+    )

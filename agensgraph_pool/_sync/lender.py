@@ -19,7 +19,6 @@ from .._policy import discards
 from .._policy.admission import QueuePace
 from .._policy.discards import Discard
 from .._policy.holders import describe_holders
-from .._policy.restarts import IDENTITY_COLUMNS, Identity
 from .._runtime import blocking as runtime
 from ..errors import Overloaded, PoolClosed, PoolTimeout, TooManyRequests
 from .dialer import Dialer
@@ -62,7 +61,7 @@ class Lender:
         self._lock = Lock()
         self._pace = QueuePace()
         self._served_at = 0.0
-        self._silent_at = 0.0
+        self._silent_at = self._identified_at = 0.0
 
     # What a supply of links provides.
 
@@ -86,6 +85,7 @@ class Lender:
 
     def on_discard(self, slot: Slot) -> None:
         """A closed slot is free."""
+        raise NotImplementedError
 
     @property
     def least(self) -> int:
@@ -102,14 +102,13 @@ class Lender:
 
     # Lending.
 
-    def take(self) -> Link | None:
+    def take(self, now: float) -> Link | None:
         """The hottest link, if it is fit to lend as it is."""
         try:
             link = self.hot.pop()
         except IndexError:
             return None
-        now = monotonic()
-        if self._unfit(link, now) or self._needs_ping(link, now):
+        if link.needs_configure or self._unfit(link, now) or self._needs_ping(link, now):
             self.offer(link)
             return None
         link.slot.lent_at = now
@@ -159,8 +158,7 @@ class Lender:
         began = monotonic()
         try:
             link.drive_own(link.settle(), began + timeout)
-            if link.state.shared:
-                self._identify(link, began + timeout)
+            link.asks_identity = link.state.shared
         except psycopg.Error as error:
             if isinstance(error, psycopg.errors.ConnectionTimeout) and timeout >= PING_TIMEOUT / 4:
                 self._silent_at = began - PING_AFTER
@@ -173,13 +171,12 @@ class Lender:
         link.heard_at = monotonic()
         return True
 
-    def _identify(self, link: Link, expires_at: float) -> None:
-        """Behind a pooler the server can change while our connection stays."""
-        row = link.drive_own(link.ask(b"SELECT " + IDENTITY_COLUMNS), expires_at)
-        identity = Identity(row[0] == "t", row[1], row[2], link.identity.address)
-        if identity != link.identity:
-            link.identity = identity
+    def _watch_identity(self, link: Link, now: float) -> None:
+        """Have a link behind a pooler ask, along with its next statement, who the server is."""
+        if not self.pool._history.has_met(link.identity):
             self.dialer.meet(link)
+        if link.suspect or now - self._identified_at > PING_AFTER:
+            link.asks_identity, self._identified_at = True, now
 
     def _next(self, expires_at: float, again: bool) -> Link:
         began = monotonic()
@@ -239,9 +236,12 @@ class Lender:
             outcome, waiter.outcome = waiter.outcome, None
         return outcome
 
+    def lent(self) -> list[Slot]:
+        return [slot for slot in tuple(self.slots) if slot.holder is not None]
+
     def why(self) -> str:
         """Why there is no connection to lend."""
-        lent = [slot for slot in tuple(self.slots) if slot.holder is not None]
+        lent = self.lent()
         failure = self.dialer.failure
         holders = describe_holders((slot.holder, monotonic() - slot.lent_at) for slot in lent)
         busy = f"all {len(lent)} connections are busy, held by {holders}"
@@ -270,6 +270,8 @@ class Lender:
             return self.discard(link, discards.INTERRUPTED)
         if link.broken:
             return self.discard(link, discards.BROKEN)
+        if link.state.shared:
+            self._watch_identity(link, now)
         if reason := self._unfit(link, now) or self.keep(link):
             return self.discard(link, reason)
         if link.used:
@@ -321,7 +323,6 @@ class Lender:
 
     def discard_slot(self, slot: Slot, reason: Discard, cancel: bool = False) -> None:
         slot.shut(cancel=cancel)
-        slot.on_dropped = None
         self.on_discard(slot)
         if reason.counter:
             self.totals[reason.counter] += 1

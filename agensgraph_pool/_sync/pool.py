@@ -71,6 +71,14 @@ class ConnectionPool(Lifecycle):
             check_graph_name(graph)
         return self._borrow(timeout, deadline, graph, holder or _caller())
 
+    def try_getconn(
+        self, deadline: Deadline, graph: str | None = None, *, holder: str | None = None
+    ) -> Connection | None:
+        """Like `getconn()`, but None unless a connection can be lent with no waiting or I/O."""
+        if graph is not None:
+            check_graph_name(graph)
+        return self._borrow_at_once(deadline, graph, holder or _caller())
+
     def putconn(self, conn: Connection) -> None:
         """Return a connection. What it has not committed is rolled back."""
         if getattr(conn, "_owner", None) is not self:
@@ -136,21 +144,31 @@ class ConnectionPool(Lifecycle):
                     raise
             runtime.sleep(pause)
 
+    def _borrow_at_once(
+        self, deadline: Deadline, graph: str | None, holder: Holder
+    ) -> Connection | None:
+        lender, now = self._lender, monotonic()
+        if lender is None or lender.loop is not runtime.current_loop() or self.setup:
+            return None
+        if now >= deadline.expires_at or (link := lender.take(now)) is None:
+            return None
+        lender.totals["requests_num"] += 1
+        if self.on_timing:
+            self.on_timing("wait", monotonic() - now)
+        return Connection._lend(link, self, deadline, graph, holder)
+
     def _borrow(
         self, timeout: float | None, deadline: Deadline | None, graph: str | None, holder: Holder
     ) -> Connection:
         if timeout is not None or type(deadline) is not Deadline:
             deadline = _budget(timeout, deadline)
-        lender = self._lender
-        if lender is None or lender.loop is not runtime.current_loop():
-            lender = self._revive()
-        lender.totals["requests_num"] += 1
-        link = (monotonic() < deadline.expires_at and lender.take()) or self._wait_for_link(
-            deadline, timeout is not None
-        )
-        link.slot.holder = holder
-        conn = Connection._lend(link, self, deadline)
-        conn._graph, conn._holder = graph, holder
+        if conn := self._borrow_at_once(deadline, graph, holder):
+            return conn
+        asked_at = monotonic()
+        link = self._wait_for_link(deadline, timeout is not None)
+        if self.on_timing:
+            self.on_timing("wait", monotonic() - asked_at)
+        conn = Connection._lend(link, self, deadline, graph, holder)
         if self.setup or link.needs_configure:
             try:
                 self._set_up(conn, link)
@@ -160,7 +178,10 @@ class ConnectionPool(Lifecycle):
         return conn
 
     def _wait_for_link(self, deadline: Deadline, overrides_timeout: bool) -> Link:
-        lender = self._lender or self._revive()
+        lender = self._lender
+        if lender is None or lender.loop is not runtime.current_loop():
+            lender = self._revive()
+        lender.totals["requests_num"] += 1
         expires_at, now = deadline.expires_at, monotonic()
         if expires_at == inf and not overrides_timeout:
             expires_at = now + (self.timeout or DEFAULT_TIMEOUT)
@@ -208,6 +229,8 @@ class ConnectionPool(Lifecycle):
         return self._take_back(link, conn.deadline.total) if link else None
 
     def _take_back(self, link: Link, budget: float) -> runtime.Signal | None:
+        if self.on_timing:
+            self.on_timing("use", monotonic() - link.slot.lent_at)
         if self.reset is None or link.broken or link.busy:
             link.lender.release(link, budget)
             return None
@@ -217,11 +240,13 @@ class ConnectionPool(Lifecycle):
 
     def _reset(self, hook: hooks.Hook, link: Link, budget: float, done: runtime.Signal) -> None:
         """Apart from the borrower, so that it runs to its end whatever becomes of them."""
-        conn = Connection._lend(link, self, Deadline(self.timeout or DEFAULT_TIMEOUT))
+        conn = Connection._lend(
+            link, self, Deadline(self.timeout or DEFAULT_TIMEOUT), holder="reset="
+        )
         conn._pins, link.used = 1, True
         try:
             conn.rollback()
-            link.state.left_state = False
+            link.state.forgive_lost_state()
             hooks.call(conn, hook, "reset")
             conn.commit()
         except Exception as error:

@@ -16,7 +16,8 @@ from .._runtime import Expired
 from .._runtime import blocking as runtime
 from .._values import Kind, Statement, is_conflict
 from ..errors import PoolerLimit
-from .handle import Handle
+from ..http import is_connection_loss
+from .bridge import Bridge
 from .link import Link
 
 _QUERY = Kind.QUERY
@@ -28,7 +29,7 @@ def pause_after(conflicts: int) -> float:
     return uniform(0, min(0.05, 0.0005 * 2 ** min(conflicts, 8)))
 
 
-class Runner(Handle):
+class Runner(Bridge):
     def _run(
         self,
         link: Link,
@@ -77,7 +78,7 @@ class Runner(Handle):
             except (Expired, psycopg.Error) as error:
                 retries += 1
                 if isinstance(error, NeverRan) or self._lost_a_read(
-                    link, statement, untouched, retries
+                    error, statement, untouched, retries
                 ):
                     link = self._replace_link()
                 elif (
@@ -90,7 +91,8 @@ class Runner(Handle):
                     self._sent(opening)
                     self._raise(link, _as_retryable(statement, error), commits)
             except BaseException:
-                self.may_have_committed |= commits
+                if commits:
+                    self._note_commit()
                 raise
         if opening:
             self._deferred = ()
@@ -108,9 +110,11 @@ class Runner(Handle):
             return self._replace_link()
         return link
 
-    def _lost_a_read(self, link: Link, statement: Statement, untouched: bool, retries: int) -> bool:
+    def _lost_a_read(
+        self, error: Exception, statement: Statement, untouched: bool, retries: int
+    ) -> bool:
         """A borrow's first statement, if it plainly only reads, can be sent once more."""
-        lost = link.broken and not link.interrupted
+        lost = is_connection_loss(error)
         return (
             lost
             and untouched
@@ -156,30 +160,8 @@ class Runner(Handle):
                 "this statement cannot run in a transaction, and behind a pooler in transaction "
                 "mode only a transaction carries the graph and settings: connect directly for it"
             )
-        self.may_have_committed = True
+        self._note_commit()
         return self._exchange(link, link.run_bare(statement.text))
-
-    def _end_transaction(self, commit: bool) -> None:
-        if not self._turns.try_acquire():
-            self._wait_for_turn()
-        elif self._scope and self._scope.excludes_caller():
-            self._turns.release()
-            self._wait_for_turn()
-        try:
-            self._check_live()
-            if link := self._link:
-                self._end_in_turn(link, commit)
-        finally:
-            self._leave_turn()
-
-    def _end_in_turn(self, link: Link, commit: bool) -> None:
-        if self._pipeline or self._stream_transaction:
-            try:
-                self._before_other_work(link)
-            except psycopg.Error:
-                if commit:
-                    raise
-        (self._commit(link) if commit else self._roll_back(link))
 
 
 def _as_retryable(statement: Statement, error: Exception) -> Exception:

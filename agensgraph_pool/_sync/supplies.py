@@ -68,6 +68,18 @@ class TendedLender(Lender):
         if slot.on_dropped:
             self.discard_slot(slot, discards.DROPPED)
 
+    def on_discard(self, slot: Slot) -> None:
+        self._chores.put(partial(self._free_once, slot))
+
+    def _free_once(self, slot: Slot) -> None:
+        """The link's finalizer reports the slot too, in case the discard was cut short."""
+        if slot.on_dropped:
+            slot.on_dropped = None
+            self._free(slot)
+
+    def _free(self, slot: Slot) -> None:
+        raise NotImplementedError
+
     def close_soon(self) -> None:
         self._chores.put(partial(self.close, 5.0))
 
@@ -108,7 +120,7 @@ class KeepingLender(TendedLender):
     def start(self, first: Link | None) -> None:
         if first and self.pool.min_size:
             self._first.append(first)
-            self.totals["connections_num"] += 1
+            self.dialer.count(first)
         elif first:
             first.slot.shut()
         self._store.open()
@@ -202,8 +214,8 @@ class KeepingLender(TendedLender):
         if not link.wire.unread or self.ping(link):
             self._store.putconn(self._put_to_rest(link))
 
-    def on_discard(self, slot: Slot) -> None:
-        self._chores.put(partial(self._store.putconn, slot))
+    def _free(self, slot: Slot) -> None:
+        self._store.putconn(slot)
 
     def check(self) -> None:
         links = self.take_idle()
@@ -263,6 +275,9 @@ class NullLender(TendedLender):
         return len(self.slots) + self._dialling
 
     def summon(self) -> None:
+        self._chores.put(self._dial_for_waiters)  # Out of the reach of a KeyboardInterrupt.
+
+    def _dial_for_waiters(self) -> None:
         with self._lock:
             missing = int(min(len(self.waiters) - self._dialling, self._most - self.size))
             self._dialling += max(0, missing)
@@ -281,7 +296,7 @@ class NullLender(TendedLender):
                 self._dialling -= 1
         if link:
             self.offer(link)
-        self.summon()
+        self._dial_for_waiters()
 
     def _ready(self, link: Link) -> Link | None:
         link.wire.prepares = False  # Nothing here is used often enough to repay it.
@@ -297,9 +312,8 @@ class NullLender(TendedLender):
         for link in self.take_idle():
             self.discard(link, discards.NOT_KEPT)
 
-    def on_discard(self, slot: Slot) -> None:
-        if self.waiters:
-            self.summon()
+    def _free(self, slot: Slot) -> None:
+        self._dial_for_waiters()
 
 
 class SandboxLender(NullLender):

@@ -25,3 +25,16 @@ def stored(dsn):
     """Creates the table `t`, and gives a function that reads its committed numbers."""
     ask(dsn, "CREATE TABLE t (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
     return lambda: ask(dsn, "SELECT coalesce(array_agg(n ORDER BY n), '{}') FROM t")
+
+
+@pytest.fixture
+def tenants(dsn):
+    for name in ("a", "b"):
+        ask(dsn, f"CREATE GRAPH {name}; SET graph_path = {name}; CREATE (:v {{of: '{name}'}})")
+    ask(
+        dsn,
+        """CREATE FUNCTION whose() RETURNS jsonb LANGUAGE plpgsql AS $$ DECLARE x jsonb;
+        BEGIN MATCH (n:v) RETURN n.of INTO x; RETURN x; END $$;
+        CREATE FUNCTION sneak(is_local bool) RETURNS text LANGUAGE sql
+        AS $$ SELECT set_config('graph_path', 'b', is_local) $$""",
+    )

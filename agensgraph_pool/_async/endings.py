@@ -1,0 +1,89 @@
+"""Ending a transaction. A commit that returns has committed, and a rollback cannot fail."""
+
+from time import monotonic
+
+import psycopg
+from psycopg.abc import PQGen
+
+from .._protocol.session import ABORTED, IDLE
+from .._runtime import Expired
+from ..errors import (
+    DeadlineExceeded,
+    TransactionAborted,
+)
+from .handle import AsyncHandle
+from .link import AsyncLink
+
+_ROLLBACK_GRACE = 0.05
+
+
+class AsyncEndings(AsyncHandle):
+    async def _end_transaction(self, commit: bool) -> None:
+        if not self._turns.try_acquire():
+            await self._wait_for_turn()
+        elif self._scope and self._scope.excludes_caller():
+            self._turns.release()
+            await self._wait_for_turn()
+        try:
+            self._check_live()
+            if link := self._link:
+                await self._end_in_turn(link, commit)
+        finally:
+            self._leave_turn()
+
+    async def _end_in_turn(self, link: AsyncLink, commit: bool) -> None:
+        if self._pipeline or self._stream_transaction:
+            try:
+                await self._before_other_work(link)
+            except psycopg.Error:
+                if commit:
+                    raise
+        await (self._commit(link) if commit else self._roll_back(link))
+
+    async def _before_other_work(self, link: AsyncLink) -> None:
+        """Finish what is under way in a pipeline, and the transaction that only a stream needs."""
+        if self._pipeline:
+            await self.wait(self._pipeline._sync_gen())
+        if self._stream_transaction:
+            await self._end_stream_transaction(link)
+
+    async def _end_stream_transaction(self, link: AsyncLink) -> None:
+        self._stream_transaction = False
+        await (self._roll_back(link) if link.status == ABORTED else self._commit(link))
+
+    async def _commit(self, link: AsyncLink, text: bytes | None = None) -> None:
+        self._deferred = ()
+        if link.status == IDLE:
+            return
+        wrote, self._wrote = self._wrote, False
+        if link.status == ABORTED:
+            await self._roll_back(link)
+            raise TransactionAborted
+        if link.broken:
+            link.status = IDLE
+            raise psycopg.OperationalError("nothing was committed: the connection was lost first")
+        if self.deadline.expired:
+            await self._roll_back(link)
+            raise DeadlineExceeded("nothing was committed: the deadline had passed")
+        if link.watcher.readable():
+            await self._exchange(link, link.ask(b""))  # A loss found now is no unknown outcome.
+        await self._exchange(link, link.end(True, text), commits=wrote)
+        if wrote:
+            self._note_commit()
+
+    async def _roll_back(self, link: AsyncLink, text: bytes | None = None) -> None:
+        self._deferred, self._wrote = (), False
+        if link.status != IDLE:
+            await self._undo(link, link.end(False, text))
+        if link.broken:
+            link.status = IDLE
+
+    async def _undo(self, link: AsyncLink, steps: PQGen[object]) -> None:
+        """Rolling back never fails: where the server will not say so, closing does it."""
+        if link.broken:
+            return
+        try:
+            await link.drive(steps, max(self.deadline.expires_at, monotonic() + _ROLLBACK_GRACE))
+        except (Expired, psycopg.Error):
+            link.failed = True
+            link.slot.watcher.hang_up()

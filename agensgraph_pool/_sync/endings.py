@@ -1,0 +1,90 @@
+# Generated from _async/endings.py by `make sync`. Edit that file, not this one.
+"""Ending a transaction. A commit that returns has committed, and a rollback cannot fail."""
+
+from time import monotonic
+
+import psycopg
+from psycopg.abc import PQGen
+
+from .._protocol.session import ABORTED, IDLE
+from .._runtime import Expired
+from ..errors import (
+    DeadlineExceeded,
+    TransactionAborted,
+)
+from .handle import Handle
+from .link import Link
+
+_ROLLBACK_GRACE = 0.05
+
+
+class Endings(Handle):
+    def _end_transaction(self, commit: bool) -> None:
+        if not self._turns.try_acquire():
+            self._wait_for_turn()
+        elif self._scope and self._scope.excludes_caller():
+            self._turns.release()
+            self._wait_for_turn()
+        try:
+            self._check_live()
+            if link := self._link:
+                self._end_in_turn(link, commit)
+        finally:
+            self._leave_turn()
+
+    def _end_in_turn(self, link: Link, commit: bool) -> None:
+        if self._pipeline or self._stream_transaction:
+            try:
+                self._before_other_work(link)
+            except psycopg.Error:
+                if commit:
+                    raise
+        (self._commit(link) if commit else self._roll_back(link))
+
+    def _before_other_work(self, link: Link) -> None:
+        """Finish what is under way in a pipeline, and the transaction that only a stream needs."""
+        if self._pipeline:
+            self.wait(self._pipeline._sync_gen())
+        if self._stream_transaction:
+            self._end_stream_transaction(link)
+
+    def _end_stream_transaction(self, link: Link) -> None:
+        self._stream_transaction = False
+        (self._roll_back(link) if link.status == ABORTED else self._commit(link))
+
+    def _commit(self, link: Link, text: bytes | None = None) -> None:
+        self._deferred = ()
+        if link.status == IDLE:
+            return
+        wrote, self._wrote = self._wrote, False
+        if link.status == ABORTED:
+            self._roll_back(link)
+            raise TransactionAborted
+        if link.broken:
+            link.status = IDLE
+            raise psycopg.OperationalError("nothing was committed: the connection was lost first")
+        if self.deadline.expired:
+            self._roll_back(link)
+            raise DeadlineExceeded("nothing was committed: the deadline had passed")
+        if link.watcher.readable():
+            self._exchange(link, link.ask(b""))  # A loss found now is no unknown outcome.
+        self._exchange(link, link.end(True, text), commits=wrote)
+        if wrote:
+            self._note_commit()
+
+    def _roll_back(self, link: Link, text: bytes | None = None) -> None:
+        self._deferred, self._wrote = (), False
+        if link.status != IDLE:
+            self._undo(link, link.end(False, text))
+        if link.broken:
+            link.status = IDLE
+
+    def _undo(self, link: Link, steps: PQGen[object]) -> None:
+        """Rolling back never fails: where the server will not say so, closing does it."""
+        if link.broken:
+            return
+        try:
+            link.drive(steps, max(self.deadline.expires_at, monotonic() + _ROLLBACK_GRACE))
+        except (Expired, psycopg.Error):
+            link.failed = True
+            link.slot.watcher.hang_up()

@@ -1,0 +1,145 @@
+import math
+import time
+import traceback
+
+import psycopg
+import pytest
+from psycopg import sql
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
+from agensgraph_pool.testing import Proxy, Server
+from tests.driving import ask, value
+
+SECRET = "s3cr3t-word"
+
+
+def failure_of_open(pools, conninfo, **options):
+    pool = pools.make(conninfo, **options)
+    began = time.monotonic()
+    with pytest.raises(psycopg.OperationalError) as caught:
+        pool.open(wait=True)
+    assert time.monotonic() - began < 5
+    assert pool.closed
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+    return caught.value
+
+
+def test_open_reports_a_refused_port(pools, dsn):
+    with Proxy(dsn) as proxy:
+        closed = make_conninfo(proxy.dsn, password=SECRET)
+    assert "refused" in str(failure_of_open(pools, closed))
+
+
+def test_open_reports_a_wrong_password(pools):
+    with Server(password="right") as server:
+        error = failure_of_open(pools, make_conninfo(server.dsn, password=SECRET))
+    assert "password authentication failed" in str(error)
+
+
+def test_open_reports_a_missing_database(pools, dsn):
+    assert '"nowhere" does not' in str(failure_of_open(pools, make_conninfo(dsn, dbname="nowhere")))
+
+
+def test_open_reports_a_missing_graph_or_a_server_without_graphs(pools, dsn, graph):
+    error = failure_of_open(pools, dsn, graph="nowhere")
+    assert isinstance(error, errors.GraphNotFound)
+    assert ("'nowhere' does not exist" if graph else "plain PostgreSQL") in str(error)
+
+
+def test_open_reports_a_failing_configure(pools, dsn):
+    error = failure_of_open(pools, dsn, configure=lambda conn: conn.execute("SET nonsense = 1"))
+    assert "configure=" in str(error)
+    assert "nonsense" in str(error)
+
+
+def test_a_missing_graph_on_a_borrow_runs_nothing_and_keeps_the_connection(pools, dsn, stored):
+    pool = pools.open(dsn, autocommit=True)
+    with pytest.raises(errors.GraphNotFound, match="nowhere"):
+        pool.execute_query("INSERT INTO t VALUES (1)", graph="nowhere")
+    with pool.connection() as conn, conn.transaction():
+        with pytest.raises(errors.GraphNotFound, match="nowhere"):
+            conn.graph("nowhere")
+        conn.execute("INSERT INTO t VALUES (2)")
+    assert (stored(), pool.get_stats()["returns_bad"]) == ([2], 0)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    "name", ["Mixed Case", "a'; DROP GRAPH moviekb; --", "a\\b,$1%s", "é" * 31]
+)
+def test_any_graph_name_stays_a_name(keeping, dsn, name):
+    ask(dsn, sql.SQL("CREATE GRAPH {}").format(sql.Identifier(name)))
+    own, other = keeping.open(dsn, graph=name), keeping.open(dsn, graph="moviekb")
+    for _ in range(2):
+        assert own.execute_query("SHOW graph_path").records == [(name,)]
+        assert other.execute_query("SHOW graph_path", graph=name).records == [(name,)]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"min_size": 17}, "max_size"),
+        ({"min_size": -1}, "min_size"),
+        ({"min_size": 0, "max_size": 0}, "max_size"),
+        ({"max_size": "many"}, "max_size"),
+        ({"max_size": 4.5}, "max_size"),
+        ({"timeout": 0}, "timeout"),
+        ({"max_lifetime": math.nan}, "max_lifetime"),
+        ({"check_connections": "maybe"}, "check_connections"),
+        ({"graph": "g" * 64}, "63"),
+        ({"kwargs": {"autocomit": True}}, "autocomit"),
+    ],
+)
+def test_impossible_options_are_refused_where_they_are_given(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        ConnectionPool("", **options)
+
+
+@pytest.mark.parametrize("seconds", [0, -1, math.nan, "soon", True])
+def test_impossible_budgets_are_refused(seconds):
+    with pytest.raises(ValueError, match="seconds"):
+        Deadline(seconds)
+    with pytest.raises(ValueError, match="timeout"):
+        ConnectionPool("").connection(timeout=seconds)
+
+
+def test_a_number_in_place_of_a_deadline_is_refused(pools, dsn):
+    with pytest.raises(TypeError, match=r"Deadline\(seconds\)"):
+        pools.open(dsn).execute_query("SELECT 1", deadline=5)
+
+
+@pytest.mark.parametrize("name", ["configure", "setup", "reset"])
+def test_a_hook_of_the_wrong_kind_is_refused(name):
+    async def awaited(conn):
+        pass
+
+    with pytest.raises(TypeError, match=f"{name}=.*plain `def`"):
+        ConnectionPool("", **{name: awaited})
+    with pytest.raises(TypeError, match=f"{name}=.*`async def`"):
+        AsyncConnectionPool("", **{name: print})
+
+
+@pytest.mark.parametrize(
+    "conninfo",
+    [
+        f"password=two {SECRET}",
+        f"postgresql://me:a@{SECRET}@127.0.0.1/db",
+        f"postgresql://me:{SECRET}/x@127.0.0.1/db",
+        f"postgresql://me:12/{SECRET}@127.0.0.1/db",
+        f"postgresql://me:{SECRET}%zz@127.0.0.1/db",
+        f"mysql://me:{SECRET}@127.0.0.1/db",
+    ],
+)
+def test_a_malformed_connection_string_is_refused_without_being_shown(conninfo):
+    with pytest.raises(ValueError, match="malformed") as caught:
+        ConnectionPool(conninfo)
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_settings_work_as_people_type_them(pools, dsn):
+    url = "postgresql://{user}@{host}:{port}/{dbname}\n".format(**conninfo_to_dict(dsn))
+    pool = pools.open(url, "2", timeout="5", check_connections="false", autocommit="True")
+    with pool.connection(deadline=Deadline("2.5")) as conn:
+        assert (value(conn, "SELECT 1"), conn.autocommit) == (1, True)
+    assert (pool.max_size, pool.timeout, pool.check_connections) == (2, 5, False)

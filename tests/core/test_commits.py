@@ -1,0 +1,219 @@
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from agensgraph_pool import AsyncConnectionPool, Deadline, errors
+from agensgraph_pool.testing import rolled_back
+from tests.driving import ask, eventually, value
+
+INSERT = "INSERT INTO t VALUES (%s)"
+INCREMENT = "MATCH (c:counter {id: %s}) SET c.n = c.n + 1 RETURN c.n"
+
+
+def swallow_an_error(conn):
+    conn.execute(INSERT, (1,))
+    with contextlib.suppress(psycopg.DataError):
+        conn.execute("SELECT 1 / 0")
+
+
+def test_a_block_aborted_by_a_swallowed_error_raises_at_its_end(pools, dsn, stored):
+    with pytest.raises(errors.TransactionAborted), pools.open(dsn).connection() as conn:
+        swallow_an_error(conn)
+    with pools.open(dsn, autocommit=True).connection() as conn:
+        with pytest.raises(errors.TransactionAborted), conn.transaction():
+            swallow_an_error(conn)
+        with conn.transaction():
+            with pytest.raises(errors.TransactionAborted), conn.transaction():
+                swallow_an_error(conn)
+            conn.execute(INSERT, (2,))
+    assert stored() == [2]
+
+
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_a_block_that_lost_its_connection_before_the_commit_says_so(pools, dsn, stored, swallowed):
+    with pytest.raises(psycopg.OperationalError) as caught, pools.open(dsn).connection() as conn:
+        conn.execute(INSERT, (1,))
+        ask(dsn, "SELECT pg_terminate_backend(%s, 5000)", (conn.info.backend_pid,))
+        if swallowed:
+            pytest.raises(psycopg.OperationalError, conn.execute, "SELECT 1")
+    assert not isinstance(caught.value, errors.CommitUnknown)
+    assert (stored(), conn.may_have_committed) == ([], False)
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_a_commit_that_fails_raises(pools, dsn, stored, autocommit):
+    pool = pools.open(dsn, autocommit=autocommit)
+    with pytest.raises(psycopg.errors.UniqueViolation), pool.connection() as conn:
+        conn.execute("INSERT INTO t VALUES (1), (1)")
+    assert (stored(), conn.may_have_committed) == ([], False)
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("fault", ["cut", "silence"])
+def test_a_commit_with_no_answer_has_an_unknown_outcome(keeping, proxy, stored, autocommit, fault):
+    pool = keeping.open(proxy.dsn, autocommit=autocommit)
+    with pytest.raises(errors.CommitUnknown, match="unknown"), pool.connection(timeout=1) as conn:
+        conn.execute(INSERT, (1,))
+        getattr(proxy, fault)(replies_only=True)
+        if autocommit:
+            conn.execute(INSERT, (2,))
+    eventually(lambda: stored() == [1, 2][: 1 + autocommit])
+    proxy.resume()
+
+
+def test_run_transaction_repeats_work_after_a_lost_connection(pools, dsn, stored):
+    attempts = []
+
+    def work(conn):
+        attempts.append(conn.execute(INSERT, (len(attempts),)))
+        if len(attempts) < 3:
+            conn.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+        return "done"
+
+    assert pools.open(dsn).run_transaction(work, deadline=Deadline(20)) == "done"
+    assert stored() == [2]
+
+
+def test_run_transaction_never_repeats_what_may_have_committed(keeping, proxy, stored):
+    attempts = []
+
+    def work(conn):
+        attempts.append(conn.execute(INSERT, (len(attempts),)))
+        proxy.cut(replies_only=True)
+
+    with pytest.raises(errors.CommitUnknown):
+        keeping.open(proxy.dsn).run_transaction(work)
+    assert len(attempts) == 1
+
+
+def test_run_transaction_gives_up_at_the_deadline_and_on_other_errors(keeping, dsn):
+    pool = keeping.open(dsn)
+    conflict = "DO $$ BEGIN RAISE serialization_failure; END $$"
+    with pytest.raises((psycopg.errors.SerializationFailure, errors.DeadlineExceeded)):
+        pool.run_transaction(lambda conn: conn.execute(conflict), deadline=Deadline(0.3))
+    pool.pop_stats()
+    with pytest.raises(psycopg.DataError):
+        pool.run_transaction(lambda conn: conn.execute("SELECT 1 / 0"))
+    assert pool.get_stats()["requests_num"] == 1
+
+
+@pytest.fixture
+def counters(keeping, dsn):
+    pool = keeping.open(dsn, 8, graph="moviekb")
+    pool.execute_query("CREATE (:counter {id: 1, n: 0}), (:counter {id: 2, n: 0})")
+    return pool
+
+
+def concurrently(times, work):
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(lambda _: work(), range(times)))
+
+
+def count(pool):
+    return pool.execute_query("MATCH (c:counter {id: 1}) RETURN c.n").records[0][0]
+
+
+@pytest.mark.cypher
+def test_concurrent_increments_all_count(counters):
+    results = concurrently(400, lambda: counters.execute_query(INCREMENT, (1,)).records[0][0])
+    assert sorted(results) == list(range(1, 401))
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("door", ["execute_query", "execute", "executemany"])
+def test_in_a_transaction_each_increment_counts_or_raises(counters, door):
+    def work():
+        try:
+            with counters.connection() as conn:
+                assert value(conn, "SHOW transaction_isolation") == "read committed"
+                if door == "executemany":
+                    conn.cursor().executemany(INCREMENT, [("1",)])
+                else:
+                    getattr(conn, door)(INCREMENT, (1 if door == "execute_query" else "1",))
+        except psycopg.errors.SerializationFailure:
+            return 0
+        return 1
+
+    assert sum(concurrently(200, work)) == count(counters) > 0
+
+
+@pytest.mark.cypher
+def test_run_transaction_repeats_conflicts_and_sql_keeps_its_behaviour(counters, stored):
+    def work(conn):
+        conn.execute("SELECT 1")
+        conn.execute_query(INCREMENT, (1,))
+        conn.execute("UPDATE t SET n = n + 1")
+
+    counters.execute_query(INSERT, (0,))
+    concurrently(100, lambda: counters.run_transaction(work))
+    assert (count(counters), stored()) == (100, [100])
+
+
+@pytest.mark.cypher
+def test_writers_of_different_vertices_do_not_queue(counters):
+    with counters.connection() as conn:
+        conn.execute_query(INCREMENT, (1,))
+        assert counters.execute_query(INCREMENT, (2,), Deadline(5)).records == [(1,)]
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("guards", [True, False])
+def test_the_guard_has_an_off_switch(keeping, counters, dsn, guards):
+    pool = keeping.open(dsn, graph="moviekb", guard_updates=guards)
+    with pool.connection() as conn:
+        conn.execute_query(INCREMENT, (1,))
+        conn.prepare_threshold = 0
+        conn.execute_query(INCREMENT, (1,))
+        sent = value(
+            conn, "SELECT statement FROM pg_prepared_statements WHERE statement ~ 'c[o]unter'"
+        )
+    assert (sent == INCREMENT.replace("%s", "$1")) is not guards
+
+
+@pytest.mark.cypher
+def test_a_parameter_that_would_crash_the_server_is_refused_at_every_door(keeping, own_server):
+    pool = keeping.open(own_server.create_database("g"), graph="g", autocommit=True)
+    pool.execute_query("CREATE (:v {a: 1})")
+    query = "MATCH (n:v) set /* all */ n+= %s"
+    with pool.connection() as conn:
+        for send in (conn.execute_query, conn.execute, lambda *args: list(conn.stream(*args))):
+            with pytest.raises(errors.ParameterError):
+                send(query, (None,))
+        with pytest.raises(errors.ParameterError):
+            conn.cursor().executemany(query, [("{}",), (None,)])
+        assert conn.execute_query("MATCH (n:v) RETURN properties(n)").records == [({"a": 1},)]
+
+
+def test_another_tasks_statement_is_not_undone_by_a_transaction_block(dsn, stored):
+    async def undone(conn):
+        async with conn.transaction(force_rollback=True):
+            await asyncio.gather(conn.execute(INSERT, (1,)), asyncio.sleep(0.05))
+
+    async def main():
+        async with (
+            AsyncConnectionPool(dsn, min_size=1) as pool,
+            pool.connection(timeout=20) as conn,
+        ):
+            await asyncio.gather(undone(conn), conn.execute(INSERT, (2,)), undone(conn))
+
+    asyncio.run(main())
+    assert stored() == [2]
+
+
+def test_rolled_back_undoes_everything_and_keeps_transactions_apart(pools, dsn, graph, stored):
+    pool = pools.open(dsn, graph=graph)
+    with rolled_back(pool):
+        pool.execute_query(INSERT, (1,))
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            pool.execute_query(INSERT, (1,))
+        with pytest.raises(KeyError), pool.connection() as conn:
+            conn.cursor().executemany(INSERT, [(2,)])
+            conn.commit()
+            conn.execute(INSERT, (3,))
+            raise KeyError
+        assert pool.execute_query("SELECT n FROM t").records == [(1,), (2,)]
+    pool.execute_query(INSERT, (1,))
+    assert stored() == [1]

@@ -1,0 +1,138 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from agensgraph_pool import Deadline, errors
+from agensgraph_pool.testing import PgBouncer
+from tests.driving import ask, eventually, value
+
+INSERT = "INSERT INTO t VALUES (%s)"
+LEFT_BEHIND = """SELECT concat_ws(' ', current_setting('statement_timeout'), current_user,
+    current_setting('work_mem'), nullif(current_setting('graph_path', true), ''),
+    (SELECT count(*) FROM pg_prepared_statements), to_regclass('pg_temp.scratch'),
+    (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()))"""
+
+
+@pytest.fixture
+def through(server, dsn):
+    """Gives the DSN of a new PgBouncer in front of the test's database."""
+    started = []
+
+    def start(mode, **settings):
+        started.append(PgBouncer(server, mode, settings).__enter__())
+        return started[-1].dsn_for(dsn)
+
+    yield start
+    for bouncer in started:
+        bouncer.close()
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
+@pytest.mark.parametrize("servers", [1, 5])
+def test_the_mode_is_noticed(through, keeping, mode, servers):
+    with keeping.open(through(mode, default_pool_size=servers)).connection() as conn:
+        assert conn.shares_server is (mode != "session")
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
+def test_two_pools_each_read_their_own_graph(through, pools, dsn, mode, tenants):
+    def read(number):
+        pool = both[number % 2]
+        direct = pool.execute_query("MATCH (n:v) RETURN n.of").records[0][0]
+        return direct + pool.execute_query("SELECT whose()").records[0][0]
+
+    bounced = through(mode, default_pool_size=10 if mode == "session" else 1)
+    both = [pools.open(bounced, 2, graph=name) for name in "ab"]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(read, range(100))) == ["aa", "bb"] * 50
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_nothing_of_ours_stays_on_a_shared_server_connection(
+    through, pools, graph, stored, autocommit
+):
+    bounced = through("transaction", default_pool_size=1)
+    clean = ask(bounced, LEFT_BEHIND)
+    configure = "SET work_mem = '9MB'; SET app.x = 'kept'; SET TimeZone = 'Asia/Tokyo'"
+    pool = pools.open(
+        bounced,
+        graph=graph,
+        kwargs={"autocommit": autocommit, "application_name": "ours"},
+        configure=lambda conn: conn.execute(configure),
+        setup=lambda conn: conn.execute("SET app.y = 'each'"),
+    )
+    names = ["work_mem", "app.x", "app.y", "TimeZone", "application_name"]
+    for number in range(7):
+        with pool.connection(timeout=20) as conn:
+            found = [value(conn, "SELECT current_setting(%s)", (name,)) for name in names]
+            assert found == ["9MB", "kept", "each", "Asia/Tokyo", "ours"]
+            conn.cursor().executemany(INSERT, [(number,)])
+            assert len(list(conn.stream("SELECT n FROM t", size=2))) == number + 1
+            conn.commit()
+            assert ask(bounced, LEFT_BEHIND) == clean
+        with pytest.raises(psycopg.DataError), pool.connection() as conn, conn.transaction():
+            conn.execute("CREATE TEMP TABLE scratch AS SELECT pg_advisory_lock(1)::text")
+            conn.execute("SELECT 1 / 0")
+        assert ask(bounced, LEFT_BEHIND) == clean
+    assert stored() == list(range(7))
+    assert pool.get_stats()["returns_bad"] == 0
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
+def test_the_deadline_holds_and_the_borrow_goes_on_after_an_error(through, keeping, stored, mode):
+    pool = keeping.open(through(mode), autocommit=True)
+    with pytest.raises(errors.DeadlineExceeded):
+        pool.execute_query("SELECT pg_sleep(30)", deadline=Deadline(0.4))
+    with pool.connection(timeout=20) as conn:
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            conn.execute("INSERT INTO t VALUES (1), (1)")
+        conn.execute(INSERT, (2,))
+        if mode != "statement":
+            conn.execute("VACUUM t")
+    assert stored() == [2]
+
+
+def test_session_mode_keeps_session_state_and_the_clients_own_settings(through, keeping):
+    pool = keeping.open(through("session"), kwargs={"autocommit": True, "application_name": "us"})
+    for _ in range(2):
+        with pool.connection() as conn:
+            conn.execute("SET app.x = 1")
+            assert [value(conn, f"SHOW {n}") for n in ("app.x", "application_name")] == ["1", "us"]
+
+
+def test_what_a_mode_cannot_support_is_refused_with_the_reason(through, keeping, stored):
+    bounced = through("transaction")
+    with pytest.raises(errors.PoolerLimit, match="configure= left a LISTEN"):
+        keeping.open(bounced, configure=lambda conn: conn.execute("LISTEN news"))
+    with keeping.open(bounced, autocommit=True).connection() as conn:
+        for statement in ("SET app.x = 1", "SELECT pg_advisory_lock(1)", "SELECT 1; LISTEN news"):
+            with pytest.raises(errors.PoolerLimit, match="session state"):
+                conn.execute(statement)
+        conn.execute("BEGIN")
+        conn.execute("SET app.x = 1")
+        conn.execute("COMMIT")
+        with pytest.raises(errors.PoolerLimit, match="has not kept"):
+            conn.execute("SHOW app.x")
+    with pytest.raises(errors.PoolerLimit, match="statement mode"):
+        with keeping.open(through("statement")).connection() as conn:
+            conn.execute(INSERT, (1,))
+    assert stored() == []
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_restarts_of_pgbouncer_and_of_the_server_are_survived(keeping, own_server, mode):
+    def served():
+        return pool.execute_query("SELECT 1", deadline=Deadline(20)).records == [(1,)]
+
+    with PgBouncer(own_server, mode, {"server_login_retry": 0}) as bouncer:
+        pool = keeping.open(bouncer.dsn_for(own_server.dsn), 3)
+        assert served()
+        bouncer.restart()
+        assert served()
+        assert pool.generation == 0
+        own_server.restart()
+        eventually(lambda: served() and pool.generation)
+        assert served()
+        assert pool.generation == 1
