@@ -1,0 +1,1 @@
+"""Measures the pool beside its peers. Run it with `make bench`."""

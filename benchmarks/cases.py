@@ -1,0 +1,162 @@
+"""Every case: who takes part, how they are measured, and the goals."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import uvloop
+
+from . import clients, drivers, jobs
+from .callers import Client
+from .harness import Case, Contender, Figures
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    client: Client
+    ours: bool = False
+    goals: Figures = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The driver's options that differ from those of the case."""
+
+    def by(self, times: float, p99: bool = False) -> "Entry":
+        """This peer, with the goal that ours is `times` as fast, and perhaps no worse at p99."""
+        return replace(self, goals={"µs": times} | ({"µs p99": 1} if p99 else {}))
+
+    def using(self, **options: Any) -> "Entry":
+        return replace(self, client=partial(self.client, **options))
+
+
+def case(
+    name: str, title: str, driver: Callable[..., Any], *entries: Entry, **options: Any
+) -> Case:
+    """`options` are those of a Case, and the rest go to the driver."""
+    own = {key: options.pop(key) for key in list(options) if key in Case.__dataclass_fields__}
+    contenders = [
+        Contender(e.name, partial(driver, e.client, **{**options, **e.options}), e.ours, e.goals)
+        for e in entries
+    ]
+    return Case(name, title, contenders, **own)
+
+
+def race(name: str, title: str, *entries: Entry, **options: Any) -> Case:
+    return case(name, title, drivers.speed, *entries, **options)
+
+
+def wide(name: str, title: str, ours: Entry, *peers: Entry, **options: Any) -> Case:
+    """A race in which ours may be slower than none of the peers."""
+    return race(name, title, ours, *(peer.by(1) for peer in peers), **{"rounds": 5} | options)
+
+
+OURS = Entry("ours, connection()", clients.graph_pool, ours=True)
+DIRECT = Entry("ours, execute_query()", partial(clients.graph_pool, use=None), ours=True)
+OFFICIAL = Entry("official", partial(clients.graph_pool, official=True))
+UNPREPARED = Entry("official, unprepared", partial(OFFICIAL.client, prepare_threshold=None))
+GUARDED = Entry("psycopg-pool, check and SET", clients.plain_pool)
+LOCAL = Entry("psycopg-pool, check and SET LOCAL", clients.plain_local_pool)
+BARE = Entry("psycopg-pool, bare", partial(clients.plain_pool, guarded=False))
+ENGINE = Entry("ours", clients.our_engine, ours=True)
+STOCK_ENGINE = Entry("SQLAlchemy, ping and SET", clients.stock_engine)
+LIBPQ = Entry("libpq alone", clients.libpq)
+
+A_OURS = replace(OURS, client=clients.async_graph_pool)
+A_DIRECT = replace(DIRECT, client=partial(clients.async_graph_pool, block=False))
+A_OFFICIAL = replace(OFFICIAL, client=partial(clients.async_graph_pool, official=True))
+A_BARE = replace(BARE, client=clients.async_bare_pool)
+ASYNCPG = Entry("asyncpg", clients.asyncpg_pool)
+
+BLOCKING = (OURS, OFFICIAL, GUARDED)
+AWAITING = (A_OURS, A_OFFICIAL, ASYNCPG)
+BOTH = (replace(OURS, name="ours, blocking"), replace(A_OURS, name="ours, awaiting"))
+
+# fmt: off
+HEADLINE = [
+    race("blocking", "Blocking",
+         OURS, DIRECT, OFFICIAL.by(4), STOCK_ENGINE.by(2), GUARDED.by(2), BARE.by(1), LIBPQ,
+         rounds=9),
+    race("one-task", "Awaiting, 1 task",
+         A_OURS, A_DIRECT, A_OFFICIAL.by(4), ASYNCPG.by(2), A_BARE, rounds=9),
+    race("tasks", "64 tasks, 8 connections",
+         A_OURS, A_DIRECT, A_OFFICIAL.by(4), ASYNCPG.by(2, p99=True), A_BARE, callers=64, rounds=9),
+    race("vertices", "10,000 vertices, properties read",
+         OURS, OFFICIAL.by(2),
+         replace(LIBPQ.using(decodes=False), options={"job": jobs.UNREAD_VERTICES}),
+         job=jobs.vertices(jobs.PEOPLE)),
+    case("round-trips", "Autocommit", drivers.round_trips,
+         *BOTH, DIRECT, OFFICIAL, ASYNCPG, at_most={"round trips": 1}, rounds=1),
+    case("round-trips-transaction", "A one-statement transaction", drivers.round_trips,
+         *BOTH, OFFICIAL, ASYNCPG, autocommit=False, at_most={"round trips": 2}, rounds=1),
+]
+
+WIDE = [
+    wide("transaction", "The default, transactional borrow", *BLOCKING, autocommit=False),
+    wide("transaction-tasks", "The same, 64 tasks", *AWAITING, autocommit=False, callers=64),
+    wide("execute", "SQL by conn.execute()",
+         *(entry.using(use=clients.by_execute) for entry in BLOCKING), job=jobs.SQL_LOOKUP),
+    wide("cursor", "SQL by a cursor",
+         *(entry.using(use=clients.by_cursor) for entry in BLOCKING), job=jobs.SQL_LOOKUP),
+    wide("create", "Writes: CREATE", *BLOCKING, job=jobs.INSERTS),
+    wide("update", "Writes: SET", *BLOCKING, job=jobs.UPDATES),
+    wide("update-transaction", "Writes: SET in a transaction",
+         *BLOCKING, job=jobs.UPDATES, autocommit=False),
+    wide("edges", "1,000 edges", OURS, OFFICIAL, job=jobs.EDGES),
+    wide("paths", "1,000 paths", OURS, OFFICIAL, job=jobs.PATHS),
+    wide("parameter", "A parameter of 10,000 maps", *BLOCKING, job=jobs.parameter(10_000)),
+    wide("graphs", "Another of 100 graphs on each borrow",
+         OURS, *(entry.using(use=clients.by_switching) for entry in (OFFICIAL, UNPREPARED)), LOCAL,
+         job=jobs.OWNERS, prepare=jobs.load_tenants, size=1),
+    wide("statements", "1,000 distinct statements", *BLOCKING, job=jobs.DISTINCT),
+    wide("threads", "32 threads, 8 connections", *BLOCKING, STOCK_ENGINE, callers=32),
+    wide("null", "Null pool, blocking", *BLOCKING, keeps=False),
+    wide("null-tasks", "Null pool, 8 tasks", A_OURS, A_OFFICIAL, keeps=False, callers=8),
+    wide("sqlalchemy", "SQLAlchemy, engine.begin()",
+         ENGINE, STOCK_ENGINE.using(cypher=False), job=jobs.SQL_LOOKUP, autocommit=False),
+    wide("pgbouncer", "PgBouncer, transaction mode",
+         OURS, UNPREPARED, LOCAL, route=drivers.bounced),
+    wide("uvloop", "uvloop, 1 task", *AWAITING, loop=uvloop.new_event_loop),
+    wide("uvloop-tasks", "uvloop, 64 tasks", *AWAITING, loop=uvloop.new_event_loop, callers=64),
+    wide("delay", "1 ms of delay each way", *BLOCKING, ASYNCPG, route=drivers.delayed, size=1),
+]
+
+LINEAR: dict[str, Any] = {"size": 10_000, "at_most": {"times as long": 12}, "rounds": 5}
+ALONE: dict[str, Any] = {"isolated": True, "rounds": 1}
+GROWTH = [
+    case("more-rows", "Ten times the rows", drivers.growth,
+         OURS, cost=partial(drivers.cost_of, jobs.vertices), **LINEAR),
+    case("more-parameter", "Ten times the parameter", drivers.growth,
+         OURS, cost=partial(drivers.cost_of, jobs.parameter), **LINEAR),
+    case("more-waiters", "Ten times the waiters", drivers.growth,
+         A_OURS, cost=drivers.cost_of_waiters, **LINEAR),
+    case("memory", "Memory over a million borrows", drivers.memory,
+         OURS, at_most={"MB more": 1}, **ALONE),
+    case("idle", "An idle pool", drivers.idle, *BOTH, at_most={"% of a core": 0.1}, **ALONE),
+]
+
+KEEPS_UP: dict[str, Any] = {"at_least": {"% of peak": 80}, **ALONE}
+OVERLOAD = [
+    case("overload-deadline", "Ten times the load, 1 s deadline", drivers.overload,
+         *AWAITING, **KEEPS_UP),
+    case("overload-queue", "The same with max_waiting=16", drivers.overload,
+         A_OURS, A_OFFICIAL, max_waiting=16, **KEEPS_UP),
+]
+
+RECOVERING = (*BOTH, OFFICIAL, STOCK_ENGINE, ASYNCPG)
+RECOVERY = [
+    case("restart", "First borrow after a restart, 16 idle",
+         partial(drivers.under, drivers.restart), *RECOVERING, at_most={"ms": 250}, rounds=3),
+    case("outage", "A 5 s outage", partial(drivers.under, drivers.outage),
+         *RECOVERING, at_most={"ms to resume": 250, "borrows failed": 0}, rounds=1),
+    case("silence", "A silent network, 1 s deadline", partial(drivers.under, drivers.silence),
+         *RECOVERING, at_most={"ms late": 100}, rounds=3),
+]
+# fmt: on
+
+GROUPS = {
+    "headline": HEADLINE,
+    "wide": WIDE,
+    "growth": GROWTH,
+    "overload": OVERLOAD,
+    "recovery": RECOVERY,
+}
