@@ -1,9 +1,12 @@
 """The pytest fixtures, which pytest finds through the `pytest11` entry point."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
 import pytest
 
+from ..pool import AsyncConnectionPool, ConnectionPool
+from ._sandbox import rolled_back
 from ._server import Server
 
 
@@ -37,3 +40,10 @@ def agensgraph_dsn(agensgraph_server: Server, agensgraph_graph: str | None) -> I
     yield dsn
     agensgraph_server.start()  # The test may have stopped it.
     agensgraph_server.drop_database(dsn)
+
+
+@pytest.fixture
+def agensgraph_rollback() -> Iterator[Callable[[ConnectionPool | AsyncConnectionPool], None]]:
+    """Call it with a pool: whatever the test then writes through that pool is rolled back."""
+    with ExitStack() as stack:
+        yield lambda pool: stack.enter_context(rolled_back(pool))

@@ -31,12 +31,12 @@ def pool_lifespan(
     async def run(app: FastAPI) -> AsyncIterator[Any]:
         # It is too late for add_middleware(), so the finished stack is wrapped.
         stack = app.middleware_stack
-        middleware = wrap(stack or app.build_middleware_stack())
-        async with middleware.lifespan(), lifespan(app) if lifespan else nullcontext() as state:
-            app.middleware_stack = middleware
-            try:
+        app.middleware_stack = middleware = wrap(stack or app.build_middleware_stack())
+        try:
+            async with middleware.lifespan(), lifespan(app) if lifespan else nullcontext() as state:
                 yield state
-            finally:
-                app.middleware_stack = stack
+                await middleware.drain()
+        finally:
+            app.middleware_stack = stack
 
     return run

@@ -44,7 +44,7 @@ def set_deadline(request: HTTPConnection | Scope, seconds: float | str | None) -
 
 def may_have_committed(request: HTTPConnection | Scope) -> bool:
     """Whether a write of this request may be stored, so that repeating it is not safe."""
-    return borrows_of(request).may_have_committed
+    return not borrows_of(request).is_repeatable
 
 
 def borrows_of(request: HTTPConnection | Scope) -> RequestBorrows:
@@ -63,7 +63,7 @@ def borrows_of(request: HTTPConnection | Scope) -> RequestBorrows:
 def _borrow(
     request: HTTPConnection | Scope, pool: Pool | None, blocks: bool
 ) -> Coroutine[Any, Any, Any]:
-    scope = getattr(request, "scope", request)
+    scope: Any = getattr(request, "scope", request)
     borrows = borrows_of(scope)
     for source in borrows.sources:
         if source.blocks is blocks and (pool is None or source.pool is pool):

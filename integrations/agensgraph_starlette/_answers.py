@@ -8,6 +8,7 @@ from typing import Any
 
 import psycopg
 from starlette.concurrency import run_in_threadpool
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -34,17 +35,15 @@ class AnswerErrors:
         request: RequestBorrows | None = scope.get(SCOPE_KEY)
         if request is None:
             return await self.app(scope, receive, send)
-        sent = ""
+        if request.raised and not request.detached:
+            await request.start_over()
+        sent, callers_error = "", sys.exception()
         held: list[Message] = []
 
         def forward(message: Message) -> Awaitable[None]:
             nonlocal sent
-            if not sent and not held and (error := _error_being_answered()):
-                request.raised = True
-                # An app's last-resort handler sends its 500 first, and raises afterwards.
-                if message.get("status", 0) >= 500 and _answer_for(error, request):
-                    return _keep(held, message)
-            if held:
+            error = None if sent else sys.exception()
+            if error is not None and error is not callers_error and _is_replaced(error, request):
                 return _keep(held, message)
             sent = message["type"]
             return send(message)
@@ -52,7 +51,7 @@ class AnswerErrors:
         try:
             await self.app(scope, receive, forward)
         except Exception as error:
-            request.raised = True
+            request.raised = request.unwound = True
             if not request.commit_error and await _answer(error, request, scope, send, sent):
                 return held.clear()
             raise
@@ -65,16 +64,19 @@ async def _keep(held: list[Message], message: Message) -> None:
     held.append(message)
 
 
-def _error_being_answered() -> BaseException | None:
-    """Starlette sends a handler's response from inside the `except` that caught the error."""
-    error = sys.exception()
-    if error is None or error.__traceback__ is None:
-        return None
-    catcher = error.__traceback__.tb_frame.f_globals.get("__name__")
-    return error if catcher in _CATCHERS else None
+def _is_replaced(error: BaseException, request: RequestBorrows) -> bool:
+    """Note a response that answers an exception, and say whether ours should take its place.
 
-
-_CATCHERS = ("starlette._exception_handler", "starlette.middleware.errors")
+    Starlette tells middleware nothing of a handled exception, but it sends the handler's response
+    from inside the `except`. Its last resort sends a 500 first, and raises afterwards.
+    """
+    catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+    if catcher == "starlette._exception_handler":
+        request.raised = True
+    elif catcher == ServerErrorMiddleware.__module__:
+        request.raised = request.unwound = True
+        return _answer_for(error, request) is not None
+    return False
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -85,12 +87,12 @@ def _leaves(error: BaseException) -> list[BaseException]:
 
 def _answer_for(error: BaseException, request: RequestBorrows) -> http.Answer | None:
     """In a group the first error decides: the database's later ones follow from it."""
-    leaves = _leaves(error)
-    if not all(isinstance(leaf, psycopg.Error) for leaf in leaves):
-        return None
-    if request.gone:
-        return _CLIENT_GONE
-    return http.answer_for(leaves[0], may_have_committed=request.may_have_committed)
+    leaves, committed = _leaves(error), not request.is_repeatable
+    answers = [http.answer_for(leaf, may_have_committed=committed) for leaf in leaves]
+    for leaf, answer in zip(leaves, answers, strict=True):
+        if answer is None and not isinstance(leaf, psycopg.Error):
+            return None
+    return _CLIENT_GONE if request.gone else answers[0]
 
 
 async def _answer(

@@ -6,7 +6,6 @@ from time import monotonic
 
 from starlette.types import Message, Receive, Scope
 
-_SAFE_METHODS = ("GET", "HEAD")
 _WATCH_AFTER = 0.05
 _stoppers: set[asyncio.Task[None]] = set()
 
@@ -57,9 +56,12 @@ class Client:
             stopper.add_done_callback(_stoppers.discard)
         return message
 
+    @property
+    def is_safe(self) -> bool:
+        return self.scope.get("method") in ("GET", "HEAD")
+
     def _may_be_stopped(self) -> bool:
-        safe = self.scope.get("method") in _SAFE_METHODS
-        return safe and self.uses_database and not (self.answered or self.gone)
+        return self.is_safe and self.uses_database and not (self.answered or self.gone)
 
     def watch(self) -> None:
         """Read ahead of the app, unless it is reading. No more than one piece of a body is held."""

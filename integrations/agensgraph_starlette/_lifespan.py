@@ -1,6 +1,7 @@
 """Speaking the lifespan protocol round an app that may or may not speak it."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,6 +11,7 @@ logger = logging.getLogger("agensgraph_pool")
 
 async def run_lifespan(
     pools: AbstractAsyncContextManager[None],
+    drain: Callable[[], Awaitable[None]],
     app: ASGIApp,
     scope: Scope,
     receive: Receive,
@@ -21,7 +23,11 @@ async def run_lifespan(
     stack = AsyncExitStack()
 
     async def replay() -> Message:
-        return startup.pop() if startup else await receive()
+        if startup:
+            return startup.pop()
+        shutdown = await receive()
+        await drain()
+        return shutdown
 
     async def relay(message: Message) -> None:
         if not message["type"].startswith("lifespan."):
@@ -47,5 +53,6 @@ async def run_lifespan(
             logger.debug("the app takes no part in the lifespan", exc_info=True)
         if not said:
             await relay({"type": "lifespan.startup.complete"})
-            await receive()
+            startup.clear()
+            await replay()
             await relay({"type": "lifespan.shutdown.complete"})

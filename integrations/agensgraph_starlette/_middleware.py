@@ -9,13 +9,13 @@ import anyio
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agensgraph_pool import Deadline
+from agensgraph_pool import Deadline, http
 
 from ._answers import AnswerErrors, answer_failed_commit
 from ._client import InFlight
 from ._lifespan import run_lifespan
-from ._request import DEFAULT_DEADLINE, SCOPE_KEY, RequestBorrows
-from ._sources import GraphChooser, Pool, Source, source_for
+from ._request import SCOPE_KEY, RequestBorrows
+from ._sources import DEFAULT_DEADLINE, GraphChooser, Pool, Source, source_for
 
 _lifespans: Counter[Pool] = Counter()
 """How many running lifespans use each pool. The last one closes it."""
@@ -49,7 +49,7 @@ class PoolMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await run_lifespan(self.lifespan(), self.app, scope, receive, send)
+            return await run_lifespan(self.lifespan(), self.drain, self.app, scope, receive, send)
         in_flight = self._in_flight
         if in_flight is None or in_flight.loop is not asyncio.get_running_loop():
             in_flight = self._start_serving(scope)
@@ -61,6 +61,7 @@ class PoolMiddleware:
         )
         if not request.detached:
             in_flight.add(request)
+        witnessing = http.commits.set(request)
         try:
             await self._answering(scope, request.receive, request.send)
         except Exception:
@@ -73,31 +74,39 @@ class PoolMiddleware:
             finally:
                 in_flight.requests.discard(request)
                 await request.end()
+                http.commits.reset(witnessing)
 
     def _start_serving(self, scope: Scope) -> InFlight:
         app = self.app if isinstance(self.app, Starlette) else scope.get("app")
-        # Errors are also answered next to the routes, so that the answers pass through the
-        # app's other middleware, such as CORS, wherever this one stands among them.
-        if isinstance(app, Starlette) and not isinstance(app.router.middleware_stack, AnswerErrors):
-            app.router.middleware_stack = AnswerErrors(app.router.middleware_stack)  # type: ignore[assignment]
+        if isinstance(app, Starlette):
+            _answer_at_the_routes(app)
         self._in_flight = InFlight(asyncio.get_running_loop())
         return self._in_flight
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        """Keep the pools open for a block, and let the requests in flight finish at its end."""
+        """Keep the pools open for a block."""
         async with AsyncExitStack() as stack:
             for source in self._sources:
                 await source.open(DEFAULT_DEADLINE)
                 _lifespans[source.pool] += 1
                 stack.push_async_callback(_close, source)
             yield
-            await self._drain()
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
+        """Wait for the HTTP requests in flight and their background tasks, for 30 s at most."""
         patience = Deadline(DEFAULT_DEADLINE)
         while self._in_flight and self._in_flight.requests and not patience.expired:
             await asyncio.sleep(0.01)
+
+
+def _answer_at_the_routes(app: Starlette) -> None:
+    """Let our answers pass through the app's middleware, such as CORS, and by its last resort."""
+    in_between = any(each.cls is not PoolMiddleware for each in app.user_middleware)
+    has_last_resort = app.debug or app.exception_handlers.keys() & {Exception, 500}
+    routes = app.router.middleware_stack
+    if (in_between or has_last_resort) and not isinstance(routes, AnswerErrors):
+        app.router.middleware_stack = AnswerErrors(routes)
 
 
 async def _close(source: Source) -> None:

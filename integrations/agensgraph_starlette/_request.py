@@ -21,11 +21,14 @@ from starlette.types import Message, Receive, Scope, Send
 from agensgraph_pool import Deadline, errors
 
 from ._client import Client
-from ._sources import Source
+from ._sources import DEFAULT_DEADLINE, Source
 
 SCOPE_KEY = "agensgraph_pool.request"
-DEFAULT_DEADLINE = 30.0
 _CANCEL_TIMEOUT = 2.0
+_LEFT_OPEN = (
+    "nothing was committed: a transaction() block was still open when the response began. "
+    'End it first. For a dependency that yields in one, use Depends(..., scope="function")'
+)
 
 
 def route_of(scope: Scope) -> str:
@@ -39,7 +42,12 @@ class RequestBorrows(Client):
     detached = False
     """Whether the request's transaction is over, so that each statement stands alone."""
     raised = False
+    """Whether the response comes from an exception, whatever its status."""
+    unwound = False
+    """Whether that exception left the route unhandled, so that no task of it should go on."""
     ended = False
+    may_have_committed = False
+    """Set by the core, for every borrow that the request makes, also from the pool itself."""
     commit_error: Exception | None = None
     withheld: Message | None = None
     """The status line that `commit_error` kept from the client."""
@@ -62,8 +70,10 @@ class RequestBorrows(Client):
             self.detached = True
 
     @property
-    def may_have_committed(self) -> bool:
-        return any(conn.may_have_committed for conn in self.conns.values())
+    def is_repeatable(self) -> bool:
+        """Whether no write is stored, nor on its way from a task that outlived an error."""
+        under_way = any(conn.autocommit and not conn.idle for conn in self.conns.values())
+        return not (self.may_have_committed or (under_way and not self.is_safe))
 
     def join(self, sources: tuple[Source, ...], budget: float) -> None:
         """Take in the pools of an inner middleware, whose settings then hold."""
@@ -97,7 +107,7 @@ class RequestBorrows(Client):
         try:
             deadline = Deadline(self.deadline.total) if self.detached else self.deadline
             graph = await self._choose_graph(source) if source.choose_graph else None
-            if source.unopened and not self.ended:
+            if source.unopened:
                 await source.open(min(max(deadline.remaining(), 0.001), DEFAULT_DEADLINE))
             conn = await source.borrow(deadline, graph, route_of(scope))
             if self.detached or self.gone:
@@ -145,13 +155,24 @@ class RequestBorrows(Client):
             try:
                 await source.detach(conn, commit)
             except Exception as error:
-                if commit:
-                    commit, self.commit_error, self.withheld = False, error, message
+                left_open = type(error) is psycopg.ProgrammingError and not error.sqlstate
+                if commit or (left_open and not (self.raised or self.commit_error)):
+                    self.commit_error = psycopg.ProgrammingError(_LEFT_OPEN) if left_open else error
+                    commit, self.withheld = False, message
             conn.statement_budget = self.deadline.total
+            if (self.unwound or self.commit_error) and not conn.closed:
+                # What is left of a gather() would otherwise carry on in autocommit.
+                await source.give_back(conn)
         self._committing = False
         if self.commit_error:
             raise self.commit_error  # Unwinds the app, so that no background task runs.
         await self._send(message)
+
+    async def start_over(self) -> None:
+        """A middleware is trying the route again after an exception."""
+        for source, conn in [*self.conns.items()]:
+            await source.call(conn.rollback)
+        self.raised = self.unwound = False
 
     async def on_gone(self) -> None:
         if self._committing:

@@ -11,7 +11,6 @@ from math import inf
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
-from psycopg.pq import TransactionStatus
 from starlette.requests import HTTPConnection
 
 from agensgraph_pool import AsyncConnectionPool, Connection, ConnectionPool, Deadline
@@ -20,6 +19,7 @@ T = TypeVar("T")
 Pool: TypeAlias = AsyncConnectionPool | ConnectionPool
 GraphChooser: TypeAlias = Callable[[HTTPConnection], str | Awaitable[str | None] | None]
 
+DEFAULT_DEADLINE = 30.0
 _MOST_WAITING_THREADS = 32
 _LAST_CHANCE = 0.01
 
@@ -80,10 +80,16 @@ class BlockingSource(Source):
         return gate[1]
 
     async def borrow(self, deadline: Deadline, graph: str | None, holder: str) -> Connection:
+        conn: Connection | None = self.pool.try_getconn(deadline, graph, holder=holder)
+        return conn or await self._wait_for_conn(deadline, graph, holder)
+
+    async def _wait_for_conn(
+        self, deadline: Deadline, graph: str | None, holder: str
+    ) -> Connection:
         gate, timeout, admitted = self._current_gate(), None, False
         if gate.locked():
             patience = min(deadline.remaining(), self.pool.timeout or inf)
-            gives_up_at = monotonic() + (30.0 if patience == inf else patience)
+            gives_up_at = monotonic() + (DEFAULT_DEADLINE if patience == inf else patience)
             with suppress(TimeoutError):
                 async with asyncio.timeout(gives_up_at - monotonic()):
                     admitted = await gate.acquire()
@@ -112,7 +118,7 @@ class BlockingSource(Source):
             self._submit(self.pool.putconn, lending.result())
 
     async def detach(self, conn: Connection, commit: bool) -> None:
-        if conn.info.transaction_status == TransactionStatus.IDLE:
+        if conn.idle:
             conn.detach(commit=commit)
         else:
             await self.call(conn.detach, commit=commit)
