@@ -68,6 +68,7 @@ class Session:
     def share(self, pooling: Pooling) -> None:
         """From now on, leave nothing on the server connection after any transaction."""
         self.pooling, self.framing, self.wire.prepares = pooling, SHARED, False
+        self.wire.syncs_late = pooling is Pooling.STATEMENT
         self.state.shared = True
         self.state.handed_back()
         restore = restore_command(pooler_settings(self.pgconn))

@@ -34,6 +34,8 @@ class Wire:
         self.failed_at = -1
         """Which result of the last batch was the first error."""
         self.prepares = True
+        self.syncs_late = False
+        """For a pooler that drops a client at a Sync in a failed transaction, error and all."""
         self._own: dict[_Key, bytes] = {}
         self._prepared: dict[_Key, bytes] = {}
         self._uses: dict[_Key, int] = {}
@@ -125,7 +127,10 @@ class Wire:
         is_busy, get_result = pgconn.is_busy, pgconn.get_result
         results: list[PGresult] = []
         self.failed_at = -1
-        if not self.synced:
+        waits_to_sync = self.syncs_late and self.unread and not self.synced
+        if waits_to_sync:
+            pgconn.send_flush_request()
+        elif not self.synced:
             pgconn.pipeline_sync()
         try:
             while pgconn.flush():
@@ -144,6 +149,9 @@ class Wire:
                     self.failed_at = len(results)
                 results.append(result)
                 get_result()  # libpq ends each command with None
+                if waits_to_sync and (status == _FAILED or len(results) == self.unread):
+                    waits_to_sync = False
+                    pgconn.pipeline_sync()
         except psycopg.OperationalError:
             # The server's last words say more than "the connection was lost".
             if self.failed_at < 0:
