@@ -1,0 +1,1 @@
+"""A small cinema, once for each framework."""

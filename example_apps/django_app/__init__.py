@@ -1,0 +1,1 @@
+"""The cinema on Django: tickets in the ORM, films in the graph."""

@@ -1,0 +1,27 @@
+from django.contrib import admin
+from django.db import connection
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.urls import path
+from django.views.decorators.csrf import ensure_csrf_cookie
+from django.views.generic import TemplateView
+
+from .films import views as films
+from .tickets import views as tickets
+
+
+def stats(request: HttpRequest) -> HttpResponse:
+    """This borrows nothing, so it answers while the database is down."""
+    return JsonResponse(connection.pool.get_stats())  # type: ignore[attr-defined]
+
+
+urlpatterns = [
+    path("", ensure_csrf_cookie(TemplateView.as_view(template_name="index.html"))),
+    path("films", films.search),
+    path("films/<film>", films.neighbours),
+    path("people", films.people),
+    path("path", films.path_between),
+    path("screenings", tickets.screenings),
+    path("screenings/<int:screening>/seats/<int:seat>", tickets.buy_seat),
+    path("stats", stats),
+    path("admin/", admin.site.urls),
+]

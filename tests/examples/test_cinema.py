@@ -1,0 +1,97 @@
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from example_apps.cinema import FILMS, SEATS
+from tests.driving import ask
+
+
+def screening(cinema, film):
+    return next(each for each in cinema.client.get("/screenings").json() if each["film"] == film)
+
+
+@pytest.mark.cypher
+def test_a_film_is_found_with_its_neighbours(cinema):
+    [film] = cinema.client.get("/films", params={"q": "LOW t"}).json()
+    records = cinema.client.get(f"/films/{film['id']}").json()["records"]
+    credits = {(credit["label"], person["properties"]["name"]) for _, credit, person, _ in records}
+    assert credits == {("directed", FILMS[0]["director"])} | {
+        ("acted_in", name) for name in FILMS[0]["cast"]
+    }
+    people = {name for _, name in credits}
+    assert {other["properties"]["title"] for *_, other in records} == {
+        each["title"] for each in FILMS[1:] if people & {each["director"], *each["cast"]}
+    }
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("end", "edges"), [("Ada Verne", 0), ("Bo Lindqvarn", 2), ("Lark Emberlin", 6)]
+)
+def test_the_path_between_two_actors_is_a_shortest_one(cinema, end, edges):
+    path = cinema.client.get("/path", params={"start": "Ada Verne", "end": end}).json()
+    names = [vertex["properties"].get("name") for vertex in path["vertices"]]
+    assert (names[0], names[-1], len(path["edges"])) == ("Ada Verne", end, edges)
+
+
+@pytest.mark.cypher
+def test_odd_questions_get_plain_answers(cinema):
+    get = cinema.client.get
+    assert get("/films", params={"q": "') DETACH DELETE film //%s"}).json() == []
+    assert get("/films?q=%00").status_code == 400
+    assert get("/films/999.1").status_code == 404
+    assert get("/films/tide").status_code in (404, 422)
+    assert get("/path?start=Ada+Verne&end=Nobody").status_code == 404
+
+
+def test_graph_routes_answer_501_only_on_plain_postgresql(cinema, server):
+    for route in ("/films", "/films/3.1", "/people", "/path?start=Ada+Verne&end=Ada+Verne"):
+        response = cinema.client.get(route)
+        assert response.status_code == (200 if server.has_cypher else 501)
+        assert ("need AgensGraph" in response.text) != server.has_cypher
+
+
+def test_the_last_seat_sells_exactly_once_to_200_buyers(cinema):
+    seats = f"/screenings/{screening(cinema, 'Paper Comets')['id']}/seats"
+    for seat in range(1, SEATS):
+        assert cinema.client.post(f"{seats}/{seat}").status_code == 201
+    together = threading.Barrier(200)
+
+    def buy(_):
+        together.wait()
+        return cinema.client.post(f"{seats}/{SEATS}").status_code
+
+    with ThreadPoolExecutor(200) as buyers:
+        assert Counter(buyers.map(buy, range(200))) == {201: 1, 409: 199}
+    assert screening(cinema, "Paper Comets")["sold"] == list(range(1, SEATS + 1))
+
+
+def test_a_seat_that_does_not_exist_is_not_sold(cinema):
+    for screening_id, seat in [(1, 0), (1, SEATS + 1), (1, 10**30), (999, 1), (10**30, 1)]:
+        assert cinema.client.post(f"/screenings/{screening_id}/seats/{seat}").status_code == 404
+
+
+@pytest.mark.parametrize("framework", ["fastapi", "starlette"])
+def test_a_failed_login_is_recorded_though_its_request_is_refused(start_demo, dsn, framework):
+    cinema = start_demo(framework, dsn)
+    for name, password in [("manager", "é"), ("visitor", cinema.password)]:
+        login = {"name": name, "password": password}
+        assert cinema.client.post("/login", json=login).status_code == 401
+    assert ask(dsn, "SELECT count(*) FROM cinema_demo.failed_login") == 2
+    assert cinema.client.post("/login", json={"name": 1}).status_code == 422
+    login = {"name": "manager", "password": cinema.password}
+    assert cinema.client.post("/login", json=login).json() == {"failed_logins": 2}
+
+
+def test_a_database_that_is_not_the_demos_own_is_not_restarted(cinema):
+    assert cinema.client.post("/demo/restart").status_code == 403
+    assert cinema.client.get("/stats").json()["generation"] == 0
+
+
+def test_the_manager_logs_in_to_djangos_admin(start_demo, dsn):
+    cinema = start_demo("django", dsn)
+    form = {"username": "manager", "password": cinema.password, "next": "/admin/"}
+    assert "Tickets" in cinema.client.post("/admin/login/", data=form, follow_redirects=True).text
+    assert cinema.client.get("/static/admin/css/base.css").status_code == 200
