@@ -42,10 +42,7 @@ _LEVELS = (
         "db.client.connection.count",
         "{connection}",
         "The connections in each state",
-        lambda s: {
-            "idle": s["pool_available"],
-            "used": max(0, s["pool_size"] - s["pool_available"]),
-        },
+        lambda s: {"idle": s["pool_available"], "used": s["lent"]},
         "db.client.connection.state",
     ),
     _Figure(
@@ -131,7 +128,8 @@ class _Instruments:
             pools = [pool for pool, its in _watched.items() if its is self and not pool.closed]
         sums: Counter[tuple[str, str]] = Counter()
         for pool in pools:
-            for part, number in figure.read(pool.get_stats(lifetime=True)).items():
+            stats = pool.get_stats(lifetime=True) | {"lent": pool.connections_lent}
+            for part, number in figure.read(stats).items():
                 sums[pool.name, part] += number
         for (name, part), number in sums.items():
             parts = {figure.attribute: part} if part else {}

@@ -20,7 +20,7 @@ from tests.driving import ALL, Pools, eventually
 
 NAME = db_attributes.DB_CLIENT_CONNECTION_POOL_NAME
 COUNT = db_metrics.DB_CLIENT_CONNECTION_COUNT
-LIMIT = db_metrics.DB_CLIENT_CONNECTION_LIMIT
+LIMIT = "db.client.connection.limit"
 
 
 class Collector:
@@ -60,6 +60,8 @@ def test_names_kinds_and_units_are_those_of_the_conventions(collector, dsn):
     assert len(ours) == 8
     conventions = Collector()
     meter = conventions.provider.get_meter("conventions")
+    if not hasattr(db_metrics, "DB_CLIENT_CONNECTION_LIMIT"):
+        pytest.skip("these conventions are older than the ones followed")
     for name in ours:
         made = getattr(db_metrics, "create_" + name.replace(".", "_"))(meter)
         (getattr(made, "add", None) or made.record)(1)

@@ -11,12 +11,15 @@ from functools import partial
 
 import pytest
 import sqlalchemy
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from psycopg.rows import dict_row
 from sqlalchemy import event, exc, func, insert, literal, select, text
 from sqlalchemy.dialects.postgresql import INET, JSONB
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
+from agensgraph_fastapi import pool_lifespan
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
 from agensgraph_pool.testing import PgBouncer, Proxy, rolled_back
 from agensgraph_sqlalchemy import create_async_engine, create_engine, execute_query
@@ -406,3 +409,18 @@ def test_without_sqlalchemy_the_import_names_the_extra():
     code = "import sys; sys.modules['sqlalchemy'] = None; import agensgraph_sqlalchemy"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "agensgraph-pool[sqlalchemy]" in done.stderr
+
+
+def test_a_route_that_uses_an_engine_answers_503_and_504(dsn):
+    pool = ConnectionPool(dsn, min_size=1, max_size=1)
+    engine, app = create_engine(pool, deadline=1), FastAPI(lifespan=pool_lifespan(pool))
+
+    @app.get("/")
+    def sleep():
+        with Session(engine) as session:
+            session.execute(select(func.pg_sleep(60)))
+
+    with TestClient(app) as client:
+        assert client.get("/").status_code == 504
+        with pool.connection():
+            assert client.get("/").status_code == 503
