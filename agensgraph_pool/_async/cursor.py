@@ -1,12 +1,13 @@
 """psycopg's cursors, of whichever class, made to obey the borrow that they came from."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 import psycopg
 from psycopg import pq
-from psycopg.abc import Params, Query
+from psycopg._queries import PostgresClientQuery, PostgresQuery
+from psycopg.abc import Buffer, Params, Query
 from psycopg.adapt import Transformer
 from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGconn, PGresult
@@ -14,8 +15,6 @@ from psycopg.pq.abc import PGconn, PGresult
 from .._values import Kind, Statement, analyse_sent, check_sent
 
 if TYPE_CHECKING:
-    from psycopg._queries import PostgresQuery
-
     from .runner import AsyncRunner
 
 
@@ -38,6 +37,11 @@ def _combine(theirs: type, ours: type) -> Any:
     return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
 
 
+def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:
+    """With client-side binding they are already in the text."""
+    return None if isinstance(converted, PostgresClientQuery) else converted.params
+
+
 class _AsyncBorrowed(psycopg.AsyncCursor[Any]):
     _conn: "AsyncRunner"
 
@@ -53,18 +57,18 @@ class _AsyncBorrowed(psycopg.AsyncCursor[Any]):
         self._conn._check_live()
         return super()._check_result_for_fetch()
 
-    def _inspect(self, query: Query, params: Params | None) -> "tuple[PostgresQuery, Statement]":
+    def _inspect(self, query: Query, params: Params | None) -> tuple[PostgresQuery, Statement]:
         converted = super()._convert_query(query, params)
         statement = analyse_sent(converted.query)
         if statement.cypher:
-            check_sent(statement, converted.params)
+            check_sent(statement, _values(converted))
         return converted, statement
 
-    def _convert_query(self, query: Query, params: Params | None = None) -> "PostgresQuery":
+    def _convert_query(self, query: Query, params: Params | None = None) -> PostgresQuery:
         """Where psycopg sends the statement itself, this is our one look at it."""
         converted, statement = self._inspect(query, params)
         conn = self._conn
-        conn._see(statement, converted.params)
+        conn._see(statement, _values(converted))
         if statement.cypher:
             converted = _Guarded.of(converted, statement, conn._guards_updates)
         return converted
@@ -73,11 +77,11 @@ class _AsyncBorrowed(psycopg.AsyncCursor[Any]):
 class _Guarded:
     """executemany() converts once and then only dumps, so each dump must be checked."""
 
-    def __init__(self, converted: "PostgresQuery", guards_updates: bool) -> None:
+    def __init__(self, converted: PostgresQuery, guards_updates: bool) -> None:
         self._converted, self._guards_updates = converted, guards_updates
 
     @classmethod
-    def of(cls, converted: "PostgresQuery", statement: Statement, guards_updates: bool) -> Any:
+    def of(cls, converted: PostgresQuery, statement: Statement, guards_updates: bool) -> Any:
         guarded = cls(converted, guards_updates)
         guarded._guard(statement)
         return guarded
@@ -88,7 +92,7 @@ class _Guarded:
     def dump(self, params: Params | None) -> None:
         self._converted.dump(params)
         statement = analyse_sent(self._converted.query)
-        check_sent(statement, self._converted.params)
+        check_sent(statement, _values(self._converted))
         self._guard(statement)
 
     def __getattr__(self, name: str) -> Any:
@@ -129,7 +133,7 @@ class AsyncPlainCursor(_AsyncBorrowed):
             elif prepare and threshold is not None:
                 threshold = 0
             self._query = converted
-            arguments = (converted.params, converted.types, converted.formats)
+            arguments = (_values(converted), converted.types, converted.formats)
             result_format = self.format if binary is None else pq.Format(binary)
             result = await conn._run(link, statement, arguments, threshold, result_format)
             if conn._link is not link:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -53,7 +54,8 @@ class AsyncTendedLender(AsyncLender):
     async def _do_chores(self) -> None:
         while not self._done:
             if chore := await self._chores.get(_REST_AFTER / 2 if self._ticking else None):
-                await chore()
+                with suppress(ReferenceError):  # The pool is gone, and its close is next.
+                    await chore()
             if self._ticking:
                 self._tick()
 
@@ -277,6 +279,8 @@ class AsyncNullLender(AsyncTendedLender):
         self._chores.put(self._dial_for_waiters)  # Out of the reach of a KeyboardInterrupt.
 
     async def _dial_for_waiters(self) -> None:
+        if not self.waiters:
+            return
         with self._lock:
             missing = int(min(len(self.waiters) - self._dialling, self._most - self.size))
             self._dialling += max(0, missing)

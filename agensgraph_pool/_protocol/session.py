@@ -189,7 +189,7 @@ class Session:
                 return results[place]
             if self.has_graphs:
                 self.state.saw_graph(results[-1].get_value(0, 0))
-            if commands and self.status == IDLE:
+            if self.status == IDLE:
                 self.state.committed()
         return results[place]
 

@@ -251,11 +251,11 @@ class ConnectionPool(Lifecycle):
             conn.commit()
         except Exception as error:
             logger.debug("pool %r: reset= raised %s", self.name, describe(error))
-            conn._kill()
-            link.lender.discard(link, discards.RESET_FAILED)
+            if held := conn._kill():
+                held.lender.discard(held, discards.RESET_FAILED)
         else:
-            conn._kill()
-            link.lender.release(link, budget)
+            if held := conn._kill():
+                held.lender.release(held, budget)
         finally:
             done.set()
 

@@ -3,6 +3,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -54,7 +55,8 @@ class TendedLender(Lender):
     def _do_chores(self) -> None:
         while not self._done:
             if chore := self._chores.get(_REST_AFTER / 2 if self._ticking else None):
-                chore()
+                with suppress(ReferenceError):  # The pool is gone, and its close is next.
+                    chore()
             if self._ticking:
                 self._tick()
 
@@ -278,6 +280,8 @@ class NullLender(TendedLender):
         self._chores.put(self._dial_for_waiters)  # Out of the reach of a KeyboardInterrupt.
 
     def _dial_for_waiters(self) -> None:
+        if not self.waiters:
+            return
         with self._lock:
             missing = int(min(len(self.waiters) - self._dialling, self._most - self.size))
             self._dialling += max(0, missing)

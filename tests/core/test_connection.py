@@ -109,6 +109,16 @@ def test_scripts_binary_results_and_row_factories_work(pools, dsn):
         assert conn.cursor(row_factory=dict_row).execute("SELECT 1 n").fetchall() == [{"n": 1}]
 
 
+def test_a_cursor_class_of_the_users_is_honoured(pools, dsn, stored):
+    pool = pools.open(dsn, kwargs={"cursor_factory": psycopg.ClientCursor})
+    with pool.connection() as conn:
+        assert conn.cursor().mogrify("%s", ("it's",)) == "'it''s'"
+        conn.execute(INSERT, (1,))
+        conn.cursor().executemany(INSERT, [(2,), (3,)])
+        assert value(conn, "SELECT %s; SELECT 0", ("a;b",)) == "a;b"
+    assert stored() == [1, 2, 3]
+
+
 def test_vacuum_and_isolation_levels_work_under_a_deadline(pools, dsn, stored):
     pool = pools.open(dsn, autocommit=True)
     for timeout in (20, 30):
