@@ -32,6 +32,8 @@ def make_cursor(conn: "AsyncRunner", name: str, binary: bool, options: dict[str,
 @lru_cache(maxsize=64)
 def _combine(theirs: type, ours: type) -> Any:
     """Their overrides come first, and ours just before psycopg's own."""
+    if not issubclass(theirs, psycopg.AsyncCursor):
+        raise TypeError(f"this pool's cursor class must be a kind of psycopg.AsyncCursor: {theirs}")
     if issubclass(ours, theirs):
         return ours
     return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})

@@ -110,7 +110,10 @@ def test_scripts_binary_results_and_row_factories_work(pools, dsn):
 
 
 def test_a_cursor_class_of_the_users_is_honoured(pools, dsn, stored):
-    pool = pools.open(dsn, kwargs={"cursor_factory": psycopg.ClientCursor})
+    right, wrong = (psycopg.AsyncClientCursor, psycopg.ClientCursor)[:: 1 if pools.loop else -1]
+    with pools.open(dsn, kwargs={"cursor_factory": wrong}).connection() as conn:
+        pytest.raises(TypeError, conn.cursor)
+    pool = pools.open(dsn, kwargs={"cursor_factory": right})
     with pool.connection() as conn:
         assert conn.cursor().mogrify("%s", ("it's",)) == "'it''s'"
         conn.execute(INSERT, (1,))
