@@ -1,0 +1,87 @@
+"""One scenario from start to verdict."""
+
+import faulthandler
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from random import Random
+from threading import Barrier, Event
+
+import agensgraph_pool
+from tests.driving import ALL, eventually
+
+from .ledger import Fault, Ledger, Outcome
+from .load import RECOVERY_SECONDS, Load
+from .scenarios import SCENARIOS
+from .tenants import create_tenants
+
+LONGEST_OUTAGE = 3.0
+HUNG_AFTER = 120
+
+
+@dataclass
+class Trial:
+    scenario: str
+    ledger: Ledger
+    faults: Counter = field(default_factory=Counter)
+
+
+def run_trial(name, seconds, seed):
+    trial = Trial(name, Ledger())
+    # A borrower that hangs for good cannot be stopped: show where it is, and fail.
+    faulthandler.dump_traceback_later(seconds + HUNG_AFTER, exit=True, file=sys.__stderr__)
+    try:
+        with SCENARIOS[name](
+            Random(f"{seed} {name}"), min(LONGEST_OUTAGE, seconds / 6)
+        ) as scenario:
+            scenario.start()
+            tenants = create_tenants(scenario.dsn, scenario.server.has_cypher)
+            pool_classes = [getattr(agensgraph_pool, pool) for pool in ALL]
+            loads = [Load(c, scenario.pool_dsn, tenants, trial.ledger, seed) for c in pool_classes]
+            _work_through_faults(scenario, loads, seconds, trial.faults)
+            trial.ledger.audit({tenant.number: tenant.read(scenario.dsn) for tenant in tenants})
+            _check_progress(trial.ledger)
+            _check_nothing_is_left(scenario, trial.ledger)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return trial
+
+
+def _work_through_faults(scenario, loads, seconds, injected):
+    opened, healed = Barrier(len(loads) + 1), Event()
+    stops_at = time.monotonic() + seconds + RECOVERY_SECONDS
+    with ThreadPoolExecutor(len(loads)) as threads:
+        lives = [threads.submit(load.run, opened, lambda: stops_at, healed) for load in loads]
+        try:
+            opened.wait(RECOVERY_SECONDS)
+            _inject(scenario, time.monotonic() + seconds, injected)
+        finally:
+            stops_at = 0
+            healed.set()
+            for life in lives:
+                life.result()
+
+
+def _inject(scenario, stops_at, injected):
+    for fault in scenario.faults():
+        time.sleep(scenario.random.uniform(0.5, 1.2))
+        if injected and time.monotonic() >= stops_at:
+            return
+        fault()
+        injected[fault.__name__] += 1
+
+
+def _check_progress(ledger):
+    """A pool that failed every borrow would break no other promise."""
+    authors = {w.author.split()[0] for w in ledger.writes if w.outcome is Outcome.ACKNOWLEDGED}
+    for pool in sorted(set(ALL) - authors):
+        ledger.violate(Fault.STARVED, pool)
+
+
+def _check_nothing_is_left(scenario, ledger):
+    try:
+        eventually(lambda: not scenario.connections_left())
+    except AssertionError:
+        ledger.violate(Fault.SLOT, f"{scenario.connections_left()} connections outlived close()")

@@ -1,0 +1,115 @@
+import psycopg
+import pytest
+
+from agensgraph_pool import Deadline, errors
+from tests.chaos import __main__ as command
+from tests.chaos.ledger import ALLOWED_LATENESS, Fault, Ledger, Outcome
+from tests.chaos.tenants import BARE, WITNESSED, create_tenants
+from tests.chaos.trial import Trial, run_trial
+
+
+class Books:
+    """A ledger, and real tenants whose data a test can make disagree with it."""
+
+    def __init__(self, dsn, has_cypher):
+        self.dsn, self.ledger = dsn, Ledger()
+        self.tenants = create_tenants(dsn, has_cypher)
+
+    def tell(self, error=None, entries=1, counter=None):
+        """Record a write of tenant 0 that ended with `error`, and give its keys."""
+        try:
+            with self.ledger.writing(0, "a test", entries, counter) as keys:
+                if error:
+                    raise error
+        except psycopg.Error:
+            pass
+        return keys
+
+    def run(self, statement, *params, tenant=0):
+        with psycopg.connect(self.dsn) as conn:
+            conn.execute(self.tenants[tenant].enter)
+            conn.execute(getattr(self.tenants[tenant].entered, statement), params)
+
+    def faults(self):
+        self.ledger.audit({tenant.number: tenant.read(self.dsn) for tenant in self.tenants})
+        return {fault for fault, _ in self.ledger.violations}
+
+
+@pytest.fixture
+def books(dsn, server):
+    return Books(dsn, server.has_cypher)
+
+
+def test_a_short_run_through_faults_keeps_every_promise():
+    trial = run_trial("direct", seconds=5, seed=1)
+    assert trial.ledger.violations == []
+    assert trial.faults
+    assert {Outcome.ACKNOWLEDGED, Outcome.FAILED} <= {w.outcome for w in trial.ledger.writes}
+
+
+@pytest.mark.parametrize(
+    ("error", "copies", "faults"),
+    [
+        (None, 1, set()),
+        (None, 0, {Fault.LOST}),
+        (None, 2, {Fault.DOUBLED}),
+        (errors.DeadlineExceeded, 0, set()),
+        (errors.DeadlineExceeded, 1, {Fault.UNWANTED}),
+        (errors.CommitUnknown, 0, set()),
+        (errors.CommitUnknown, 1, set()),
+        (errors.CommitUnknown, 2, {Fault.DOUBLED}),
+    ],
+)
+def test_a_write_must_be_stored_as_often_as_its_author_was_told(books, error, copies, faults):
+    [key] = books.tell(error)
+    for _ in range(copies):
+        books.run("add", key, 0)
+    assert books.faults() == faults
+
+
+def test_half_of_a_transaction_is_noticed(books):
+    books.run("add", books.tell(errors.CommitUnknown, entries=2)[0], 0)
+    assert books.faults() == {Fault.TORN}
+
+
+def test_a_row_in_another_tenants_graph_is_noticed(books):
+    [key] = books.tell(errors.CommitUnknown)
+    books.run("add", key, 0, tenant=1)
+    assert books.faults() == {Fault.FOREIGN}
+
+
+def test_a_read_of_another_tenants_row_is_noticed(books):
+    books.ledger.saw(0, [0, 1], "a test")
+    assert books.faults() == {Fault.FOREIGN}
+
+
+@pytest.mark.parametrize(("increments", "right"), [(0, False), (1, True), (2, True), (3, False)])
+def test_a_counter_must_lie_between_what_is_certain_and_what_is_possible(books, increments, right):
+    for error in (None, errors.CommitUnknown, errors.DeadlineExceeded):
+        books.tell(error, entries=0, counter=BARE)
+    for _ in range(increments):
+        books.run("increment", BARE)
+    assert books.faults() == (set() if right else {Fault.MISCOUNTED})
+
+
+def test_an_increment_lost_from_a_stored_transaction_is_noticed(books):
+    [key] = books.tell(errors.CommitUnknown, counter=WITNESSED)
+    books.run("add", key, 0)
+    assert books.faults() == {Fault.MISCOUNTED}
+
+
+def test_a_late_ending_and_a_strange_error_are_noticed():
+    ledger, overrun = Ledger(), Deadline(60)
+    overrun.extend(-61 - ALLOWED_LATENESS)
+    ledger.ended("in time", Deadline(60), errors.PoolTimeout())
+    ledger.ended("late", overrun)
+    ledger.ended("strange", Deadline(60), KeyError())
+    assert [fault for fault, _ in ledger.violations] == [Fault.LATE, Fault.UNDOCUMENTED]
+
+
+def test_a_violation_is_printed_and_fails_the_command(books, monkeypatch, capsys):
+    books.tell()
+    books.faults()
+    monkeypatch.setattr(command, "run_trial", lambda name, *_: Trial(name, books.ledger))
+    assert command.main(["--scenario", "direct"]) == 1
+    assert "direct, lost writes: keys [1] of tenant 0" in capsys.readouterr().out
