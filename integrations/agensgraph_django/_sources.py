@@ -10,6 +10,7 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
+from psycopg import sql
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline, NullConnectionPool
 from agensgraph_pool.errors import BorrowTimeout, GraphNotFound
@@ -63,7 +64,10 @@ class Source:
         return self._template.get_connection_params() | fixed
 
     def _configure(self, conn: Connection) -> None:
-        self._template.configure_session(conn)
+        self._template._configure_timezone(conn)  # type: ignore[attr-defined]
+        # Django's own way to set the role would borrow, from the pool that is being filled.
+        if role := self.settings["OPTIONS"].get("assume_role"):
+            conn.execute(sql.SQL("SET ROLE {}").format(role))
         conn.isolation_level = self.options.isolation_level
         if self._their_configure:
             self._their_configure(conn)

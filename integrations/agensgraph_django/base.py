@@ -135,10 +135,6 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         params = super().get_connection_params()
         return {key: value for key, value in params.items() if key not in _settings.OWN_OPTIONS}
 
-    def configure_session(self, conn: Connection) -> None:
-        """Set the time zone and the role, once for each connection that the pool makes."""
-        self._configure_connection(conn)  # type: ignore[attr-defined]
-
     # The borrow.
 
     def _borrow(self) -> None:

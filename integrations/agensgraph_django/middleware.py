@@ -37,16 +37,18 @@ class PoolMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         if self._awaits:
             return self._call_async(request)
-        response = self.get_response(request)
-        if error := _unanswered_error(request, response):
-            return self.process_exception(request, error) or response
-        return response
+        with _Commits():
+            response = self.get_response(request)
+            if error := _unanswered_error(request, response):
+                return self.process_exception(request, error) or response
+            return response
 
     async def _call_async(self, request: HttpRequest) -> Any:
-        response = await self.get_response(request)
-        if error := _unanswered_error(request, response):
-            return await sync_to_async(self.process_exception)(request, error) or response
-        return response
+        with _Commits():
+            response = await self.get_response(request)
+            if error := _unanswered_error(request, response):
+                return await sync_to_async(self.process_exception)(request, error) or response
+            return response
 
     def process_exception(self, request: HttpRequest, error: BaseException) -> HttpResponse | None:
         cause = error.__cause__ if isinstance(error, db.Error) and error.__cause__ else error
@@ -58,6 +60,18 @@ class PoolMiddleware:
         return JsonResponse(
             {"detail": answer.message}, status=answer.status, headers=answer.headers
         )
+
+
+class _Commits:
+    """Hears of writes through any pool, also those that Django does not manage."""
+
+    may_have_committed = False
+
+    def __enter__(self) -> None:
+        self._token = http.commits.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        http.commits.reset(self._token)
 
 
 def _under_test() -> bool:
@@ -73,10 +87,11 @@ def _open_pools() -> None:
 
 
 def _may_have_committed() -> bool:
-    request = _requests.current.request
-    if request is None:
+    request, commits = _requests.current.request, http.commits.get()
+    if request is None or commits is None:
         return True
-    return request.may_have_committed or any(it.may_have_committed for it in request.members)
+    # The request's own borrows may have written in an earlier middleware.
+    return any(each.may_have_committed for each in (commits, request, *request.members))
 
 
 def _remember_error(request: HttpRequest | None = None, **_: object) -> None:

@@ -77,7 +77,7 @@ class _CreateLabel(_GraphOperation):
         parents = f" INHERITS ({_quoted_list(inherits)})" if inherits else ""
         # A label's first use in Cypher creates it too.
         self._forwards = f"CREATE {self._keyword} IF NOT EXISTS {_quoted(name)}{parents}"
-        self._backwards = f"DROP {self._keyword} {_quoted(name)}"
+        self._backwards = f"DROP {self._keyword} {_quoted(name)} CASCADE"
 
     def describe(self) -> str:
         return f"Create {self._element} label {self.name}"
@@ -145,7 +145,7 @@ class RunCypher(_GraphOperation):
         for statements in (cypher, reverse_cypher or ""):
             _each(statements)
         self._forwards, self._backwards = cypher, reverse_cypher
-        self.elidable = elidable  # type: ignore[misc]
+        self.elidable = elidable
         self.reversible = reverse_cypher is not None  # type: ignore[misc]
 
     def describe(self) -> str:
@@ -181,4 +181,6 @@ def _quoted(name: str) -> str:
 
 
 def _quoted_list(names: str | Sequence[str]) -> str:
+    if not names:
+        raise ValueError("an index needs at least one property")
     return ", ".join(map(_quoted, [names] if isinstance(names, str) else names))

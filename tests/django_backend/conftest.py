@@ -1,0 +1,87 @@
+"""Django's settings are global, so every test here runs `project/` in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+collect_ignore = ["project"]
+
+PROJECT = Path(__file__).parent / "project"
+PRELUDE = """
+import django, pytest
+django.setup()
+from django.db import OperationalError, connection, connections, transaction
+from agensgraph_pool import errors
+from box.models import Ticket
+from cases.helpers import fetch, value
+from tests.driving import ask, backends, eventually
+"""
+
+
+class Project:
+    def __init__(self, dsn, graph):
+        self.dsn = dsn
+        self.options = {"graph": graph} if graph else {}
+        self.database = {}
+        self.settings = {}
+
+    @property
+    def env(self):
+        given = {"dsn": self.dsn, "database": {**self.database, "OPTIONS": self.options}}
+        return {
+            **{key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")},
+            "DJANGO_SETTINGS_MODULE": "settings",
+            "PYTHONPATH": os.pathsep.join([str(PROJECT), str(PROJECT.parents[2])]),
+            "PROJECT": json.dumps(given | {"settings": self.settings}),
+        }
+
+    def python(self, *args, fails=False):
+        done = subprocess.run(
+            [sys.executable, *args],
+            cwd=PROJECT,
+            env=self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=150,
+        )
+        assert bool(done.returncode) == fails, done.stdout
+        return done.stdout
+
+    def manage(self, *args, fails=False):
+        return self.python("-m", "django", *args, fails=fails)
+
+    def script(self, source, fails=False):
+        return self.python("-c", PRELUDE + textwrap.dedent(source), fails=fails)
+
+    def pytest(self, *args):
+        return self.python("-m", "pytest", "-q", "-p", "no:cacheprovider", *args)
+
+    def start(self, *args, **options):
+        return subprocess.Popen([sys.executable, *args], cwd=PROJECT, env=self.env, **options)
+
+
+@pytest.fixture
+def project(server, graph):
+    """On a database that has no graph yet."""
+    dsn = server.create_database()
+    yield Project(dsn, graph)
+    server.drop_database(dsn)
+
+
+@pytest.fixture
+def migrated(project):
+    project.manage("migrate")
+    return project
+
+
+@pytest.fixture
+def restartable(own_server, graph):
+    project = Project(own_server.create_database(), graph)
+    project.manage("migrate")
+    return project

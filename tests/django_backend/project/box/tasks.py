@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+from celery import Celery
+from django.db import connection
+
+QUEUE = os.environ["QUEUE"]
+app = Celery(broker="filesystem://")
+app.conf.broker_transport_options = {
+    "data_folder_in": QUEUE,
+    "data_folder_out": QUEUE,
+    "control_folder": f"{QUEUE}.control",
+    "polling_interval": 0.05,
+}
+app.conf.worker_enable_remote_control = False
+
+
+@app.task(name="sell")
+def sell(seat):
+    from box.models import Ticket
+
+    connection.execute_query("SELECT pg_sleep(0.4)")
+    Ticket.objects.create(seat=seat)
+
+
+@app.on_after_finalize.connect
+def query_before_the_fork(**_):
+    if Path(QUEUE).exists():
+        connection.execute_query("SELECT 1")

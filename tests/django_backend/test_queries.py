@@ -1,0 +1,62 @@
+import pytest
+
+from agensgraph_pool.testing import PgBouncer
+
+CASES = ["orm", pytest.param("cypher", marks=pytest.mark.cypher)]
+
+
+@pytest.mark.parametrize("cases", CASES)
+@pytest.mark.parametrize("server_side_binding", ["false", "true"])
+def test_the_cases_pass_with_either_binding(project, cases, server_side_binding):
+    project.options["server_side_binding"] = server_side_binding
+    assert " passed" in project.pytest(f"cases/{cases}_cases.py")
+
+
+@pytest.mark.parametrize("cases", CASES)
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_the_cases_pass_through_pgbouncer(project, server, cases, mode):
+    with PgBouncer(server, mode) as bouncer:
+        project.dsn = bouncer.dsn_for(project.dsn)
+        # PgBouncer keeps its connections, so the test database cannot be dropped through it.
+        assert " passed" in project.pytest(f"cases/{cases}_cases.py", "--reuse-db")
+
+
+def test_the_stock_options_hold_on_every_borrow(migrated):
+    migrated.options |= {"assume_role": "pg_monitor", "isolation_level": "4"}
+    migrated.database = {"TIME_ZONE": "Asia/Seoul"}
+    migrated.script("""
+        for _ in range(3):
+            with transaction.atomic():
+                assert value("SHOW transaction_isolation") == "serializable"
+            assert value("SELECT current_user") == "pg_monitor"
+            assert value("SHOW TimeZone") == value("SELECT now()").tzinfo.key == "Asia/Seoul"
+            connection.execute_query("RESET ROLE; SET TimeZone = 'UTC'")
+            connection.close()
+    """)
+
+
+def test_without_autocommit_nothing_is_stored_until_the_commit(migrated):
+    migrated.database = {"AUTOCOMMIT": "false"}
+    migrated.script("""
+        Ticket.objects.create(seat=1)
+        connection.close()
+        Ticket.objects.create(seat=2)
+        transaction.commit()
+        connection.close()
+        assert Ticket.objects.get().seat == 2
+    """)
+
+
+def test_a_router_reads_from_a_standby(restartable, own_server):
+    standby = own_server.standby()
+    restartable.settings = {
+        "REPLICA": {"PORT": standby.port},
+        "DATABASE_ROUTERS": ["box.routers.ReadFromReplica"],
+    }
+    restartable.script("""
+        Ticket.objects.create(seat=1)
+        eventually(Ticket.objects.exists)
+        assert Ticket.objects.get()._state.db == "replica"
+        assert value("SELECT pg_is_in_recovery()", using="replica")
+        assert connections["replica"].pool is not connection.pool
+    """)

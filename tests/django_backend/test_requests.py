@@ -1,0 +1,137 @@
+"""Under real servers."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from tests.driving import ask, backends, eventually
+
+SERVERS = {
+    "gunicorn": "gunicorn --preload --workers 1 --threads 4 --bind fd://{fd} serving:wsgi()",
+    "uvicorn": "uvicorn --factory --fd {fd} serving:asgi",
+}
+SLEEP = "SELECT pg_sleep(20)"
+SELL = "INSERT INTO box_ticket VALUES (DEFAULT, 1, '{}', '{}', now())"
+DIE = "SELECT pg_terminate_backend(pg_backend_pid())"
+ENGINE_ALONE = {"MIDDLEWARE": [], "INSTALLED_APPS": []}
+
+each_server = pytest.mark.parametrize("name", SERVERS)
+
+
+@contextmanager
+def serving(project, name, **options):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        process = project.start(
+            "-m", *SERVERS[name].format(fd=fd).split(), pass_fds=[fd], **options
+        )
+    try:
+        headers = {"Connection": "close"}
+        with httpx.Client(base_url=url, timeout=60, trust_env=False, headers=headers) as client:
+            yield client
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def run(client, *queries, view="/run", **params):
+    return client.get(view, params={"q": queries, **params})
+
+
+@each_server
+def test_with_the_engine_alone_a_request_is_one_borrow_with_one_deadline(project, name):
+    project.options |= {"deadline": 1, "pool": {"min_size": 1, "max_size": 1}}
+    project.settings = ENGINE_ALONE
+    with serving(project, name) as client:
+        for view in ("/run", "/run_async"):
+            assert run(client, *["SELECT pg_sleep(0.4)"] * 4, view=view).status_code == 500
+            assert run(client, "SELECT pg_sleep(1.2)", view=view, deadline=20).status_code == 200
+        assert client.get("/same_borrow").json() == ["awaited"]
+        assert run(client, "SELECT current_setting('app.mark', true)").json() in ([[""]], [[None]])
+
+
+def test_the_first_request_has_its_deadline_though_it_loads_the_backend(project):
+    project.settings = ENGINE_ALONE
+    project.python(
+        "-c",
+        "import sys, django; from cases.helpers import fetch; django.setup(); "
+        "assert 'agensgraph_django.base' not in sys.modules; "
+        "[[limit]] = fetch('/run', q='SHOW statement_timeout').json(); "
+        "assert 20_000 < int(limit.removesuffix('ms')) < 30_000, limit",
+    )
+
+
+@each_server
+def test_uploads_and_streams_outlast_the_deadline(project, name):
+    def slowly():
+        for _ in range(4):
+            yield b"x"
+            time.sleep(0.4)
+
+    project.options["deadline"] = 1
+    project.settings = ENGINE_ALONE
+    with serving(project, name) as client:
+        client.get("/run")
+        upload = client.post("/upload", content=slowly(), headers={"Content-Length": "4"})
+        assert upload.json() == [[4]]
+        assert client.get("/export").text == client.get("/export_async").text == "....."
+        with pytest.raises(httpx.RemoteProtocolError):
+            client.get("/export", params={"q": SLEEP}).raise_for_status()
+
+
+@each_server
+def test_the_middleware_answers_503_only_where_a_retry_is_safe(migrated, name):
+    migrated.options["deadline"] = 1
+    with serving(migrated, name) as client:
+        for late in (run(client, SLEEP), run(client, SLEEP, view="/run_async")):
+            assert (late.status_code, "pg_sleep" in late.text) == (504, False)
+        assert run(client, before=SLEEP).status_code == 504
+        assert run(client, "SELECT 1 / 0").status_code == 500
+        unsafe = run(client, SELL, DIE)
+        assert (unsafe.status_code, "may have been saved" in unsafe.text) == (500, True)
+
+
+def test_an_atomic_request_that_loses_its_connection_may_be_retried(migrated):
+    migrated.database = {"ATOMIC_REQUESTS": True}
+    with serving(migrated, "gunicorn") as client:
+        lost = run(client, SELL, DIE)
+        assert (lost.status_code, lost.headers["Retry-After"]) == (503, "1")
+        assert run(client, SELL).status_code == 200
+    assert ask(migrated.dsn, "SELECT count(*) FROM box_ticket") == 1
+
+
+@each_server
+def test_a_busy_pool_answers_503_and_logs_the_route_that_holds_it(project, name, tmp_path):
+    project.options |= {"deadline": 0.5, "pool": {"min_size": 1, "max_size": 1}}
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(project, name, stderr=log) as client,
+        ThreadPoolExecutor() as threads,
+    ):
+        held = threads.submit(client.get, "/hold/4")
+        eventually(lambda: run(client, "SELECT 1").status_code == 503, 30)
+        assert held.result().status_code == 200
+    assert "GET /hold/<int:seconds> for" in (tmp_path / "log").read_text()
+
+
+@each_server
+def test_a_restart_between_two_requests_fails_neither(restartable, own_server, name):
+    with serving(restartable, name) as client, ThreadPoolExecutor(4) as threads:
+        for _ in range(2):
+            answers = threads.map(lambda n: run(client, f"SELECT {n}").json(), range(16))
+            assert list(answers) == [[[n]] for n in range(16)]
+            own_server.restart()
+
+
+def test_a_client_that_hangs_up_on_an_async_view_loses_no_slot(project):
+    project.options["pool"] = {"min_size": 1, "max_size": 1}
+    with serving(project, "uvicorn") as client:
+        client.get("/run")
+        with pytest.raises(httpx.ReadTimeout):
+            client.get("/run_async", params={"q": "SELECT pg_sleep(1)"}, timeout=0.3)
+        assert run(client, "SELECT 1").json() == [[1]]
+        eventually(lambda: backends(project.dsn, "state <> 'idle'") == 0)

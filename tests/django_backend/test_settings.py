@@ -1,0 +1,86 @@
+import pytest
+
+from tests.driving import ask
+
+NOWHERE = {"NAME": "no_such_database"}
+
+
+@pytest.mark.parametrize(
+    ("options", "database", "named"),
+    [
+        ({"dedline": 5}, {}, "did you mean 'deadline'"),
+        ({"max_size": 5}, {}, 'move it into OPTIONS["pool"]'),
+        ({"pool": {"maxsize": 5}}, {}, "did you mean 'max_size'"),
+        ({"pool": {"min_size": 9, "max_size": 2}}, {}, "min_size (9) is above"),
+        ({"pool": "maybe"}, {}, "pool must be true or false"),
+        ({"deadline": "soon"}, {}, "deadline must be a number"),
+        ({"graph": "g" * 64}, {}, "at most 63 bytes"),
+        ({"isolation_level": 9}, {}, "isolation_level must be"),
+        ({}, {"CONN_MAX_AGE": 60}, "CONN_MAX_AGE must be 0"),
+        ({}, {"CONN_MAX_AGE": None}, "CONN_MAX_AGE must be 0"),
+    ],
+)
+def test_check_names_a_bad_setting(project, options, database, named):
+    project.options, project.database = options, database
+    output = project.manage("check", fails=True)
+    assert "agensgraph.E001" in output
+    assert named in output
+
+
+@pytest.mark.parametrize(
+    ("pool", "sizes"),
+    [
+        (True, (4, 16)),
+        ("True", (4, 16)),
+        ("false", (0, 0)),
+        ({"min_size": "1", "max_size": "3"}, (1, 3)),
+    ],
+)
+def test_settings_from_the_environment_work(project, pool, sizes):
+    project.options |= {"pool": pool, "deadline": "2.5", "prepare_threshold": "2"}
+    project.database = {"CONN_MAX_AGE": "0", "ATOMIC_REQUESTS": "False"}
+    project.script(f"""
+        assert fetch("/run", q="SELECT 1").json() == [[1]]
+        assert (connection.pool.min_size, connection.pool.max_size) == {sizes}
+        assert connection.settings_dict["ATOMIC_REQUESTS"] is False
+    """)
+
+
+def test_a_configure_hook_runs_beside_django_s_own(project):
+    project.script("""
+        hook = lambda conn: conn.execute("SET work_mem = '7MB'")
+        connection.settings_dict["OPTIONS"]["pool"] = {"configure": hook}
+        assert (value("SHOW work_mem"), value("SHOW TimeZone")) == ("7MB", "UTC")
+    """)
+
+
+def test_the_middleware_shows_a_wrong_setting_at_startup(project):
+    project.database = NOWHERE
+    output = project.python("-c", "import serving; serving.asgi()", fails=True)
+    assert 'database "no_such_database" does not exist' in output
+
+
+def test_what_needs_no_database_opens_none(project, tmp_path):
+    project.database, project.settings = NOWHERE, {"STATIC_ROOT": str(tmp_path)}
+    assert "0 static files" in project.manage("collectstatic", "--noinput")
+    assert "no issues" in project.manage("check")
+    assert "OK" in project.manage("test", "cases.no_database_cases")
+    assert "1 passed" in project.pytest("cases/no_database_cases.py")
+
+
+def test_old_pools_are_closed_when_the_settings_keep_changing(project):
+    project.options["pool"] = {"min_size": 1}
+    project.script("""
+        from django.conf import settings
+        for number in range(10):
+            connection.settings_dict["OPTIONS"]["application_name"] = str(number)
+            assert value("SHOW application_name") == str(number)
+            connection.close()
+        eventually(lambda: backends(settings.DSN, "application_name < '6'") == 0)
+    """)
+
+
+def test_dbshell_reaches_the_database(project):
+    project.options |= {"deadline": 5, "pool": True}
+    project.manage("dbshell", "--", "-c", "CREATE TABLE made_in_the_shell AS SELECT 7")
+    assert ask(project.dsn, "TABLE made_in_the_shell") == 7
