@@ -102,7 +102,8 @@ class PoolMiddleware:
 
 def _answer_at_the_routes(app: Starlette) -> None:
     """Let our answers pass through the app's middleware, such as CORS, and by its last resort."""
-    in_between = any(each.cls is not PoolMiddleware for each in app.user_middleware)
+    kinds: list[object] = [each.cls for each in app.user_middleware]
+    in_between = any(kind is not PoolMiddleware for kind in kinds)
     has_last_resort = app.debug or app.exception_handlers.keys() & {Exception, 500}
     routes = app.router.middleware_stack
     if (in_between or has_last_resort) and not isinstance(routes, AnswerErrors):

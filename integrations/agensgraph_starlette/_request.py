@@ -15,7 +15,7 @@ from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, empty_receive, empty_send
 from starlette.types import Message, Receive, Scope, Send
 
 from agensgraph_pool import Deadline, errors
@@ -33,7 +33,9 @@ _LEFT_OPEN = (
 
 def route_of(scope: Scope) -> str:
     """A name for logs: the route's pattern, since the URL itself holds parameters."""
-    route = getattr(scope.get("route"), "path", None)
+    # FastAPI's own route lacks the prefix that include_router() gave it.
+    included = scope.get("fastapi", {}).get("effective_route_context")
+    route = getattr(included or scope.get("route"), "path", None)
     name = route or getattr(scope.get("endpoint"), "__qualname__", "request")
     return f"{scope.get('method', 'WebSocket')} {name}"
 
@@ -106,7 +108,7 @@ class RequestBorrows(Client):
         self.uses_database = True
         try:
             deadline = Deadline(self.deadline.total) if self.detached else self.deadline
-            graph = await self._choose_graph(source) if source.choose_graph else None
+            graph = await _choose_graph(source, scope) if source.choose_graph else None
             if source.unopened:
                 await source.open(min(max(deadline.remaining(), 0.001), DEFAULT_DEADLINE))
             conn = await source.borrow(deadline, graph, route_of(scope))
@@ -117,11 +119,6 @@ class RequestBorrows(Client):
         finally:
             if waiting := self._pending.pop(source):
                 waiting.set()
-
-    async def _choose_graph(self, source: Source) -> str | None:
-        assert source.choose_graph
-        graph = source.choose_graph(HTTPConnection(self.scope))
-        return await graph if isawaitable(graph) else graph
 
     async def _adopt_late(self, source: Source, conn: Any) -> Any:
         if self.ended or not self.detached:
@@ -187,6 +184,8 @@ class RequestBorrows(Client):
         self.ended = self.detached = True
         if self._ahead is not None:
             self.stop_watching()
+        # The scope points here, and a cycle would keep the request's body until a collection.
+        self.scope, self._receive, self._send = {}, empty_receive, empty_send
         interruption = None
         for source, conn in self.conns.items():
             try:
@@ -201,3 +200,9 @@ class RequestBorrows(Client):
 
 def _is_doomed(conn: Any) -> bool:
     return bool(conn.closed or conn.info.transaction_status == TransactionStatus.INERROR)
+
+
+async def _choose_graph(source: Source, scope: Scope) -> str | None:
+    assert source.choose_graph
+    graph = source.choose_graph(HTTPConnection(scope))
+    return await graph if isawaitable(graph) else graph

@@ -40,7 +40,7 @@ async def test_a_busy_pool_answers_503_and_the_log_names_routes_not_urls(service
         leave.set()
         await holder
     assert invites_retry(answer)
-    assert "/films/{title} for" in caplog.text.partition("held by GET ")[2]
+    assert "held by GET /v1/films/{title} for" in caplog.text
     assert "hush" not in caplog.text + answer.text
 
 

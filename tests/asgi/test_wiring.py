@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 import agensgraph_fastapi
 from agensgraph_fastapi import Conn, SyncConn, pool_lifespan
 from agensgraph_pool import AsyncConnectionPool, Deadline, Edge, GraphId, Path, Result, Vertex
+from agensgraph_sqlalchemy import create_async_engine
 from agensgraph_starlette import GraphResponse, PoolMiddleware, get_conn
 from tests.asgi.serving import Service, Visit, client_of, run, sell, serving, sold, until
 from tests.driving import backends, eventually
@@ -250,3 +251,16 @@ def test_an_adapter_without_its_framework_names_the_extra(framework):
     code = f"import sys; sys.modules['{framework}'] = None; import agensgraph_{framework}"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert f"install agensgraph-pool[{framework}]" in error
+
+
+async def test_a_busy_pool_behind_sqlalchemy_answers_503(dsn):
+    s = Service(AsyncConnectionPool, dsn, timeout=0.05)
+    engine = create_async_engine(s.pool)
+
+    @s.app.get("/")
+    async def route():
+        async with engine.connect():
+            pass
+
+    async with s.serving() as client, s.exhausted():
+        assert (await client.get("/")).status_code == 503
