@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import logging
 import sys
 from dataclasses import replace
 
@@ -69,11 +70,14 @@ def main() -> None:
     server = Server({"max_connections": 300, "shared_buffers": "128MB"})
     if not server.has_cypher:
         sys.exit("the benchmarks need AgensGraph: put its bin directory (with ag_ctl) on PATH")
+    logging.disable(logging.WARNING)  # Every pool warns of the faults that some cases cause.
     groups = {}
     with server:
         lab = Lab(server.create_database(jobs.GRAPH), server, arguments.quick, arguments.profile)
         jobs.load(lab.dsn)
         print(environment := report.environment(lab.dsn), flush=True)
+        if lab.quick:
+            print("A quick run: the figures are rough, and long cases are cut short.")
         for group, cases in selected.items():
             groups[group] = measure(cases, lab)
             print(f"\n## {group}\n\n{report.table(groups[group])}\n", flush=True)

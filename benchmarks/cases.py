@@ -7,7 +7,7 @@ from typing import Any
 
 import uvloop
 
-from . import clients, drivers, jobs
+from . import apps, clients, drivers, jobs, web
 from .callers import Client
 from .harness import Case, Contender, Figures
 
@@ -41,19 +41,22 @@ def case(
     return Case(name, title, contenders, **own)
 
 
-def race(name: str, title: str, *entries: Entry, **options: Any) -> Case:
-    return case(name, title, drivers.speed, *entries, **options)
+def race(
+    name: str, title: str, *entries: Entry, by: Callable[..., Any] = drivers.speed, **options: Any
+) -> Case:
+    return case(name, title, by, *entries, **options)
 
 
 def wide(name: str, title: str, ours: Entry, *peers: Entry, **options: Any) -> Case:
     """A race in which ours may be slower than none of the peers."""
-    return race(name, title, ours, *(peer.by(1) for peer in peers), **{"rounds": 5} | options)
+    options.setdefault("rounds", 5)
+    return race(name, title, ours, *(peer.by(1) for peer in peers), **options)
 
 
 OURS = Entry("ours, connection()", clients.graph_pool, ours=True)
 DIRECT = Entry("ours, execute_query()", partial(clients.graph_pool, use=None), ours=True)
 OFFICIAL = Entry("official", partial(clients.graph_pool, official=True))
-UNPREPARED = Entry("official, unprepared", partial(OFFICIAL.client, prepare_threshold=None))
+UNPREPARED = replace(OFFICIAL.using(prepare_threshold=None), name="official, unprepared")
 GUARDED = Entry("psycopg-pool, check and SET", clients.plain_pool)
 LOCAL = Entry("psycopg-pool, check and SET LOCAL", clients.plain_local_pool)
 BARE = Entry("psycopg-pool, bare", partial(clients.plain_pool, guarded=False))
@@ -71,6 +74,23 @@ BLOCKING = (OURS, OFFICIAL, GUARDED)
 AWAITING = (A_OURS, A_OFFICIAL, ASYNCPG)
 BOTH = (replace(OURS, name="ours, blocking"), replace(A_OURS, name="ours, awaiting"))
 
+
+def wired(app: Callable[..., Any], name: str, wiring: str) -> Entry:
+    return Entry(name, partial(app, wiring), ours=wiring == "ours")
+
+
+def asgi(app: Callable[..., Any]) -> list[Entry]:
+    peers = [wired(app, f"{peer}, by hand", peer) for peer in ("official", "asyncpg")]
+    return [wired(app, "ours", "ours"), *peers]
+
+
+F_OURS, F_OFFICIAL, F_ASYNCPG = FASTAPI = asgi(apps.fastapi_app)
+D_OURS, D_LIMITED, D_CHECKED = DJANGO = [
+    wired(apps.django_app, "ours", "ours"),
+    wired(apps.django_app, "stock pool, checks and SET", "limited"),
+    wired(apps.django_app, "stock pool, checks", "checked"),
+]
+
 # fmt: off
 HEADLINE = [
     race("blocking", "Blocking",
@@ -80,6 +100,12 @@ HEADLINE = [
          A_OURS, A_DIRECT, A_OFFICIAL.by(4), ASYNCPG.by(2), A_BARE, rounds=9),
     race("tasks", "64 tasks, 8 connections",
          A_OURS, A_DIRECT, A_OFFICIAL.by(4), ASYNCPG.by(2, p99=True), A_BARE, callers=64, rounds=9),
+    race("fastapi", "FastAPI request",
+         F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(1), wired(apps.fastapi_app, "no database", "none"),
+         by=web.called, rounds=9),
+    race("django", "Django request",
+         D_OURS, D_LIMITED.by(2), D_CHECKED, wired(apps.django_app, "no database", "none"),
+         by=web.called, isolated=True, rounds=9),
     race("vertices", "10,000 vertices, properties read",
          OURS, OFFICIAL.by(2),
          replace(LIBPQ.using(decodes=False), options={"job": jobs.UNREAD_VERTICES}),
@@ -111,6 +137,11 @@ WIDE = [
     wide("threads", "32 threads, 8 connections", *BLOCKING, STOCK_ENGINE, callers=32),
     wide("null", "Null pool, blocking", *BLOCKING, keeps=False),
     wide("null-tasks", "Null pool, 8 tasks", A_OURS, A_OFFICIAL, keeps=False, callers=8),
+    wide("starlette", "Starlette request", *asgi(apps.starlette_app), by=web.called),
+    wide("fastapi-transaction", "FastAPI request in a transaction",
+         *FASTAPI, by=web.called, autocommit=False),
+    wide("django-orm", "Django request, ORM query",
+         *(entry.using(orm=True) for entry in DJANGO), by=web.called, isolated=True),
     wide("sqlalchemy", "SQLAlchemy, engine.begin()",
          ENGINE, STOCK_ENGINE.using(cypher=False), job=jobs.SQL_LOOKUP, autocommit=False),
     wide("pgbouncer", "PgBouncer, transaction mode",
@@ -118,6 +149,10 @@ WIDE = [
     wide("uvloop", "uvloop, 1 task", *AWAITING, loop=uvloop.new_event_loop),
     wide("uvloop-tasks", "uvloop, 64 tasks", *AWAITING, loop=uvloop.new_event_loop, callers=64),
     wide("delay", "1 ms of delay each way", *BLOCKING, ASYNCPG, route=drivers.delayed, size=1),
+    wide("uvicorn", "FastAPI on uvicorn, under wrk",
+         *FASTAPI, by=web.served, server=web.UVICORN, rounds=3),
+    wide("gunicorn", "Django on gunicorn, under wrk",
+         *DJANGO, by=web.served, server=web.GUNICORN, rounds=3),
 ]
 
 LINEAR: dict[str, Any] = {"size": 10_000, "at_most": {"times as long": 12}, "rounds": 5}
@@ -143,11 +178,14 @@ OVERLOAD = [
 ]
 
 RECOVERING = (*BOTH, OFFICIAL, STOCK_ENGINE, ASYNCPG)
+RESUMES: dict[str, Any] = {"at_most": {"ms to resume": 250, "borrows failed": 0}, "rounds": 1}
 RECOVERY = [
     case("restart", "First borrow after a restart, 16 idle",
          partial(drivers.under, drivers.restart), *RECOVERING, at_most={"ms": 250}, rounds=3),
     case("outage", "A 5 s outage", partial(drivers.under, drivers.outage),
-         *RECOVERING, at_most={"ms to resume": 250, "borrows failed": 0}, rounds=1),
+         *RECOVERING, seconds=5, **RESUMES),
+    case("blip", "A 0.3 s outage", partial(drivers.under, drivers.outage),
+         *BOTH, OFFICIAL, seconds=0.3, **RESUMES),
     case("silence", "A silent network, 1 s deadline", partial(drivers.under, drivers.silence),
          *RECOVERING, at_most={"ms late": 100}, rounds=3),
 ]

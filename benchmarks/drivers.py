@@ -116,7 +116,7 @@ def _megabytes() -> float:
 
 
 @contextmanager
-def memory(client: Client, lab: Lab, job: Job = LOOKUP, borrows: int = 10**6) -> Iterator[Round]:
+def memory(client: Client, lab: Lab) -> Iterator[Round]:
     def borrow(count: int) -> int:
         done = 0
         while done < count:
@@ -125,9 +125,9 @@ def memory(client: Client, lab: Lab, job: Job = LOOKUP, borrows: int = 10**6) ->
 
     def play() -> Figures:
         before = _megabytes()
-        return {"borrows": borrow(lab.pick(borrows, 2000)), "MB more": _megabytes() - before}
+        return {"borrows": borrow(lab.pick(10**6, 2000)), "MB more": _megabytes() - before}
 
-    with calling(client, Setup(lab.dsn), job) as load:
+    with calling(client, Setup(lab.dsn), LOOKUP) as load:
         borrow(lab.pick(10_000, 1000))
         yield play
 
@@ -136,12 +136,12 @@ def memory(client: Client, lab: Lab, job: Job = LOOKUP, borrows: int = 10**6) ->
 def idle(client: Client, lab: Lab) -> Iterator[Round]:
     def play() -> Figures:
         load.repeat(0.1, 8)
-        load.rest_during(partial(sleep, seconds / 4))
+        load.rest_during(partial(sleep, 1))  # The pool may still be putting connections away.
         before = process_time()
         load.rest_during(partial(sleep, seconds))
         return {"% of a core": (process_time() - before) / seconds * 100}
 
-    seconds = lab.pick(4, 0.5)
+    seconds = lab.pick(4, 1)
     with calling(client, Setup(lab.dsn), LOOKUP) as load:
         yield play
 
@@ -157,7 +157,7 @@ def overload(client: Client, lab: Lab, max_waiting: int = 0) -> Iterator[Round]:
         served = sum(not o.error and o.seconds <= setup.budget for o in steady)
         rate = served / (seconds - setup.budget)
         return {
-            "served a second": rate,
+            "a second in time": rate,
             "% of peak": rate / peak * 100,
             "ms to refuse": median([o.seconds for o in steady if o.error] or [0]) * 1e3,
             "MB more": _megabytes() - before,
@@ -169,9 +169,9 @@ def overload(client: Client, lab: Lab, max_waiting: int = 0) -> Iterator[Round]:
         yield play
 
 
-def under(fault: Callable[[Client, Lab], Figures], client: Client, lab: Lab) -> Any:
+def under(fault: Callable[..., Figures], client: Client, lab: Lab, **options: Any) -> Any:
     """A fault reaches every open pool, so each round opens its own."""
-    return nullcontext(partial(fault, client, lab))
+    return nullcontext(partial(fault, client, lab, **options))
 
 
 def restart(client: Client, lab: Lab) -> Figures:
@@ -181,13 +181,13 @@ def restart(client: Client, lab: Lab) -> Figures:
         return {"ms": load.repeat(0)[0] * 1e3}
 
 
-def outage(client: Client, lab: Lab) -> Figures:
+def outage(client: Client, lab: Lab, seconds: float) -> Figures:
     def come_back() -> float:
         sleep(seconds)
         lab.server.start()
         return perf_counter()
 
-    seconds = lab.pick(5, 0.5)
+    seconds = lab.pick(seconds, min(seconds, 1.5))
     with calling(client, Setup(lab.dsn, budget=15), LOOKUP) as load, ThreadPoolExecutor() as other:
         load.repeat(0.1, 8)
         load.rest_during(lab.server.stop)

@@ -2,7 +2,6 @@
 
 import cProfile
 import gc
-import logging
 import pstats
 import sys
 import traceback
@@ -91,7 +90,7 @@ def run(case: Case, lab: Lab) -> list[Score]:
             with _judged(score):
                 opened = (_isolated if case.isolated else _opened)(score.contender, lab)
                 entered.append((score, stack.enter_context(opened)))
-        for _ in range(lab.pick(case.rounds, min(case.rounds // 3, 3) or 1)):
+        for _ in range(lab.pick(case.rounds, max(1, case.rounds // 3))):
             for score, play in entered:
                 if not score.fault:
                     with _judged(score):
@@ -114,14 +113,15 @@ def _judged(score: Score) -> Iterator[None]:
 
 @contextmanager
 def _opened(contender: Contender, lab: Lab) -> Iterator[Round]:
-    logging.disable(logging.WARNING)  # Every pool warns of the faults that some cases cause.
     profile = cProfile.Profile()
     with contender.open(lab) as play:
         # Otherwise a full collection, of the frameworks' modules, lands on whoever is running.
         gc.collect()
         gc.freeze()
-        yield (lambda: profile.runcall(play)) if lab.profile else play
-    gc.unfreeze()
+        try:
+            yield (lambda: profile.runcall(play)) if lab.profile else play
+        finally:
+            gc.unfreeze()
     if profile.getstats():
         print(f"Profile of {contender.name}", file=sys.stderr)
         pstats.Stats(profile, stream=sys.stderr).strip_dirs().sort_stats("tottime").print_stats(40)

@@ -26,8 +26,7 @@ def draw(path: Path, results: Results) -> None:
         if (timed := [score for score in scores if "µs" in score.figures])
     }
     heights = [len(scores) for scores in panels.values()]
-    style = {"svg.hashsalt": "benchmarks", "svg.fonttype": "none", "font.size": 9}
-    with matplotlib.rc_context(style):
+    with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none", "font.size": 9}):
         figure = Figure((7, 0.2 * sum(heights) + 0.4 * len(heights)), layout="constrained")
         grid = figure.subplots(len(panels), height_ratios=heights, squeeze=False)
         for axes, (title, scores) in zip(grid.flat, panels.items(), strict=True):

@@ -55,6 +55,8 @@ def _rows(case: Case, scores: Sequence[Score]) -> Iterator[tuple[str, ...]]:
             else:
                 verdict = _against_peer(score, unit, ours)
             yield next(labels, ""), next(names, ""), f"{number(value)} {unit}", *verdict
+    for label in labels:
+        yield label, "", "", "", ""
 
 
 def _against_limit(case: Case, unit: str, value: float) -> tuple[str, str]:

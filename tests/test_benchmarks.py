@@ -1,0 +1,131 @@
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import drivers, harness, jobs, publish, report
+from benchmarks.clients import async_graph_pool, graph_pool
+from benchmarks.harness import Case, Contender, Lab, Score
+
+ROOT = Path(__file__).parent.parent
+
+
+def bench(arguments, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks", *arguments.split()],
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=170,
+    )
+
+
+def assert_right_answers(arguments, *shown):
+    done = bench(f"{arguments} --quick")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "wrong:" not in done.stdout
+    assert "failed:" not in done.stdout
+    assert [text for text in shown if text not in done.stdout] == []
+
+
+@pytest.mark.cypher
+def test_every_headline_contender_gives_the_right_answers():
+    assert_right_answers("headline", "AgensGraph 2", "official", "asyncpg", "`django`", "µs p99")
+
+
+@pytest.mark.cypher
+def test_our_pool_gives_the_right_answers_in_each_other_kind_of_case():
+    cases = "update paths parameter graphs threads starlette pgbouncer more-rows restart blip"
+    assert_right_answers(f"{cases} --only ours", "`paths`", "times as long", "ms to resume")
+
+
+@pytest.mark.cypher
+@pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
+def test_real_servers_give_the_right_answers_under_wrk():
+    assert_right_answers("uvicorn gunicorn --only ours", "`uvicorn`", "`gunicorn`", "µs p50")
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("client", [graph_pool, async_graph_pool])
+def test_a_wrong_answer_is_shown_in_place_of_a_time(server, client):
+    job = jobs.Job([jobs.Call("RETURN 1 + 1", (), [(3,)])])
+    peer = Contender("peer", lambda lab: drivers.speed(client, lab, job, callers=2))
+    case, dsn = Case("sum", "A sum", [peer]), server.create_database(jobs.GRAPH)
+    table = report.table([(case, harness.run(case, Lab(dsn, server, quick=True)))])
+    server.drop_database(dsn)
+    assert "wrong: [(2,)] in place of [(3,)]" in table
+    assert "µs" not in table
+
+
+def test_contenders_take_turns_and_keep_their_median():
+    turns, times = [], iter([1, 10, 30, 9, 2, 20])
+
+    def contender(name):
+        return Contender(name, lambda lab: nullcontext(lambda: play(name)))
+
+    def play(name):
+        turns.append(name)
+        return {"µs": next(times)}
+
+    case = Case("turns", "Turns", [contender("a"), contender("b")], rounds=3)
+    scores = harness.run(case, Lab("", None))
+    assert "".join(turns) == "abbaab"
+    assert [score.figures["µs"] for score in scores] == [2, 20]
+
+
+@pytest.fixture
+def results():
+    scores = [
+        Score(Contender("ours", None, ours=True), [{"µs": 50, "ms late": 101}]),
+        Score(Contender("slow", None, goals={"µs": 4}), [{"µs": 200}]),
+        Score(Contender("close", None, goals={"µs": 2}), [{"µs": 99}]),
+    ]
+    return [(Case("lookup", "A lookup", [], at_most={"ms late": 100}), scores)]
+
+
+def test_the_table_says_whether_each_goal_is_met(results):
+    verdicts = [line.split("|")[-2].strip() for line in report.table(results).splitlines()[2:]]
+    assert verdicts == ["", "MISSED", "4.00x met", "1.98x MISSED"]
+
+
+@pytest.mark.parametrize(
+    "section", ["environment", "headline", "wide", "growth", "overload", "recovery"]
+)
+def test_publishing_replaces_one_section_of_the_page(tmp_path, section):
+    page = Path(shutil.copy(ROOT / "docs/benchmarks.md", tmp_path))
+    before = page.read_text()
+    publish.rewrite(page, section, "stale figures")
+    publish.rewrite(page, section, "fresh figures")
+    head, tail = page.read_text().split("fresh figures")
+    assert before.startswith(head) and before.endswith(tail)
+    assert head.endswith(f"<!-- begin {section} -->\n")
+    assert tail.startswith(f"\n<!-- end {section} -->")
+
+
+def test_the_same_figures_draw_the_same_chart(tmp_path, results):
+    first, second = tmp_path / "first.svg", tmp_path / "second.svg"
+    publish.draw(first, results)
+    publish.draw(second, results)
+    assert first.read_bytes() == second.read_bytes()
+    assert {"A lookup", "slow", "200 µs"} <= set(ElementTree.parse(first).getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("bloking", "no case or group is named bloking"),
+        ("--quick --publish", "--publish takes whole groups"),
+        ("blocking", "AgensGraph"),
+    ],
+)
+def test_a_run_that_cannot_start_says_why(arguments, reason):
+    done = bench(arguments, PATH="")
+    assert done.returncode != 0
+    assert reason in done.stderr
+    assert "Traceback" not in done.stderr
