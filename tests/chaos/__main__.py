@@ -44,7 +44,7 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.ERROR)  # The pools warn of every fault.
+    logging.disable(logging.WARNING)  # The pools and psycopg warn of every fault.
     try:
         sys.exit(main())
     except ServerError as error:

@@ -85,14 +85,15 @@ class Direct(ExitStack):
     def crash(self):
         self.server.crash()
 
-    def cut(self, replies_only=False):
-        for _ in range(3):
+    def cut(self, replies_only=False, times=3):
+        for _ in range(times):
             for proxy in self.proxies:
                 proxy.cut(replies_only=replies_only)
             self._outage(0.08)
 
     def lose_replies(self):
-        self.cut(replies_only=True)
+        """Often, because few cuts fall just between a commit and its answer."""
+        self.cut(replies_only=True, times=8)
 
     def silence(self, replies_only=False):
         for proxy in self.proxies:

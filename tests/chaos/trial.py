@@ -41,9 +41,10 @@ def run_trial(name, seconds, seed):
             pool_classes = [getattr(agensgraph_pool, pool) for pool in ALL]
             loads = [Load(c, scenario.pool_dsn, tenants, trial.ledger, seed) for c in pool_classes]
             _work_through_faults(scenario, loads, seconds, trial.faults)
+            # First, so that no commit is still on its way during the audit.
+            _check_nothing_is_left(scenario, trial.ledger)
             trial.ledger.audit({tenant.number: tenant.read(scenario.dsn) for tenant in tenants})
             _check_progress(trial.ledger)
-            _check_nothing_is_left(scenario, trial.ledger)
     finally:
         faulthandler.cancel_dump_traceback_later()
     return trial
