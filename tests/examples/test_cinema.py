@@ -86,8 +86,9 @@ def test_a_failed_login_is_recorded_though_its_request_is_refused(start_demo, ds
 
 
 def test_a_database_that_is_not_the_demos_own_is_not_restarted(cinema):
+    started = ask(cinema.dsn, "SELECT pg_postmaster_start_time()")
     assert cinema.client.post("/demo/restart").status_code == 403
-    assert cinema.client.get("/stats").json()["generation"] == 0
+    assert ask(cinema.dsn, "SELECT pg_postmaster_start_time()") == started
 
 
 def test_the_manager_logs_in_to_djangos_admin(start_demo, dsn):

@@ -78,10 +78,12 @@ def test_a_title_that_is_html_is_shown_and_drawn_as_text(page, cinema):
 
 @pytest.mark.parametrize("framework", ["fastapi", "django"])
 def test_the_figures_move_while_the_database_restarts(page, start_demo, framework):
-    page.browser.get(start_demo(framework).url)
-    page.wait_for("#generation", "0")
+    demo = start_demo(framework)
+    generation = demo.client.get("/stats").json()["generation"]
+    page.browser.get(demo.url)
+    page.wait_for("#generation", str(generation))
     page.find("#restart:not([hidden])").click()
     eventually(lambda: page.texts("#connections_errors") != ["0"], 30)
-    page.wait_for("#generation", "1")
+    page.wait_for("#generation", str(generation + 1))
     page.find("#seats button").click()
     page.wait_for("#sale", "Seat 1 is yours")

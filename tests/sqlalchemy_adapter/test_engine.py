@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from psycopg.rows import dict_row
 from sqlalchemy import event, exc, func, insert, literal, select, text
-from sqlalchemy.dialects.postgresql import INET, JSONB
+from sqlalchemy.dialects.postgresql import HSTORE, INET, JSONB
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
@@ -424,3 +425,37 @@ def test_a_route_that_uses_an_engine_answers_503_and_504(dsn):
         assert client.get("/").status_code == 504
         with pool.connection():
             assert client.get("/").status_code == 503
+
+
+def test_autocommit_works_in_pgbouncers_statement_mode(stack, server, dsn):
+    with PgBouncer(server, mode="statement") as bouncer:
+        engine = stack.engine(stack.pool(bouncer.dsn_for(dsn)), isolation_level="AUTOCOMMIT")
+        with Session(engine) as session, session.begin():
+            session.add(Ticket())
+    assert ask(dsn, TICKETS) == 1
+
+
+def test_hstore_makes_the_round_trip(stack, dsn):
+    if not ask(dsn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'hstore'"):
+        pytest.skip("the server has no hstore")
+    ask(dsn, "CREATE EXTENSION hstore")
+    pairs = {'a"\\': "=>", "b": None}
+    with stack.engine(stack.pool(dsn)).connect() as conn:
+        assert conn.scalar(select(sqlalchemy.cast(pairs, HSTORE))) == pairs
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_needs_no_dispose(dsn):
+    with ConnectionPool(dsn, min_size=1, max_size=1) as pool:
+        engine = create_engine(pool, deadline=30)
+        with engine.connect() as conn:
+            parents = conn.scalar(PID)
+        if not (child := os.fork()):
+            try:
+                with engine.connect() as conn:
+                    os._exit(conn.scalar(PID) == parents)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        with engine.connect() as conn:
+            assert conn.scalar(PID) == parents
