@@ -57,7 +57,8 @@ def is_connection_loss(error: BaseException) -> bool:
         return False
     if error.sqlstate is None:
         return type(error) in (psycopg.OperationalError, psycopg.errors.ConnectionTimeout)
-    return error.diag.severity_nonlocalized in ("FATAL", "PANIC")
+    # PgBouncer sends only the localized severity.
+    return (error.diag.severity_nonlocalized or error.diag.severity) in ("FATAL", "PANIC")
 
 
 def describe(error: BaseException) -> str:

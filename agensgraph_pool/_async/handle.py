@@ -18,7 +18,8 @@ from psycopg.rows import TupleRow
 from .. import http
 from .._deadline import Deadline
 from .._policy.holders import Holder
-from .._protocol.session import BAD, IDLE, NeverRan
+from .._protocol.failures import NeverRan
+from .._protocol.session import BAD, IDLE
 from .._runtime import Expired
 from .._runtime import awaiting as runtime
 from .._values import Kind, Statement
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_QUERY = Kind.QUERY
 _CLIENT_STATE = (
     "_autocommit",
     "_isolation_level",
@@ -240,7 +242,10 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
             ) from (None if late else error)
         if late:
             raise DeadlineExceeded("the deadline passed with no answer from the server") from None
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # A cycle through the traceback would keep a dropped handle's slot.
 
     # Statements.
 
@@ -257,7 +262,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
         return self._graph
 
     def _admit(self, link: AsyncLink, statement: Statement, values: Any, lasts: bool) -> None:
-        if statement.kind is not Kind.QUERY or statement.session_state or statement.sets_limit:
+        if statement.kind is not _QUERY or statement.session_state or statement.sets_limit:
             link.used = True
             link.state.admit(statement, lasts)
         if self._recording is not None:

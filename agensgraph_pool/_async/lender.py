@@ -30,6 +30,7 @@ logger = logging.getLogger("agensgraph_pool")
 
 PING_AFTER = 1.0
 PING_TIMEOUT = 1.0
+_SERVING_WITHIN = 0.1
 
 
 class _Waiter:
@@ -256,7 +257,7 @@ class AsyncLender:
 
     def is_urgent(self) -> bool:
         """Whether someone waits whom no returning connection is serving."""
-        return bool(self.waiters) and self._served_at < self.dialer.failed_at - 0.2
+        return bool(self.waiters) and monotonic() - self._served_at > _SERVING_WITHIN
 
     # Returning.
 

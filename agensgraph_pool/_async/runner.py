@@ -1,5 +1,6 @@
 """Running one statement, and trying again where nothing can be lost or repeated."""
 
+from math import inf
 from random import uniform
 from time import monotonic
 
@@ -9,7 +10,8 @@ from psycopg.pq.abc import PGresult
 
 from .._policy.framing import first_keyword
 from .._policy.options import DEFAULT_TIMEOUT
-from .._protocol.session import IDLE, NeverRan, is_stale_plan
+from .._protocol.failures import NeverRan, is_stale_plan
+from .._protocol.session import IDLE
 from .._protocol.wire import Arguments
 from .._runtime import Expired
 from .._runtime import awaiting as runtime
@@ -19,7 +21,7 @@ from ..http import is_connection_loss
 from .bridge import AsyncBridge
 from .link import AsyncLink
 
-_QUERY = Kind.QUERY
+_BEGIN, _END = Kind.BEGIN, Kind.END
 _LIVENESS_LASTS = 0.002
 
 
@@ -42,55 +44,41 @@ class AsyncRunner(AsyncBridge):
         """Run a statement during a turn. With `opens` false it begins no transaction."""
         if self._pipeline or self._stream_transaction:
             await self._before_other_work(link)
-        if statement.kind is Kind.END:
+        if statement.kind is _END:
             return await self._run_end(link, statement)
-        text = (statement.cypher and self._guards_updates and statement.guarded) or statement.text
-        retries, began = 0, monotonic()
+        began, failures = monotonic(), 0
         if not link.used and began - link.slot.lent_at > _LIVENESS_LASTS:
             link = await self._still_alive(link)
         while True:
+            text = statement.text
+            if statement.guard and self._guards_updates:
+                text = statement.guarded or text
             untouched, first = not link.used, link.status == IDLE
             opening = self._opening(link) if opens else ()
-            commits = first and not opening and not statement.reads_only
-            if (
-                statement.kind is not _QUERY
-                or statement.session_state
-                or self._recording is not None
-            ):
-                self._admit(link, statement, arguments[0], not first or bool(opening))
-                if statement.kind is Kind.BEGIN and first and not opening and link.framing.wraps:
-                    opening, text = (text,), b""
-            steps = link.run(
-                statement,
-                text,
-                arguments,
-                opening,
-                self._graph_for(link),
-                self.deadline.expires_at,
-                threshold,
-                self.prepared_max,
-                result_format,
-            )
+            alone = first and not opening
+            self._admit(link, statement, arguments[0], not alone)
+            if alone and statement.kind is _BEGIN and link.framing.wraps:
+                opening, text = (text,), b""
+            graph, expires_at = self._graph_for(link), self.deadline.expires_at
+            sending = (threshold, self.prepared_max, result_format)
+            steps = link.run(statement, text, arguments, opening, graph, expires_at, sending)
             try:
-                result = await link.drive(steps, self.deadline.expires_at)
+                result = await link.drive(steps, expires_at)
                 break
             except (Expired, psycopg.Error) as error:
-                retries += 1
-                if isinstance(error, NeverRan) or self._lost_a_read(
-                    error, statement, untouched, retries
-                ):
-                    link = await self._replace_link()
-                elif (
-                    first and not link.broken and self._may_retry(statement, error, retries, began)
-                ):
-                    await self._prepare_retry(link, retries)
-                elif commits and link.state.shared and getattr(error, "sqlstate", "") == "25001":
+                failures += 1
+                if alone and link.state.shared and getattr(error, "sqlstate", "") == "25001":
                     return await self._run_unwrapped(link, statement)
+                if first and self._may_move(error, statement, untouched and failures == 1):
+                    link = await self._replace_link()
+                elif first and self._may_retry(error, statement, failures, began):
+                    await self._prepare_retry(link, failures)
                 else:
-                    self._sent(opening)
+                    self._deferred = () if opening else self._deferred
+                    commits = alone and not statement.reads_only
                     self._raise(link, _as_retryable(statement, error), commits)
             except BaseException:
-                if commits:
+                if alone and not statement.reads_only:
                     self._note_commit()
                 raise
         if opening:
@@ -99,39 +87,30 @@ class AsyncRunner(AsyncBridge):
             self._note_write(link)
         return result
 
-    def _sent(self, opening: object) -> None:
-        if opening:
-            self._deferred = ()
-
     async def _still_alive(self, link: AsyncLink) -> AsyncLink:
         """The server may have gone since the lend, while the borrower was doing something else."""
         if self._owner.check_connections and link.watcher.readable():
             return await self._replace_link()
         return link
 
-    def _lost_a_read(
-        self, error: Exception, statement: Statement, untouched: bool, retries: int
-    ) -> bool:
-        """A borrow's first statement, if it plainly only reads, can be sent once more."""
-        lost = is_connection_loss(error)
-        return (
-            lost
-            and untouched
-            and retries == 1
-            and statement.reads_only
-            and self._owner.check_connections
-        )
+    def _may_move(self, error: Exception, statement: Statement, is_borrows_first: bool) -> bool:
+        """Whether to send the statement again, on another connection."""
+        if isinstance(error, NeverRan):
+            return self._holder is not None  # In configure= there is no other to move to.
+        rereads = is_borrows_first and statement.reads_only and self._owner.check_connections
+        return rereads and is_connection_loss(error)
 
     def _may_retry(
-        self, statement: Statement, error: Exception, retries: int, began: float
+        self, error: Exception, statement: Statement, failures: int, began: float
     ) -> bool:
-        if not isinstance(error, psycopg.Error) or self._pipeline:
+        """Whether to send the statement again, on the same connection."""
+        if not isinstance(error, psycopg.Error) or self._pipeline or self.closed:
             return False
         if is_stale_plan(error):
-            return retries == 1
+            return failures == 1
         if not (statement.cypher and self._guards_updates and is_conflict(error)):
             return False
-        if self.deadline.total == float("inf"):
+        if self.deadline.total == inf:
             return monotonic() - began < (self._owner.timeout or DEFAULT_TIMEOUT)
         return self.deadline.remaining() > min(0.06, self.deadline.total / 4)
 
@@ -144,11 +123,8 @@ class AsyncRunner(AsyncBridge):
         self._check_live()
 
     async def _run_end(self, link: AsyncLink, statement: Statement) -> PGresult:
-        end = (
-            self._roll_back
-            if first_keyword(statement.text) in (b"ROLLBACK", b"ABORT")
-            else self._commit
-        )
+        rolls_back = first_keyword(statement.text) in (b"ROLLBACK", b"ABORT")
+        end = self._roll_back if rolls_back else self._commit
         await end(link, statement.text)
         return link.pgconn.make_empty_result(pq.ExecStatus.COMMAND_OK)
 

@@ -9,11 +9,12 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import finalize
 
+import psycopg
 from psycopg.abc import Params
 
 from .._protocol.session import IDLE
 from .._protocol.wire import NO_ARGUMENTS
-from .._values import Statement, analyse, analyse_sent, bind, load
+from .._values import Kind, Statement, analyse, bind, load
 from ..errors import PoolerLimit
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class _AsyncCursor:
         conn = self._conn
         await self._declare()
         try:
-            fetch = analyse_sent(b"FETCH %d FROM %s" % (self._size, self._name))
+            fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
             while True:
                 batch = await self._fetch(fetch)
                 for row in batch:
@@ -72,6 +73,10 @@ class _AsyncCursor:
         finally:
             await self._close()
 
+    def _command(self, text: bytes) -> Statement:
+        query = self._statement
+        return Statement(text, Kind.LIGHT, reads_only=query.reads_only, sets_limit=query.sets_limit)
+
     async def _declare(self) -> None:
         conn, statement = self._conn, self._statement
         link = await conn._enter_turn()
@@ -82,7 +87,7 @@ class _AsyncCursor:
             # Behind a pooler the cursor cannot outlast its transaction anyway.
             hold = b"" if link.state.shared else b"WITH HOLD "
             text = b"DECLARE %s NO SCROLL CURSOR %sFOR " % (self._name, hold)
-            declare = analyse_sent(text + (statement.cursor_text or b""))
+            declare = self._command(text + (statement.cursor_text or b""))
             conn._num_transactions += self._owns_transaction
             try:
                 await conn._run(link, declare, arguments, None)
@@ -109,8 +114,6 @@ class _AsyncCursor:
                     "put the loop and its other statements in one `conn.transaction()`"
                 )
             result = await conn._run(link, fetch, NO_ARGUMENTS, None, opens=False)
-            if not self._statement.reads_only:
-                conn._note_write(link)
             return load(result, conn).records
         finally:
             conn._stream_transaction = carried
@@ -130,5 +133,8 @@ class _AsyncCursor:
             if self._owns_transaction and conn._stream_transaction and not conn._released:
                 async with conn.lock:
                     pass  # Taking the lock ends a stream's transaction.
+        except psycopg.Error:
+            if not self._statement.reads_only:
+                raise
         finally:
             conn._unpin()

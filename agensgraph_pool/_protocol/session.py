@@ -19,6 +19,7 @@ from .._policy.restarts import IDENTITY_COLUMNS, Identity, identity_from
 from .._policy.state import SessionState, limit_for
 from .._values import Kind, Statement
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
+from .failures import NeverRan, from_server, is_stale_plan, pooler_had_no_server
 from .wire import Arguments, Wire
 
 IDLE = int(pq.TransactionStatus.IDLE)
@@ -32,10 +33,6 @@ _BEGIN, _COMMIT = (b"BEGIN",), (b"COMMIT",)
 _BEGIN_AND_WIPE = (*_BEGIN, *WIPE)
 # SHOW takes no snapshot, so a SET TRANSACTION can still follow it.
 _SHOW_GRAPH = (b"SHOW graph_path",)
-
-
-class NeverRan(psycopg.OperationalError):
-    """The connection failed before the server reached the statement."""
 
 
 class Session:
@@ -110,7 +107,7 @@ class Session:
 
     def _raise_any(self, results: list[PGresult]) -> None:
         if self.wire.failed_at >= 0:
-            raise error_from_result(results[self.wire.failed_at])
+            raise self.explain(error_from_result(results[self.wire.failed_at]))
 
     def _take_notifications(self, stale: bool) -> None:
         """Those that come with a reset's replies were the last borrower's."""
@@ -149,11 +146,13 @@ class Session:
         opening: Sequence[bytes],
         graph: str,
         expires_at: float,
-        threshold: int | None,
-        most_prepared: int | None,
-        result_format: int = 0,
+        sending: tuple[int | None, int | None, int],
     ) -> PQGen[PGresult]:
-        """Run one statement in one round trip. With `opening`, a transaction begins or deepens."""
+        """Run one statement in one round trip. With `opening`, a transaction begins or deepens.
+
+        `sending` is the threshold to prepare at, the most to keep prepared, and the result format.
+        """
+        threshold, most_prepared, result_format = sending
         wire, kind = self.wire, statement.kind
         alone = self.status == IDLE and not opening
         wrapped = alone and self.framing.wraps
@@ -212,8 +211,8 @@ class Session:
         """Raise the error of a batch in which the borrower's part began at `first`."""
         place = self.wire.failed_at
         error = error_from_result(results[place])
-        if place < behind:
-            self.failed = True
+        self.failed |= place < behind
+        if (place < behind and from_server(error)) or (place == 0 and pooler_had_no_server(error)):
             raise NeverRan(str(error)) from error
         self.refresh()
         self.state.lose_track()
@@ -226,7 +225,10 @@ class Session:
             self.status = IDLE
         if place < first and error.sqlstate == "22023":
             raise GraphNotFound.named(self._asked_graph) from error
-        raise self.explain(error)
+        try:
+            raise self.explain(error)
+        finally:
+            del error  # A cycle through the traceback would keep a dropped handle's slot.
 
     def explain(self, error: psycopg.Error) -> psycopg.Error:
         """What a server error means for the borrow and the session."""
@@ -353,13 +355,6 @@ class Session:
 def _first_row(result: PGresult) -> list[str]:
     columns = range(result.nfields if result.ntuples else 0)
     return [(result.get_value(0, column) or b"").decode() for column in columns]
-
-
-def is_stale_plan(error: psycopg.Error) -> bool:
-    """A prepared statement is gone, or another session changed the columns that it returns."""
-    return error.sqlstate == "26000" or (
-        error.sqlstate == "0A000" and error.diag.source_function == "RevalidateCachedQuery"
-    )
 
 
 _NO_TRANSACTIONS = (

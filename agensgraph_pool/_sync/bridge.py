@@ -15,7 +15,8 @@ from psycopg.abc import PQGen
 from psycopg.adapt import AdaptersMap
 
 from .._policy.framing import first_keyword
-from .._protocol.session import IDLE, NeverRan
+from .._protocol.failures import NeverRan
+from .._protocol.session import IDLE
 from .._protocol.shims import BorrowInfo, UnnamedStatements
 from .._runtime import Expired
 from .._values import Kind, Statement

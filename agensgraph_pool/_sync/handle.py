@@ -19,7 +19,8 @@ from psycopg.rows import TupleRow
 from .. import http
 from .._deadline import Deadline
 from .._policy.holders import Holder
-from .._protocol.session import BAD, IDLE, NeverRan
+from .._protocol.failures import NeverRan
+from .._protocol.session import BAD, IDLE
 from .._runtime import Expired
 from .._runtime import blocking as runtime
 from .._values import Kind, Statement
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_QUERY = Kind.QUERY
 _CLIENT_STATE = (
     "_autocommit",
     "_isolation_level",
@@ -241,7 +243,10 @@ class Handle(psycopg.Connection[TupleRow]):
             ) from (None if late else error)
         if late:
             raise DeadlineExceeded("the deadline passed with no answer from the server") from None
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # A cycle through the traceback would keep a dropped handle's slot.
 
     # Statements.
 
@@ -258,7 +263,7 @@ class Handle(psycopg.Connection[TupleRow]):
         return self._graph
 
     def _admit(self, link: Link, statement: Statement, values: Any, lasts: bool) -> None:
-        if statement.kind is not Kind.QUERY or statement.session_state or statement.sets_limit:
+        if statement.kind is not _QUERY or statement.session_state or statement.sets_limit:
             link.used = True
             link.state.admit(statement, lasts)
         if self._recording is not None:

@@ -10,11 +10,12 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import finalize
 
+import psycopg
 from psycopg.abc import Params
 
 from .._protocol.session import IDLE
 from .._protocol.wire import NO_ARGUMENTS
-from .._values import Statement, analyse, analyse_sent, bind, load
+from .._values import Kind, Statement, analyse, bind, load
 from ..errors import PoolerLimit
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class _Cursor:
         conn = self._conn
         self._declare()
         try:
-            fetch = analyse_sent(b"FETCH %d FROM %s" % (self._size, self._name))
+            fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
             while True:
                 batch = self._fetch(fetch)
                 for row in batch:
@@ -69,6 +70,10 @@ class _Cursor:
         finally:
             self._close()
 
+    def _command(self, text: bytes) -> Statement:
+        query = self._statement
+        return Statement(text, Kind.LIGHT, reads_only=query.reads_only, sets_limit=query.sets_limit)
+
     def _declare(self) -> None:
         conn, statement = self._conn, self._statement
         link = conn._enter_turn()
@@ -79,7 +84,7 @@ class _Cursor:
             # Behind a pooler the cursor cannot outlast its transaction anyway.
             hold = b"" if link.state.shared else b"WITH HOLD "
             text = b"DECLARE %s NO SCROLL CURSOR %sFOR " % (self._name, hold)
-            declare = analyse_sent(text + (statement.cursor_text or b""))
+            declare = self._command(text + (statement.cursor_text or b""))
             conn._num_transactions += self._owns_transaction
             try:
                 conn._run(link, declare, arguments, None)
@@ -106,8 +111,6 @@ class _Cursor:
                     "put the loop and its other statements in one `conn.transaction()`"
                 )
             result = conn._run(link, fetch, NO_ARGUMENTS, None, opens=False)
-            if not self._statement.reads_only:
-                conn._note_write(link)
             return load(result, conn).records
         finally:
             conn._stream_transaction = carried
@@ -127,5 +130,8 @@ class _Cursor:
             if self._owns_transaction and conn._stream_transaction and not conn._released:
                 with conn.lock:
                     pass  # Taking the lock ends a stream's transaction.
+        except psycopg.Error:
+            if not self._statement.reads_only:
+                raise
         finally:
             conn._unpin()

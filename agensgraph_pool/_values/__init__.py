@@ -5,7 +5,7 @@ from .analysis import analyse, analyse_sent
 from .binding import Params, bind, check_sent
 from .conflicts import is_conflict
 from .graph import Edge, GraphId, Path, Result, Vertex
-from .names import check_graph_name, graph_setting
+from .names import check_graph_name
 from .rows import load
 from .statement import Kind, Statement
 from .web import to_json
@@ -24,7 +24,6 @@ __all__ = [
     "bind",
     "check_graph_name",
     "check_sent",
-    "graph_setting",
     "is_conflict",
     "load",
     "register_graph_types",

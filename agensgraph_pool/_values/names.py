@@ -15,12 +15,3 @@ def check_graph_name(name: object) -> str:
             "this one short, and could take it for another graph's"
         )
     return name
-
-
-def graph_setting(name: str) -> str:
-    """The value of `graph_path` that selects this graph, and that `SHOW graph_path` then returns.
-
-    It is the name itself. Unlike `search_path`, the setting is not a list of identifiers: case,
-    spaces, commas and double quotes are all taken literally. Send it as a parameter or a literal.
-    """
-    return check_graph_name(name)

@@ -6,8 +6,8 @@ import psycopg
 import pytest
 
 from agensgraph_pool import AsyncConnectionPool, Deadline, errors
-from agensgraph_pool.testing import rolled_back
-from tests.driving import ask, eventually, value
+from agensgraph_pool.testing import PgBouncer, Proxy, rolled_back
+from tests.driving import ask, backends, eventually, value
 
 INSERT = "INSERT INTO t VALUES (%s)"
 INCREMENT = "MATCH (c:counter {id: %s}) SET c.n = c.n + 1 RETURN c.n"
@@ -62,6 +62,35 @@ def test_a_commit_with_no_answer_has_an_unknown_outcome(keeping, proxy, stored, 
             conn.execute(INSERT, (2,))
     eventually(lambda: stored() == [1, 2][: 1 + autocommit])
     proxy.resume()
+
+
+@pytest.mark.parametrize("pooler", [None, "session", "transaction"])
+def test_a_write_whose_answer_is_lost_is_never_sent_again(keeping, server, proxy, dsn, pooler):
+    ask(dsn, "CREATE TABLE once (n int)")
+    with PgBouncer(server, pooler or "session") as bouncer, Proxy(bouncer.dsn_for(dsn)) as outer:
+        route = outer if pooler else proxy
+        pool = keeping.open(route.dsn, autocommit=True)
+        for number in range(3):
+            pool.execute_query("SELECT 1")
+            route.cut(replies_only=True)
+            with pytest.raises(errors.CommitUnknown):
+                pool.execute_query("INSERT INTO once VALUES (%s)", (number,))
+            route.resume()
+    assert ask(dsn, "SELECT count(*) - count(DISTINCT n) FROM once") == 0
+
+
+def test_a_server_lost_behind_pgbouncer_is_a_lost_connection(keeping, own_server):
+    with PgBouncer(own_server) as bouncer, ThreadPoolExecutor() as threads:
+        pool = keeping.open(bouncer.dsn_for(own_server.dsn))
+        sleeper = threads.submit(pool.execute_query, "SELECT pg_sleep(30)")
+        eventually(lambda: backends(own_server.dsn, "wait_event = 'PgSleep'"))
+        own_server.stop("immediate")
+        assert isinstance(sleeper.exception(), errors.CommitUnknown)
+
+
+def test_reading_a_stream_is_no_write(pools, dsn, stored):
+    with pools.open(dsn, autocommit=True).connection() as conn:
+        assert (list(conn.stream("SELECT n FROM t")), conn.may_have_committed) == ([], False)
 
 
 def test_run_transaction_repeats_work_after_a_lost_connection(pools, dsn, stored):

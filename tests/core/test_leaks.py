@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import os
 import sys
@@ -221,6 +222,21 @@ def test_a_dropped_handle_loses_no_slot_and_commits_nothing(pools, dsn, stored):
         pool.getconn(timeout=10).execute("INSERT INTO t VALUES (1)")
         gc.collect()
     assert pool.execute_query("SELECT count(*) FROM t").records == [(0,)]
+
+
+@pytest.mark.parametrize("pools", ["ConnectionPool"], indirect=True)
+def test_a_handle_dropped_after_an_error_needs_no_garbage_collection(pools, dsn):
+    def fail_and_forget():
+        with contextlib.suppress(psycopg.DataError):
+            pool.getconn().execute_query("SELECT 1 / 0")
+
+    pool = pools.open(dsn)
+    gc.disable()
+    try:
+        fail_and_forget()
+        assert pool.execute_query("SELECT 1", deadline=Deadline(5)).records == [(1,)]
+    finally:
+        gc.enable()
 
 
 def test_a_forked_child_gets_its_own_connections_and_spares_the_parents(dsn):

@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -119,6 +120,22 @@ def test_what_a_mode_cannot_support_is_refused_with_the_reason(through, keeping,
         with keeping.open(through("statement")).connection() as conn:
             conn.execute(INSERT, (1,))
     assert stored() == []
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_borrowers_wait_out_an_outage_behind_pgbouncer(keeping, own_server, mode):
+    with PgBouncer(own_server, mode, {"server_login_retry": 1}) as bouncer:
+        pool = keeping.open(bouncer.dsn_for(own_server.dsn), 2)
+        pool.execute_query("CREATE TABLE t (n int)")
+        own_server.stop()
+        with ThreadPoolExecutor() as threads:
+            writers = []
+            for number in range(4):
+                time.sleep(0.3)
+                writers.append(threads.submit(pool.execute_query, INSERT, (number,), Deadline(30)))
+            own_server.start()
+        assert [writer.exception() for writer in writers] == [None] * 4
+        assert ask(own_server.dsn, "SELECT count(*) FROM t") == 4
 
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from psycopg import ClientCursor, sql
 from psycopg.types.string import TextLoader
 
-from agensgraph_pool._values import GraphId, Path, Result, check_graph_name, graph_setting
+from agensgraph_pool._values import GraphId, Path, Result, check_graph_name
 
 PIECES = ["[", "]", "{", "}", ",", '"', "\\", "\n", " ", ":", "é", "NULL", "[1.1]", "[1.1,1.2]"]
 awkward = st.lists(st.sampled_from([*PIECES, '{"a": "', "},x[1.1]{"]), max_size=6).map("".join)
@@ -134,7 +134,7 @@ def test_ordinary_cursors_follow_the_client_encoding(db):
 @pytest.mark.parametrize("name", ["Mixed Case", "a, b.c", "it's", "é" * 20])
 def test_a_graph_name_stays_a_name(db, name):
     db.conn.execute(sql.SQL("CREATE GRAPH {}").format(sql.Identifier(name)))
-    db.conn.execute(sql.SQL("SET graph_path = {}").format(graph_setting(name)))
+    db.conn.execute(sql.SQL("SET graph_path = {}").format(check_graph_name(name)))
     assert db.value("SHOW graph_path") == name
     assert db.column("MATCH (n) RETURN n") == []
 
