@@ -8,18 +8,22 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
 from time import monotonic
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
-from asgiref.sync import SyncToAsync, sync_to_async
+from asgiref.sync import sync_to_async
+from django.apps import apps
 from django.core.signals import request_finished, request_started
 from django.http import StreamingHttpResponse
 from django.urls import Resolver404, resolve
 
 from agensgraph_pool import Deadline
 
+from . import _threads
+
 if TYPE_CHECKING:
     from ._terms import Terms
+
+_LOADED_LATE = apps.ready
 
 
 class Request:
@@ -103,20 +107,12 @@ def _finish(**_: object) -> None:
 
 def notice_running_request() -> None:
     """A project with no models loads its backend in the first request, after that one's signal."""
-    if current.request is not None:
+    if not _LOADED_LATE or current.request is not None:
         return
-    if _serves_asgi():
+    if "django.core.handlers.asgi" in sys.modules and _threads.is_kept_for_one_request():
         current.request = Request({})
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code.co_qualname == "WSGIHandler.__call__":
-            current.request = Request(frame.f_locals["environ"])
-
-
-def _serves_asgi() -> bool:
-    """Whether this is the thread that asgiref keeps for one request."""
-    context = SyncToAsync.thread_sensitive_context.get(None)
-    executor = context and SyncToAsync.context_to_thread_executor.get(context)
-    return threading.current_thread() in getattr(executor, "_threads", ())
+    elif handler := _threads.locals_of("WSGIHandler.__call__"):
+        current.request = Request(handler["environ"])
 
 
 def _start_streaming() -> None:

@@ -1,10 +1,13 @@
-"""Ending the borrows that a finished thread or a fork leaves behind."""
+"""Ending the borrows that a finished thread, a finished job or a fork leaves behind."""
 
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+from traceback import walk_stack
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
+
+from asgiref.sync import SyncToAsync
 
 if TYPE_CHECKING:
     from .base import DatabaseWrapper
@@ -35,6 +38,25 @@ _thread = _Thread()
 
 def watch(wrapper: "DatabaseWrapper") -> None:
     _thread.borrowers.add(wrapper)
+
+
+def end_with_side_job(wrapper: "DatabaseWrapper") -> None:
+    """Under ASGI, error pages run in the loop's shared threads, which get no request signals."""
+    if SyncToAsync.thread_sensitive_context.get(None) is None or is_kept_for_one_request():
+        return
+    if job := locals_of("_WorkItem.run"):
+        job["self"].future.add_done_callback(lambda _: wrapper.close_if_idle())
+
+
+def is_kept_for_one_request() -> bool:
+    context = SyncToAsync.thread_sensitive_context.get(None)
+    executor = context and SyncToAsync.context_to_thread_executor.get(context)
+    return threading.current_thread() in getattr(executor, "_threads", ())
+
+
+def locals_of(caller: str) -> dict[str, Any] | None:
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return next((it.f_locals for it in frames if it.f_code.co_qualname == caller), None)
 
 
 def _after_fork() -> None:

@@ -30,6 +30,7 @@ from ._terms import Terms
 __all__ = ["DatabaseWrapper"]
 
 _NOT_THE_CALLER = ("django.", "agensgraph_django.", "contextlib")
+_READ_COMMITTED = psycopg.IsolationLevel.READ_COMMITTED
 
 
 class DatabaseWrapper(postgresql.DatabaseWrapper):
@@ -152,6 +153,8 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         self.connection = self.get_new_connection(source.params)
         self.isolation_level = source.options.isolation_level or _READ_COMMITTED
         self.autocommit = True
+        if self._terms.request is None:
+            _threads.end_with_side_job(self)
         self._terms.begin_borrow(source)
         if not self.settings_dict["AUTOCOMMIT"]:
             self.set_autocommit(False)
@@ -263,9 +266,6 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         stock: Any = postgresql.DatabaseWrapper(settings, self.alias)
         cursor: AbstractContextManager[Any] = stock._nodb_cursor()
         return cursor
-
-
-_READ_COMMITTED = psycopg.IsolationLevel.READ_COMMITTED
 
 
 def _undoing(restore: Callable[[Any], None], before: object) -> ExitStack:

@@ -91,7 +91,8 @@ def _may_have_committed() -> bool:
     if request is None or commits is None:
         return True
     # The request's own borrows may have written in an earlier middleware.
-    return any(each.may_have_committed for each in (commits, request, *request.members))
+    own = request.may_have_committed or any(each.may_have_committed for each in request.members)
+    return own or commits.may_have_committed
 
 
 def _remember_error(request: HttpRequest | None = None, **_: object) -> None:

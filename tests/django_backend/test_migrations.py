@@ -22,7 +22,9 @@ def test_sqlmigrate_prints_the_operations_and_runs_none(project):
     assert 'CREATE PROPERTY INDEX "hall_size" ON "hall" ("floor", "seats");' in printed
     assert 'CREATE CONSTRAINT "hall_name" ON "hall" ASSERT "name" IS UNIQUE;' in printed
     assert "CREATE (:hall %s)-[:next_to]->(:place);" in printed
-    assert 'DROP ELABEL "next_to";' in project.manage("sqlmigrate", "box", "0002", "--backwards")
+    assert 'DROP ELABEL "next_to" CASCADE;' in project.manage(
+        "sqlmigrate", "box", "0002", "--backwards"
+    )
     assert ask(project.dsn, "SELECT count(*) FROM ag_graph") == 0
 
 

@@ -47,6 +47,36 @@ def test_without_autocommit_nothing_is_stored_until_the_commit(migrated):
     """)
 
 
+def test_the_admin_adds_and_lists_rows(project):
+    contrib = ["admin", "auth", "contenttypes", "sessions", "messages"]
+    project.settings = {
+        "INSTALLED_APPS": [*(f"django.contrib.{name}" for name in contrib), "box"],
+        "MIDDLEWARE": [
+            "agensgraph_django.middleware.PoolMiddleware",
+            "django.contrib.sessions.middleware.SessionMiddleware",
+            "django.contrib.auth.middleware.AuthenticationMiddleware",
+            "django.contrib.messages.middleware.MessageMiddleware",
+        ],
+        "TEMPLATES": [
+            {"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}
+        ],
+    }
+    project.script("""
+        from box.views import path, urlpatterns
+        from django.contrib import admin
+        from django.contrib.auth.models import User
+        from django.core.management import call_command
+        from django.test import Client
+
+        urlpatterns.append(path("admin/", admin.site.urls))
+        call_command("migrate", verbosity=0)
+        client = Client()
+        client.force_login(User.objects.create_superuser("root"))
+        assert client.post("/admin/auth/group/add/", {"name": "ushers"}).status_code == 302
+        assert b"ushers" in client.get("/admin/auth/group/?q=ush").content
+    """)
+
+
 def test_a_router_reads_from_a_standby(restartable, own_server):
     standby = own_server.standby()
     restartable.settings = {

@@ -127,6 +127,14 @@ def test_a_restart_between_two_requests_fails_neither(restartable, own_server, n
             own_server.restart()
 
 
+@each_server
+def test_an_error_page_that_queries_gives_its_connection_back(project, name):
+    project.options |= {"deadline": 5, "pool": {"min_size": 1, "max_size": 1}}
+    with serving(project, name) as client:
+        assert client.get("/nowhere").json() == [[404]]
+        assert run(client, "SELECT 1").json() == [[1]]
+
+
 def test_a_client_that_hangs_up_on_an_async_view_loses_no_slot(project):
     project.options["pool"] = {"min_size": 1, "max_size": 1}
     with serving(project, "uvicorn") as client:

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 from celery import Celery
 from django.db import connection
@@ -25,5 +24,4 @@ def sell(seat):
 
 @app.on_after_finalize.connect
 def query_before_the_fork(**_):
-    if Path(QUEUE).exists():
-        connection.execute_query("SELECT 1")
+    connection.execute_query("SELECT 1")

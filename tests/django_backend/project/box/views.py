@@ -1,20 +1,31 @@
 import time
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.db import connection, transaction
 from django.http import JsonResponse, StreamingHttpResponse
 from django.urls import path
+from django.utils.decorators import sync_and_async_middleware
 
 PAUSE = "SELECT pg_sleep(0.3)"
 
 
+@sync_and_async_middleware
 def querying_middleware(get_response):
+    async def async_middleware(request):
+        if query := request.GET.get("before"):
+            await connection.aexecute_query(query)
+        return await get_response(request)
+
     def middleware(request):
         if query := request.GET.get("before"):
             connection.execute_query(query)
         return get_response(request)
 
-    return middleware
+    return async_middleware if iscoroutinefunction(get_response) else middleware
+
+
+def handler404(request, exception):
+    return JsonResponse(connection.execute_query("SELECT 404").records, safe=False, status=404)
 
 
 def run(request, name=None):
