@@ -4,7 +4,7 @@ the borrow's promises through the hooks that it calls on its connection."""
 import re
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -141,6 +141,8 @@ class AsyncBridge(AsyncEndings):
         except BaseException as error:
             if link.pgconn.transaction_status == _ACTIVE:
                 self._interrupt(link)
+                with suppress(psycopg.Error, RuntimeError):
+                    gen.close()  # Its clean-up fails, and would do so noisily when collected.
             if not isinstance(error, Expired):
                 raise
             if gives_up_at < expires_at:

@@ -49,8 +49,8 @@ class SessionState:
     def prelude(self, graph: str, now: float, expires_at: float) -> list[bytes]:
         """The commands that put the graph and the limit in force; in steady state, none."""
         commands = []
-        if graph != self.graph and graph:
-            commands.append(self._set(b"graph_path", literal(graph)))
+        if graph != self.graph and self.has_graphs:
+            commands.append(self._set(b"graph_path", literal(graph) if graph else b"DEFAULT"))
             self.graph, self._set_graph = graph, True
         if graph != self.plans_for and self.has_graphs:
             commands.append(b"DISCARD PLANS")

@@ -62,23 +62,29 @@ class Connection(Runner):
         self._check_live()
         return open_stream(self, _as_text(query), params, size)
 
-    def graph(self, name: str) -> None:
-        """Use another graph for the rest of this borrow. No rollback undoes it."""
-        arguments = ([check_graph_name(name).encode()], (0,), None)
+    def graph(self, name: str | None) -> None:
+        """Use another graph, or the pool's own, for the rest of this borrow, rollbacks or not."""
+        self._check_live()
+        if name is not None:
+            self._require_graph(check_graph_name(name))
+        self._graph = name
+        if self._link:
+            self._link.state.graph = None  # The borrower may have set another by hand.
+
+    def _require_graph(self, name: str) -> None:
         link = self._enter_turn()
+        chosen = self._graph
+        if link.status == IDLE:
+            self._graph = None  # The borrow's present graph need not exist.
         try:
-            if not link.has_graphs:
-                raise GraphNotFound.named(name, on_agensgraph=False)
-            before, self._graph = self._graph, ""
-            try:
-                found = self._run(link, _GRAPH_EXISTS, arguments, None, opens=False)
-            finally:
-                self._graph = before
-            if not found.ntuples:
-                raise GraphNotFound.named(name)
-            self._graph = name
-            (self._link or link).state.graph = None
+            arguments = ([name.encode()], (0,), None)
+            if not (
+                link.has_graphs
+                and (self._run(link, _GRAPH_EXISTS, arguments, 0, opens=False)).ntuples
+            ):
+                raise GraphNotFound.named(name, on_agensgraph=link.has_graphs)
         finally:
+            self._graph = chosen
             self._leave_turn()
 
     if not TYPE_CHECKING:  # Type checkers keep psycopg's overloads.

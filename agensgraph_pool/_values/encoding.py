@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
+from gc import get_referents
 from math import isfinite
 from numbers import Integral
 from typing import Any
@@ -23,6 +24,9 @@ MAX_ITEMS = 5_000_000
 MAX_BYTES = 64 * 2**20
 MAX_DIGITS = 4000
 
+_BULK = 32
+_SORTED_BY = (str, int, float, dict, list)
+_PLAIN = {*_SORTED_BY, bool, type(None)}
 _INTS = (int, Integral)
 _INT_LIMIT = 10**MAX_DIGITS
 # From here on a float is written with an exponent, and the server would print it as an integer.
@@ -112,6 +116,8 @@ class _Simplifier:
             return value
         if depth == 0 and kind in (dict, list):
             raise Unencodable(f"contains itself, or is nested more than {MAX_DEPTH} deep")
+        if kind in (dict, list) and len(value) >= _BULK and self._is_plain(value, depth):
+            return value
         if kind is dict:
             self._count(len(value))
             self._keys(value)
@@ -122,6 +128,29 @@ class _Simplifier:
         if isinstance(value, Decimal):
             return self._long_number(value)
         return self.simplify(_convert(value), depth)
+
+    def _is_plain(self, value: object, depth: int) -> bool:
+        """Whether a large value needs no change, checked a level at a time by built-ins alone."""
+        level, items, characters = [value], self._items, self._characters
+        for _ in range(depth):
+            kinds = set(map(type, level))
+            if not kinds <= _PLAIN:
+                return False
+            texts, ints, floats, maps, lists = (_of(kind, kinds, level) for kind in _SORTED_BY)
+            entries = sum(map(len, maps))
+            items += entries + sum(map(len, lists))
+            if items > MAX_ITEMS or not _are_short(ints, floats):
+                return False
+            keys: set[Any] = set().union(*maps)
+            if set(map(type, keys)) - {str}:
+                return False
+            characters += sum(map(len, texts)) + entries * max(map(len, keys), default=0)
+            if characters > MAX_BYTES or "\0" in "".join(texts) or "\0" in "".join(keys):
+                return False
+            if not (level := get_referents(*lists, *maps)):
+                self._items, self._characters = items, characters
+                return True
+        return False
 
     def _count(self, items: int) -> None:
         self._items += items
@@ -154,6 +183,17 @@ class _Simplifier:
         if value.adjusted() >= MAX_DIGITS or int(value.as_tuple().exponent) < -MAX_DIGITS:
             raise Unencodable(_TOO_LONG)
         return Raw(self._text(f"{value:f}"))
+
+
+def _of(kind: type, kinds: set[type], values: list[Any]) -> list[Any]:
+    if kind not in kinds:
+        return []
+    return values if len(kinds) == 1 else [*filter(kind.__instancecheck__, values)]
+
+
+def _are_short(ints: list[int], floats: list[float]) -> bool:
+    # A NaN makes the sum NaN, which fails the comparison.
+    return sum(map(abs, floats)) < _FLOAT_LIMIT and sum(map(abs, ints)).bit_length() < 128
 
 
 def _convert(value: Any) -> Any:

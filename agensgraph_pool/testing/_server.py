@@ -4,13 +4,14 @@ import os
 import selectors
 import shutil
 import signal
+import subprocess
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import psycopg
-from psycopg import pq, sql
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from ._process import HOST, PATIENCE, Process, ServerError
@@ -156,8 +157,10 @@ class Server(Throwaway):
         return "".join(f"{name} = {_quote(value)}\n" for name, value in settings.items())
 
     def _accepts_connections(self) -> bool:
-        probe = make_conninfo(self.dsn, connect_timeout=2)
-        return pq.PGconn.ping(probe.encode()) == pq.Ping.OK
+        # libpq's own ping holds the GIL, which would stall the code under test.
+        probe = make_conninfo(host=self.host, port=self.port, user=self.user, dbname="postgres")
+        ready = [self.programs / "pg_isready", "--quiet", "--timeout=2", "--dbname", probe]
+        return subprocess.run(ready).returncode == 0
 
     def _connect(self, dbname: str | None = None) -> psycopg.Connection[Any]:
         return psycopg.connect(self.dsn, dbname=dbname, autocommit=True)

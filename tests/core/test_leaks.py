@@ -158,8 +158,12 @@ def test_each_borrow_reads_its_own_graph(keeping, dsn, tenants):
             conn.graph("b")
             assert tenant_seen(conn) == {"b"}
         assert tenant_seen(conn) == {"b"}
+        conn.graph(None)
+        assert tenant_seen(conn) == {"a"}
     with keeping.open(dsn).connection(graph="b") as conn:
         assert tenant_seen(conn) == {"b"}
+        conn.graph(None)
+        assert value(conn, "SHOW graph_path") == ""
 
 
 @pytest.mark.cypher

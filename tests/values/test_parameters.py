@@ -89,6 +89,22 @@ def test_the_stored_encoding_is_fixed_and_the_same_inside_a_map(value, stored):
     assert bound("RETURN %s, %s", [value, {"k": value}])[0] == [stored, b'{"k":%b}' % stored]
 
 
+@pytest.mark.parametrize(("value", "stored"), STORED)
+def test_a_large_parameter_is_encoded_as_a_small_one_is(value, stored):
+    [data] = bound("RETURN %s", [[{"k": value}] * 100])[0]
+    assert data == b"[%b]" % b",".join([b'{"k":%b}' % stored] * 100)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [float("nan"), "\0", {"\0": 1}, {1: 1}, {1}, 10**4000, nested(100), cycle(), "x" * 2**20],
+    ids=range(9),
+)
+def test_a_large_parameter_is_refused_as_a_small_one_is(bad):
+    with pytest.raises(ParameterError):
+        bound("RETURN %s", [[0.5, "a", 1, *[bad] * 100]])
+
+
 @pytest.mark.cypher
 def test_whatever_was_stored_in_a_map_is_found_by_the_value_alone(db):
     for value, _ in STORED:
