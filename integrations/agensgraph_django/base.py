@@ -232,8 +232,9 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         if not name or (conn.autocommit and conn.shares_server):
             cursor: psycopg.Cursor[Any] = conn.cursor()
         else:
-            if not self.features.uses_server_side_binding:
-                conn.server_cursor_factory = postgresql.ServerSideCursor  # type: ignore[assignment]
+            on_server = self.settings_dict["OPTIONS"].get("server_side_binding") is True
+            factory: Any = psycopg.ServerCursor if on_server else postgresql.ServerSideCursor
+            conn.server_cursor_factory = factory
             cursor = conn.cursor(name, scrollable=False, withhold=conn.autocommit)
         if self.timezone != self._source.timezone:
             psycopg_any.register_tzloader(self.timezone, cursor)
