@@ -202,11 +202,13 @@ class AsyncKeepingLender(AsyncTendedLender):
             self._chores.put(None)
 
     def _tick(self) -> None:
-        self._ticking = False
-        for link in self.take_idle(monotonic() - _REST_AFTER):
+        rested_since = monotonic() - _REST_AFTER
+        for link in self.take_idle(rested_since):
             self._rest_soon(link)
-        if self.hot:
-            self._ticking = True
+        if self._served_at < rested_since:
+            self._ticking = False  # An idle pool sleeps, and the next return wakes it.
+            if self.hot:
+                self._ticking = True
 
     def _rest_soon(self, link: AsyncLink) -> None:
         runtime.spawn(partial(self._rest, link), f"{self.name}-rest")

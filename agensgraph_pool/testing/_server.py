@@ -159,7 +159,7 @@ class Server(Throwaway):
     def _accepts_connections(self) -> bool:
         # libpq's own ping holds the GIL, which would stall the code under test.
         probe = make_conninfo(host=self.host, port=self.port, user=self.user, dbname="postgres")
-        ready = [self.programs / "pg_isready", "--quiet", "--timeout=2", "--dbname", probe]
+        ready = [str(self.programs / "pg_isready"), "--quiet", "--timeout=2", "--dbname", probe]
         return subprocess.run(ready).returncode == 0
 
     def _connect(self, dbname: str | None = None) -> psycopg.Connection[Any]:
