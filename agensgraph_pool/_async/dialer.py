@@ -238,7 +238,9 @@ class AsyncDialer:
         link.state = SessionState(baseline, graph_in_force, link.has_graphs)
         if pooling is not Pooling.SESSION:
             link.share(pooling)
-        link.client_state = _client_state(target.client, pool.guard_updates)
+        link.client_state = AsyncConnection._template(
+            _client_state(target.client, pool.guard_updates)
+        )
         link.slot.forward_messages()
         link.generation = self.meet(link)
         if pool.configure:

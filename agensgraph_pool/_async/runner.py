@@ -31,6 +31,9 @@ def pause_after(conflicts: int) -> float:
 
 
 class AsyncRunner(AsyncBridge):
+    _last_in = 0.0
+    """The borrow's budget, when its next statement is known to be its last."""
+
     async def _run(
         self,
         link: AsyncLink,
@@ -61,7 +64,9 @@ class AsyncRunner(AsyncBridge):
                 opening, text = (text,), b""
             graph, expires_at = self._graph_for(link), self.deadline.expires_at
             sending = (threshold, self.prepared_max, result_format)
-            steps = link.run(statement, text, arguments, opening, graph, expires_at, sending)
+            steps = link.run(
+                statement, text, arguments, opening, graph, expires_at, sending, self._last_in
+            )
             try:
                 result = await link.drive(steps, expires_at)
                 break

@@ -190,7 +190,7 @@ class AsyncKeepingLender(AsyncTendedLender):
                     self._fetching = False
 
     def offer(self, link: AsyncLink, held_for: float | None = None) -> None:
-        if held_for is not None and len(self.slots) > self._store.max_size:
+        if held_for is not None and len(self.slots) > self.pool.max_size:
             self.slots.discard(link.slot)  # psycopg-pool closes what a resize() left over.
             self._rest_soon(link)
         else:

@@ -68,11 +68,11 @@ class Baseline:
     """In an order that can be replayed: the role, which may lack the right to set, is last."""
 
     @cached_property
-    def restore(self) -> tuple[bytes]:
+    def restore(self) -> bytes:
         """What follows WIPE. Its parameter is the next borrower's limit."""
         graph = (("graph_path", self.graph),) if self.graph else ()
         limit = b", pg_catalog.set_config('statement_timeout', $1, false)"
-        return (restore_command(graph + self.settings) + limit,)
+        return restore_command(graph + self.settings) + limit
 
 
 def pooler_settings(pgconn: PGconn) -> Settings:

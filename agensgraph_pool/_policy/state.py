@@ -9,12 +9,14 @@ Invariants:
 """
 
 from math import inf
+from typing import NamedTuple
 
 from .._values import Kind, Statement
 from ..errors import PoolerLimit
-from .baseline import NO_LIMIT, Baseline, Settings, literal, set_locally
+from .baseline import NO_LIMIT, WIPE, Baseline, Settings, literal, set_locally
+from .framing import DIRECT, Framing
 
-_UNKNOWN_LIMIT = -1
+_UNKNOWN_LIMIT = NO_LIMIT + 1
 _ROUNDING_MS = 2
 
 
@@ -22,6 +24,28 @@ def limit_for(remaining: float) -> int:
     """The server's limit for a budget: inside it by the smaller of 0.5 s and a tenth."""
     milliseconds = remaining * 900 if remaining < 5 else remaining * 1000 - 500
     return int(milliseconds) or 1 if milliseconds < NO_LIMIT else NO_LIMIT
+
+
+class Wipe(NamedTuple):
+    """The reset of a session, for a next borrower with a given budget."""
+
+    budget: float
+    framing: Framing
+    commands: tuple[bytes, ...]
+    values: tuple[list[bytes] | None, ...]
+    limit: int
+
+
+def plan_wipe(baseline: Baseline, framing: Framing, budget: float) -> Wipe:
+    limit = min(limit_for(budget * 0.9999), baseline.limit)  # Some of it is spent by then.
+    commands: tuple[bytes, ...] = (*WIPE, baseline.restore)
+    if framing is DIRECT:
+        # Without its own COMMIT, an error in the next statement would undo the reset.
+        commands = (b"BEGIN", *commands, b"COMMIT")
+    values = tuple(
+        [b"%d" % (limit % NO_LIMIT)] if c is baseline.restore else None for c in commands
+    )
+    return Wipe(budget, framing, commands, values, limit)
 
 
 class SessionState:
@@ -36,14 +60,11 @@ class SessionState:
         """Behind a pooler that may hand each transaction to another server connection."""
         self.local_settings: Settings = ()
         self._locals_due = False
-        self._forget_borrow()
-
-    def _forget_borrow(self) -> None:
-        self.ceiling = self.baseline.limit
+        self.ceiling = baseline.limit
         self.borrower_owns_limit = False
         self.reports_stale = False
         """The server may have parameter reports to make, such as TimeZone, that libpq needs."""
-        self.forgive_lost_state()
+        self._left_state = self.lost_state = False
         self._strayed = self._set_graph = self._set_limit = False
 
     def prelude(self, graph: str, now: float, expires_at: float) -> list[bytes]:
@@ -60,13 +81,11 @@ class SessionState:
             self._locals_due = False
         if not self.borrower_owns_limit:
             remaining, ceiling = expires_at - now, self.ceiling
-            wanted = limit_for(remaining)
-            if wanted >= ceiling:
-                wanted = highest = ceiling
-            else:
-                # The value in force stays good until it has eaten half of the margin.
-                highest = min(ceiling, (wanted + int(remaining * 1000)) // 2)
-            if not wanted - _ROUNDING_MS <= self.limit <= highest or self.limit < 0:
+            if (wanted := limit_for(remaining)) > ceiling:
+                wanted = ceiling
+            # The value in force stays good until it has eaten half of the margin.
+            highest = wanted / 2 + remaining * 500
+            if not wanted - _ROUNDING_MS <= self.limit <= highest or self.limit > ceiling:
                 commands.append(self._set(b"statement_timeout", b"%d" % (wanted % NO_LIMIT)))
                 self.limit, self._set_limit = wanted, True
             self.limit_ends_at = now + self.limit / 1000 if self.limit < ceiling else inf
@@ -86,10 +105,12 @@ class SessionState:
         if statement.kind is not Kind.QUERY or statement.session_state:
             self.reports_stale |= statement.kind is not Kind.LIGHT
 
-    def saw_graph(self, graph: bytes | None) -> None:
-        """The server's graph_path after a statement, which a function may have changed."""
-        if self.graph is not None and graph != self.graph.encode():
+    def ran(self, graph: bytes | None, committed: bool) -> None:
+        """`graph` is graph_path after the statement, which a function may have changed."""
+        if graph is not None and graph.decode(errors="replace") != self.graph:
             self._strayed, self.plans_for = True, None
+        if committed:
+            self._set_graph = self._set_limit = False
 
     def lose_track(self) -> None:
         """After an error, a rollback, or a statement whose effects we could not watch."""
@@ -110,10 +131,11 @@ class SessionState:
         """No rollback can undo what was set so far."""
         self._set_graph = self._set_limit = False
 
-    def restored(self) -> None:
+    def restored(self, limit: int) -> None:
         """The baseline's reset was sent."""
-        self.graph, self.limit = self.baseline.graph, self.baseline.limit
-        self._forget_borrow()
+        self.graph, self.ceiling, self.limit = self.baseline.graph, self.baseline.limit, limit
+        self.borrower_owns_limit = self.reports_stale = self._left_state = self.lost_state = False
+        self._strayed = self._set_graph = self._set_limit = False
 
     def handed_back(self) -> None:
         """The pooler has the server connection: the next transaction may run on any other."""

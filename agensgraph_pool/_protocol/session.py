@@ -16,7 +16,7 @@ from psycopg.pq.abc import PGconn, PGresult
 from .._policy.baseline import NO_LIMIT, WIPE, Baseline, pooler_settings, restore_command
 from .._policy.framing import DIRECT, NESTED, SHARED, Pooling
 from .._policy.restarts import IDENTITY_COLUMNS, Identity, identity_from
-from .._policy.state import SessionState, limit_for
+from .._policy.state import SessionState, Wipe, plan_wipe
 from .._values import Kind, Statement
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .failures import NeverRan, from_server, is_stale_plan, pooler_had_no_server
@@ -29,10 +29,9 @@ BAD = int(pq.ConnStatus.BAD)
 
 _BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
 _QUERY = Kind.QUERY
-_BEGIN, _COMMIT = (b"BEGIN",), (b"COMMIT",)
-_BEGIN_AND_WIPE = (*_BEGIN, *WIPE)
+_BEGIN = (b"BEGIN",)
 # SHOW takes no snapshot, so a SET TRANSACTION can still follow it.
-_SHOW_GRAPH = (b"SHOW graph_path",)
+_SHOW_GRAPH = b"SHOW graph_path"
 
 
 class Session:
@@ -55,7 +54,8 @@ class Session:
         self.asks_identity = False
         """Behind a pooler the server can change while we stay connected, so we ask now and then."""
         self.dead_cursors: list[bytes] = []
-        self._deallocates = False
+        self._deallocates = self._wiped = False
+        self._wipe = Wipe(0.0, DIRECT, (), (), 0)
         self._asked_graph = ""
 
     @property
@@ -109,11 +109,12 @@ class Session:
         if self.wire.failed_at >= 0:
             raise self.explain(error_from_result(results[self.wire.failed_at]))
 
-    def _take_notifications(self, stale: bool) -> None:
+    def _take_notifications(self, stale: bool, notification: pq.PGnotify | None = None) -> None:
         """Those that come with a reset's replies were the last borrower's."""
-        while notification := self.pgconn.notifies():
+        while notification := notification or self.pgconn.notifies():
             if not stale and self.pgconn.notify_handler:
                 self.pgconn.notify_handler(notification)
+            notification = None
 
     def preamble(
         self, opening: Sequence[bytes], graph: str, expires_at: float, wrapped: bool = False
@@ -126,7 +127,7 @@ class Session:
             return [*opening]
         if opening and self.status == IDLE:
             opening = self._begin(opening, wrapped)
-        self.used, self._asked_graph = True, graph
+        self.used, self._wiped, self._asked_graph = True, False, graph
         prelude = self.state.prelude(graph, now, expires_at)
         return [*opening, *prelude] if opening else prelude
 
@@ -147,10 +148,12 @@ class Session:
         graph: str,
         expires_at: float,
         sending: tuple[int | None, int | None, int],
+        last_in: float = 0.0,
     ) -> PQGen[PGresult]:
         """Run one statement in one round trip. With `opening`, a transaction begins or deepens.
 
         `sending` is the threshold to prepare at, the most to keep prepared, and the result format.
+        `last_in` is the budget of a borrow that ends with this statement, whose reset can trail it.
         """
         threshold, most_prepared, result_format = sending
         wire, kind = self.wire, statement.kind
@@ -169,28 +172,39 @@ class Session:
         if self.dead_cursors:
             self._close_dead_cursors()
         for command in commands:
-            wire.send_own((command,)) if command == b"BEGIN" else wire.send_once(command)
+            (wire.send_own if command == b"BEGIN" else wire.send_once)(command)
         first = wire.unread
         place = wire.send(text, arguments, result_format, threshold, most_prepared)
         if self.has_graphs and not wrapped:
             wire.send_own(_SHOW_GRAPH)
         ended = self._send_end(self.framing.commit) if wrapped else 0
+        if trails := last_in and alone and kind is _QUERY and not (wrapped or self._deallocates):
+            wire.sync()
+            limit = self._send_wipe(last_in)
         results = yield from wire.read()
-        self._take_notifications(behind > 0)
-        if wrapped and not 0 <= wire.failed_at < ended:
-            self._ended(results)
-        elif wire.failed_at >= 0:
-            yield from self._fail(results, behind, first, wrapped)
-        else:
-            self.refresh()
-            if kind is not _QUERY and results[place].command_status == b"ROLLBACK":
-                self.state.rolled_back()
-                return results[place]
-            if self.has_graphs:
-                self.state.saw_graph(results[-1].get_value(0, 0))
-            if self.status == IDLE:
-                self.state.committed()
+        if notification := self.pgconn.notifies():
+            self._take_notifications(behind > 0, notification)
+        try:
+            if wrapped and not 0 <= wire.failed_at < ended:
+                self._ended(results)
+            elif wire.failed_at >= 0:
+                yield from self._fail(results, behind, first, wrapped)
+            elif kind is _QUERY:
+                self.state.ran(results[-1].get_value(0, 0) if self.has_graphs else None, alone)
+            else:
+                self._after_command(results[place], results[-1])
+        finally:
+            if trails:
+                self.state.restored(limit)
+                self._wiped = True
         return results[place]
+
+    def _after_command(self, result: PGresult, probe: PGresult) -> None:
+        self.refresh()
+        if result.command_status == b"ROLLBACK":
+            self.state.rolled_back()
+        else:
+            self.state.ran(probe.get_value(0, 0) if self.has_graphs else None, self.status == IDLE)
 
     def _run_apart(self, commands: Sequence[bytes]) -> PQGen[None]:
         if (behind := self.wire.unread) or commands:
@@ -283,17 +297,15 @@ class Session:
     def _send_end(self, commands: Sequence[bytes], prepared: bool = False) -> int:
         """Send the end of a transaction, and give the number of results up to it."""
         wire = self.wire
-        if prepared:
-            wire.send_own(commands)
-        else:
-            for command in commands:
-                wire.send_once(command)
+        for command in commands:
+            (wire.send_own if prepared else wire.send_once)(command)
         ended = wire.unread
         if self.framing is SHARED:
             if self._deallocates:
                 wire.deallocate_all()
                 self._deallocates = False
-            wire.send_own(self._shared_reset)
+            for command in self._shared_reset:
+                wire.send_once(command)
             if self.asks_identity:
                 wire.send_once(b"SELECT " + IDENTITY_COLUMNS)
             self.state.handed_back()
@@ -310,46 +322,49 @@ class Session:
     def start_from_baseline(self) -> None:
         """The baseline was just read from this session, so it is in force without a reset."""
         state = self.state
-        state.restored()
+        state.restored(state.baseline.limit)
         state.plans_for, self.used = None, False
         if state.shared:
             state.local_settings = state.baseline.settings
             state.handed_back()
 
     def send_reset(self, budget: float) -> None:
-        """Start cleaning up for the next borrower, whose budget is guessed to be the same."""
+        """Queue the clean-up for the next borrower, whose budget is guessed to be the same."""
         wire, state = self.wire, self.state
-        self.dead_cursors.clear()
-        self.suspect |= state.reports_stale or not self.speaks_utf8
+        if state.reports_stale or self.pgconn.parameter_status(b"client_encoding") != b"UTF8":
+            self.suspect = True
+        if self.dead_cursors:
+            self.dead_cursors.clear()
         if self.framing is SHARED:
-            if self.status != IDLE:
-                wire.start()
-                self._send_end(SHARED.rollback)
-                wire.sync()  # The pooler keeps the server connection ours until then.
-                self.suspect = True
-            state.restored()
-            state.local_settings = state.baseline.settings
-            state.handed_back()
-        else:
+            self._reset_shared()
+        elif self._deallocates or not self._wiped:
             wire.start()
             if self.status != IDLE:
                 self._send_end(self.framing.rollback)
             if self._deallocates:
                 wire.deallocate_all()
                 wire.prepares, self._deallocates = True, False
-            state.restored()
-            self._send_wipe(budget)
-            self.pgconn.flush()
-        self.status, self.used = IDLE, False
+            state.restored(self._send_wipe(budget))
+        self.status, self.used, self._wiped = IDLE, False, False
 
-    def _send_wipe(self, budget: float) -> None:
-        # Without its own COMMIT, an error in the next statement would undo the reset.
-        wire, state, direct = self.wire, self.state, self.framing is DIRECT
-        state.limit = min(limit_for(budget * 0.9999), state.baseline.limit)
-        wire.send_own(_BEGIN_AND_WIPE if direct else WIPE)
-        wire.send_own(state.baseline.restore, (b"%d" % (state.limit % NO_LIMIT),))
-        if direct:
-            wire.send_own(_COMMIT)
+    def _reset_shared(self) -> None:
+        state = self.state
+        if self.status != IDLE:
+            self.wire.start()
+            self._send_end(SHARED.rollback)
+            self.wire.sync()  # The pooler keeps the server connection ours until then.
+            self.suspect = True
+        state.restored(NO_LIMIT)
+        state.local_settings = state.baseline.settings
+        state.handed_back()
+
+    def _send_wipe(self, budget: float) -> int:
+        """Gives the limit that it leaves in force."""
+        if self._wipe.budget != budget or self._wipe.framing is not self.framing:
+            self._wipe = plan_wipe(self.state.baseline, self.framing, budget)
+        wipe = self._wipe
+        self.wire.send_series(wipe.commands, wipe.values)
+        return wipe.limit
 
 
 def _first_row(result: PGresult) -> list[str]:

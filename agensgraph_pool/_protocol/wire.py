@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 import psycopg
-from psycopg import pq
+from psycopg import generators, pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Ready, Wait
@@ -16,6 +16,7 @@ Arguments = tuple[Sequence[Any] | None, tuple[int, ...], Sequence[int] | None]
 NO_ARGUMENTS: Arguments = (None, (), None)
 
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
+_NOT_RUN = (_FAILED, int(pq.ExecStatus.PIPELINE_ABORTED))
 _SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _READ, _READ_OR_WRITE = Wait.R, Wait.RW
 _LONGEST_PREPARED = 32_768
@@ -27,10 +28,9 @@ _Key = bytes | tuple[bytes, tuple[int, ...]]
 class Wire:
     def __init__(self, pgconn: PGconn) -> None:
         self.pgconn = pgconn
+        self.start = pgconn.enter_pipeline_mode
         self.unread = 0
         """Commands sent whose results have not been read."""
-        self.synced = False
-        """Whether a Sync follows them."""
         self.failed_at = -1
         """Which result of the last batch was the first error."""
         self.prepares = True
@@ -38,26 +38,34 @@ class Wire:
         """For a pooler that drops a client at a Sync in a failed transaction, error and all."""
         self._own: dict[_Key, bytes] = {}
         self._prepared: dict[_Key, bytes] = {}
+        self._series: dict[tuple[bytes, ...], list[bytes]] = {}
+        self._synced_after: int | None = None
         self._uses: dict[_Key, int] = {}
         self._unconfirmed: list[tuple[int, _Key]] = []
         self._numbers = count()
-
-    def start(self) -> None:
-        self.pgconn.enter_pipeline_mode()
 
     def send_once(self, text: bytes, values: Sequence[bytes] | None = None) -> None:
         self.pgconn.send_query_params(text, values)
         self.unread += 1
 
-    def send_own(self, commands: Sequence[bytes], values: Sequence[bytes] | None = None) -> None:
-        """Send commands that the pool repeats, as prepared statements."""
-        own, send = self._own, self.pgconn.send_query_prepared
-        for text in commands:
-            if not self.prepares:
-                self.send_once(text, values)
-                continue
-            send(own.get(text) or self._prepare(own, text, text, ()), values)
-            self.unread += 1
+    def send_own(self, text: bytes, values: Sequence[bytes] | None = None) -> None:
+        """Send a command that the pool repeats, as a prepared statement."""
+        if not self.prepares:
+            return self.send_once(text, values)
+        name = self._own.get(text) or self._prepare(self._own, text, text, ())
+        self.pgconn.send_query_prepared(name, values)
+        self.unread += 1
+        return None
+
+    def send_series(self, series: tuple[bytes, ...], values: Sequence[list[bytes] | None]) -> None:
+        """Send several of the pool's commands, each with its values."""
+        if self.prepares and (names := self._series.get(series)):
+            self.unread += len([*map(self.pgconn.send_query_prepared, names, values)])
+            return
+        for text, its_values in zip(series, values, strict=False):
+            self.send_own(text, its_values)
+        if self.prepares:
+            self._series[series] = [self._own[text] for text in series]
 
     def send(
         self,
@@ -114,57 +122,77 @@ class Wire:
 
     def deallocate_all(self) -> None:
         self._own.clear()
+        self._series.clear()
         self._prepared.clear()
         self.send_once(b"DEALLOCATE ALL")
 
     def sync(self) -> None:
+        """End the batch. What is sent from now on belongs to the next."""
         self.pgconn.pipeline_sync()
-        self.synced = True
+        self._synced_after = self.unread
 
     def read(self) -> PQGen[list[PGresult]]:
-        """End the batch, and give one result for each command. The server skips after an error."""
+        """Give one result for each command of the batch. The server skips those after an error."""
         pgconn = self.pgconn
         is_busy, get_result = pgconn.is_busy, pgconn.get_result
-        results: list[PGresult] = []
-        self.failed_at = -1
-        waits_to_sync = self.syncs_late and self.unread and not self.synced
-        if waits_to_sync:
-            pgconn.send_flush_request()
-        elif not self.synced:
-            pgconn.pipeline_sync()
+        results: list[Any] = []
         try:
+            if self._synced_after is None:
+                if self.syncs_late and self.unread:
+                    yield from self._read_before_sync(results)
+                self.sync()
             while pgconn.flush():
                 if (yield _READ_OR_WRITE) & Ready.R:
                     pgconn.consume_input()
+            count = self._synced_after or 0
+            # The hottest loop of a borrow, so errors are looked for afterwards.
+            for _ in range(count - len(results)):
+                while is_busy():
+                    yield _READ
+                results.append(get_result())
+                get_result()  # libpq ends each command with None
             while True:
                 while is_busy():
                     yield _READ
-                    if is_busy():
-                        pgconn.consume_input()
                 if (result := get_result()) is None:
                     raise psycopg.OperationalError("the connection to the server was lost")
-                if (status := result.status) == _SYNC:
+                if result.status == _SYNC:
                     break
-                if status == _FAILED and self.failed_at < 0:
-                    self.failed_at = len(results)
-                results.append(result)
-                get_result()  # libpq ends each command with None
-                if waits_to_sync and (status == _FAILED or len(results) == self.unread):
-                    waits_to_sync = False
-                    pgconn.pipeline_sync()
+                results.append(result)  # The commit that a Sync makes can fail too.
+                get_result()
         except psycopg.OperationalError:
             # The server's last words say more than "the connection was lost".
-            if self.failed_at < 0:
+            if self._find_failure(results) < 0:
                 raise
             return results
-        pgconn.exit_pipeline_mode()
-        self.unread, self.synced = 0, False
+        self.failed_at = -1
+        if results and results[-1].status in _NOT_RUN:
+            self._find_failure(results)
+        self.unread -= count
+        self._synced_after = None
+        if not self.unread:
+            pgconn.exit_pipeline_mode()
         if self._unconfirmed:
-            self._confirm()
+            self._confirm(count)
         return results
 
-    def _confirm(self) -> None:
+    def _read_before_sync(self, results: list[Any]) -> PQGen[None]:
+        pgconn = self.pgconn
+        pgconn.send_flush_request()
+        yield from generators.send(pgconn)
+        while len(results) < self.unread and self._find_failure(results[-1:]) < 0:
+            results.append((yield from generators.fetch(pgconn)))
+            pgconn.get_result()
+
+    def _find_failure(self, results: list[PGresult | None]) -> int:
+        failures = (n for n, result in enumerate(results) if result and result.status == _FAILED)
+        self.failed_at = next(failures, -1)
+        return self.failed_at
+
+    def _confirm(self, count: int) -> None:
+        """Forget the statements whose Parse the server skipped or refused."""
         for place, key in self._unconfirmed:
-            if 0 <= self.failed_at <= place:
+            if 0 <= self.failed_at <= place < count:
                 (self._own if isinstance(key, bytes) else self._prepared).pop(key, None)
-        self._unconfirmed.clear()
+                self._series.clear()
+        self._unconfirmed = [(n - count, key) for n, key in self._unconfirmed if n >= count]

@@ -5,6 +5,7 @@ from contextlib import suppress
 from os import dup
 from select import POLLIN, POLLOUT, poll
 
+import psycopg
 from psycopg.pq.abc import PGconn
 from psycopg.waiting import Ready, Wait
 
@@ -25,6 +26,14 @@ class BaseWatcher:
     def readable(self) -> bool:
         """A resting session is silent, so anything to read is a farewell or a failed reset."""
         return bool(self._poller.poll(0))
+
+    def receive(self) -> bool:
+        """Hand libpq what has arrived. It tells of a loss itself, after the server's last words."""
+        try:
+            self.pgconn.consume_input()
+        except psycopg.OperationalError:
+            return False
+        return True
 
     def _poll_for(self, wanted: int, seconds: float) -> int:
         self._poller.modify(self.socket, POLLOUT | (POLLIN if wanted & Wait.R else 0))

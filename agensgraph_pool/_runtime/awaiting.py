@@ -26,6 +26,7 @@ Outcome: TypeAlias = Awaitable[T]
 
 AWAITS = True
 _READ, _READY_TO_READ = Wait.R, Ready.R
+_ALARM_STEP = 0.005
 _tasks: set[asyncio.Task[object]] = set()
 _scopes: ContextVar[tuple["Scope", ...]] = ContextVar("agensgraph_pool_scopes", default=())
 
@@ -52,6 +53,18 @@ async def within(
         if timeout.expired():
             raise Expired from None
         raise
+
+
+def flush_soon(pgconn: PGconn) -> None:
+    """Flush after the tasks just woken have run: one may send it along with its statement."""
+    current_loop().call_soon(_flush, pgconn)
+
+
+def _flush(pgconn: PGconn) -> None:
+    try:
+        pgconn.flush()
+    except psycopg.OperationalError:
+        return  # Its next user finds out.
 
 
 def _wake(future: Future[Any] | None, value: object = None) -> None:
@@ -107,10 +120,8 @@ class Watcher(BaseWatcher):
             # Nobody is waiting: leave the bytes where the next liveness poll will see them.
             self._stop_reading()
             return
-        try:
-            self.pgconn.consume_input()
-        except psycopg.OperationalError:
-            self._stop_reading()  # libpq tells the waiter, after what the server said last.
+        if not self.receive():
+            self._stop_reading()
         future.set_result(_READY_TO_READ)
 
     def _arm(self) -> None:
@@ -158,11 +169,35 @@ class Signal:
     async def wait(self, expires_at: float) -> None:
         if expires_at == inf:
             return await self._future
-        timer = self._future.get_loop().call_later(expires_at - monotonic(), self.set)
+        key = (self._future.get_loop(), int(expires_at / _ALARM_STEP) + 1)
+        signals, timer = _alarms.get(key) or _set_alarm(*key)
+        signals.add(self)
         try:
             return await self._future
         finally:
-            timer.cancel()
+            signals.discard(self)
+            if not signals:
+                timer.cancel()
+                _alarms.pop(key, None)
+
+
+# Waits that end within one step share a timer, which costs as much as a tenth of a borrow.
+_Alarm = tuple[set[Signal], asyncio.TimerHandle]
+_alarms: dict[tuple[asyncio.AbstractEventLoop, int], _Alarm] = {}
+
+
+def _set_alarm(loop: asyncio.AbstractEventLoop, step: int) -> _Alarm:
+    def ring() -> None:
+        if (early := step * _ALARM_STEP - monotonic()) > 0:
+            loop.call_later(early, ring)  # uvloop rounds to the millisecond.
+            return
+        _alarms.pop((loop, step), None)
+        for signal in signals:
+            signal.set()
+
+    signals: set[Signal] = set()
+    alarm = _alarms[loop, step] = signals, loop.call_later(step * _ALARM_STEP - monotonic(), ring)
+    return alarm
 
 
 class Mutex:

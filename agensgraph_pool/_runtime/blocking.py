@@ -40,6 +40,10 @@ def within(expires_at: float, hook: Callable[[Any], object], argument: object) -
         raise Expired
 
 
+def flush_soon(pgconn: object) -> None:
+    """Never needed: a thread flushes before it hands a connection to another."""
+
+
 def _seconds_until(expires_at: float) -> float:
     return max(0.0, min(expires_at - monotonic(), TIMEOUT_MAX))
 
@@ -57,6 +61,7 @@ class Watcher(BaseWatcher):
                 if wanted != _READ:
                     wanted = steps.send(self._poll_for(wanted, seconds))
                 elif poll(seconds * 1000):
+                    self.receive()
                     wanted = steps.send(_READY_TO_READ)
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]

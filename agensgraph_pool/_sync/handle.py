@@ -54,6 +54,11 @@ _CLIENT_STATE = (
     "prepared_max",
     "_guards_updates",
 )
+_READ_OFTEN = (
+    *("_owner", "deadline", "_turns", "_graph", "_holder", "_link", "pgconn", "_released"),
+    *("_scope", "statement_budget", "prepared_max", "_pipeline", "_stream_transaction", "_tpc"),
+    *("_num_transactions", "_deferred", "_recording", "_detached", "_last_in"),
+)
 
 
 class Handle(psycopg.Connection[TupleRow]):
@@ -120,7 +125,12 @@ class Handle(psycopg.Connection[TupleRow]):
 
     def _client_state(self) -> dict[str, Any]:
         state = {name: self.__dict__[name] for name in _CLIENT_STATE if name in self.__dict__}
-        return state | {"_base_adapters": self._adapters or self._base_adapters}
+        return self._template(state | {"_base_adapters": self._adapters or self._base_adapters})
+
+    @classmethod
+    def _template(cls, state: dict[str, Any]) -> dict[str, Any]:
+        """The interpreter reads an object's own attributes much faster than its class's."""
+        return {name: getattr(cls, name, None) for name in _READ_OFTEN} | state
 
     def __del__(self, __warn: Any = None) -> None:
         pass  # The link's finalizer reclaims a dropped borrow.

@@ -19,6 +19,7 @@ from .._policy import discards
 from .._policy.admission import QueuePace
 from .._policy.discards import Discard
 from .._policy.holders import describe_holders
+from .._protocol.session import BAD
 from .._runtime import blocking as runtime
 from ..errors import Overloaded, PoolClosed, PoolTimeout, TooManyRequests
 from .dialer import Dialer
@@ -269,7 +270,7 @@ class Lender:
         self.totals["usage_ms"] += held_for * 1000
         if link.interrupted or link.busy or link.cancels:
             return self.discard(link, discards.INTERRUPTED)
-        if link.broken:
+        if link.failed or link.pgconn.status == BAD:
             return self.discard(link, discards.BROKEN)
         if link.state.shared:
             self._watch_identity(link, now)
@@ -280,9 +281,13 @@ class Lender:
             link.needs_configure = link.reconfigures
             try:
                 link.send_reset(budget)
+                if not (runtime.AWAITS and self.waiters):
+                    link.pgconn.flush()
+                    return self.offer(link, held_for)
             except psycopg.Error:
                 return self.discard(link, discards.BROKEN)
-        return self.offer(link, held_for)
+        self.offer(link, held_for)
+        return runtime.flush_soon(link.pgconn)
 
     def offer(self, link: Link, held_for: float | None = None) -> None:
         """Hand a link to the first waiter, or put it on the stack."""

@@ -104,6 +104,8 @@ class ConnectionPool(Lifecycle):
             if not conn._autocommit and conn._status == IDLE:
                 # One statement is a transaction by itself, unless BEGIN has options to carry.
                 conn._autocommit = conn._get_tx_start_command() == b"BEGIN"
+            if not (self.reset or self.setup or conn._link is None or conn._link.reconfigures):
+                conn._last_in = conn.deadline.total
             return conn.execute_query(query, params)
 
     def run_transaction(

@@ -32,6 +32,9 @@ def pause_after(conflicts: int) -> float:
 
 
 class Runner(Bridge):
+    _last_in = 0.0
+    """The borrow's budget, when its next statement is known to be its last."""
+
     def _run(
         self,
         link: Link,
@@ -62,7 +65,9 @@ class Runner(Bridge):
                 opening, text = (text,), b""
             graph, expires_at = self._graph_for(link), self.deadline.expires_at
             sending = (threshold, self.prepared_max, result_format)
-            steps = link.run(statement, text, arguments, opening, graph, expires_at, sending)
+            steps = link.run(
+                statement, text, arguments, opening, graph, expires_at, sending, self._last_in
+            )
             try:
                 result = link.drive(steps, expires_at)
                 break

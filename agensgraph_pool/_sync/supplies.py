@@ -191,7 +191,7 @@ class KeepingLender(TendedLender):
                     self._fetching = False
 
     def offer(self, link: Link, held_for: float | None = None) -> None:
-        if held_for is not None and len(self.slots) > self._store.max_size:
+        if held_for is not None and len(self.slots) > self.pool.max_size:
             self.slots.discard(link.slot)  # psycopg-pool closes what a resize() left over.
             self._rest_soon(link)
         else:

@@ -37,26 +37,29 @@ _BATCH = 500
 
 def load(pgresult: PGresult, context: AdaptContext | None) -> Result:
     """Decode a text result. `context` is consulted only for types other than jsonb and graphs."""
-    keys = []
-    parsers = []
-    transformer = None
-    for column in range(pgresult.nfields):
-        keys.append((pgresult.fname(column) or b"").decode())
-        parse = _PARSERS.get(oid := pgresult.ftype(column))
-        if parse is None:
-            transformer = transformer or Transformer(context)
-            parse = transformer.get_loader(oid, Format.TEXT).load
-        parsers.append(parse)
-
+    columns = range(pgresult.nfields)
+    keys = [*map(bytes.decode, map(pgresult.fname, columns))]  # type: ignore[arg-type]
+    oids = [*map(pgresult.ftype, columns)]
     if pgresult.ntuples == 1:
-        record: list[Any] = []
-        for parse in parsers:
-            cell = pgresult.get_value(0, len(record))
-            record.append(None if cell is None else parse(cell))
-        return Result([tuple(record)], keys)
+        cells: list[Any] = [*map(pgresult.get_value, repeat(0), columns)]
+        if oids.count(adapters.JSONB) == len(oids) and None not in cells:
+            return Result([tuple(decoding.parse_json(b"[%b]" % b",".join(cells)))], keys)
+        pairs = zip(_parsers(oids, context), cells, strict=True)
+        return Result(
+            [tuple([None if cell is None else parse(cell) for parse, cell in pairs])], keys
+        )
+    parsers = _parsers(oids, context)
     if not parsers:
         return Result([()] * pgresult.ntuples, keys)
     return Result(_records(pgresult, parsers), keys)
+
+
+def _parsers(oids: list[int], context: AdaptContext | None) -> list[Parser]:
+    parsers: list[Any] = [*map(_PARSERS.get, oids)]
+    if None not in parsers:
+        return parsers
+    loader = Transformer(context).get_loader
+    return [_PARSERS.get(oid) or loader(oid, Format.TEXT).load for oid in oids]
 
 
 def _records(pgresult: PGresult, parsers: list[Parser]) -> list[tuple[Any, ...]]:
