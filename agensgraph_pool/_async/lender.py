@@ -1,28 +1,27 @@
-"""Who gets which connection next: a stack of just-returned links, and a queue of waiters.
+"""Deciding whether a link is fit to lend, and taking it back.
 
-Invariants:
-- `hot` is empty whenever someone waits, so nobody overtakes the queue.
-- Nothing on the way back suspends, so a cancellation cannot lose a slot.
+Nothing on the way back suspends, so a cancellation cannot lose a slot. What a finalizer or a return
+must not do itself goes to one worker.
 """
 
 import logging
-from collections import OrderedDict
-from threading import Lock
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
-from weakref import proxy
 
 import psycopg
 
 from .._policy import discards
-from .._policy.admission import QueuePace
 from .._policy.discards import Discard
 from .._policy.holders import describe_holders
 from .._protocol.session import BAD
 from .._runtime import awaiting as runtime
-from ..errors import Overloaded, PoolClosed, PoolTimeout, TooManyRequests
 from .dialer import AsyncDialer
 from .link import AsyncLink, AsyncSlot
+from .waiting import AsyncWaitingLine
 
 if TYPE_CHECKING:
     from .pool import AsyncConnectionPool
@@ -32,61 +31,31 @@ logger = logging.getLogger("agensgraph_pool")
 PING_AFTER = 1.0
 PING_TIMEOUT = 1.0
 _SERVING_WITHIN = 0.1
+_TICK = 0.125
+
+Chore = Callable[[], runtime.Outcome[None]]
 
 
-class _Waiter:
-    __slots__ = ("expires_at", "outcome", "signal")
-
-    def __init__(self, expires_at: float) -> None:
-        self.expires_at = expires_at
-        self.outcome: AsyncLink | Exception | None = None
-        self.signal = runtime.Signal()
-
-
-class AsyncLender:
+class AsyncLender(AsyncWaitingLine):
     """One opening of a pool, in one process, on one event loop. Subclasses supply the links."""
 
     def __init__(self, pool: "AsyncConnectionPool") -> None:
-        # Weak, so that background work does not keep a forgotten pool alive.
-        self.pool: AsyncConnectionPool = proxy(pool)
-        self.name = pool.name
-        self.totals = pool._stats.totals
+        super().__init__(pool)
         self.loop = runtime.current_loop()
         self.dialer = AsyncDialer(self.pool)
-        self.closed = False
-        self.hot: list[AsyncLink] = []
         self.slots: set[AsyncSlot] = set()
         """Every open connection, lent or not."""
-        self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
         self.drained_at = 0.0
-        self._lock = Lock()
-        self._pace = QueuePace()
+        self._chores = runtime.Inbox[Chore | None]()
+        self._ticking = self._done = False
         self._served_at = 0.0
         self._silent_at = self._identified_at = 0.0
 
     # What a supply of links provides.
 
-    async def start(self, first: AsyncLink | None) -> None:
-        raise NotImplementedError
-
-    def summon(self) -> None:
-        """Someone waits: get a link on its way, if there is room for one."""
-        raise NotImplementedError
-
-    def on_the_way(self) -> int:
-        """How many waiters will be served without any borrow ending."""
-        raise NotImplementedError
-
     def keep(self, link: AsyncLink) -> Discard | None:
         """A reason of the supply's own not to lend a returned link again."""
         return None
-
-    def on_rest(self) -> None:
-        """A link was put on the stack."""
-
-    def on_discard(self, slot: AsyncSlot) -> None:
-        """A closed slot is free."""
-        raise NotImplementedError
 
     @property
     def least(self) -> int:
@@ -179,69 +148,10 @@ class AsyncLender:
         if link.suspect or now - self._identified_at > PING_AFTER:
             link.asks_identity, self._identified_at = True, now
 
-    async def _next(self, expires_at: float, again: bool) -> AsyncLink:
-        began = monotonic()
-        waiter = _Waiter(expires_at)
-        try:
-            with self._lock:
-                if self.closed:
-                    raise PoolClosed(f"the pool {self.name!r} is closed")
-                if self.hot:
-                    try:
-                        return self.hot.pop()
-                    except IndexError:
-                        pass  # take() does not hold the lock.
-                ahead = len(self.waiters) - self.on_the_way()
-                if ahead >= 0 and not again:
-                    self._admit(ahead, expires_at - began)
-                self.waiters[waiter] = None
-                if again:
-                    self.waiters.move_to_end(waiter, last=False)
-            self.summon()
-            await waiter.signal.wait(expires_at)
-        except BaseException:
-            if isinstance(outcome := self._leave(waiter), AsyncLink):
-                self.offer(outcome)
-            raise
-        outcome = waiter.outcome or self._leave(waiter)
-        waiter.outcome = None
-        if ahead >= 0:
-            self.totals["requests_wait_ms"] += (monotonic() - began) * 1000
-        if isinstance(outcome, AsyncLink):
-            return outcome
-        raise outcome or PoolTimeout(
-            f"the pool {self.name!r} had no connection after {monotonic() - began:.2f} s: "
-            + self.why()
-        )
-
-    def _admit(self, ahead: int, remaining: float) -> None:
-        if 0 < self.pool.max_waiting <= ahead:
-            raise TooManyRequests(
-                f"the pool {self.name!r} already has {ahead} borrowers waiting, its max_waiting"
-            )
-        if not ahead or (self.dialer.failure and self.is_urgent()):
-            self._pace.reset()
-        elif self._pace.too_long(ahead, remaining):
-            raise self._overloaded()
-        self.totals["requests_queued"] += 1
-
-    def _overloaded(self) -> Overloaded:
-        return Overloaded(
-            f"the pool {self.name!r} is overloaded: with {len(self.waiters)} borrowers waiting, "
-            "this one could not be served within its budget"
-        )
-
-    def _leave(self, waiter: _Waiter) -> AsyncLink | Exception | None:
-        with self._lock:
-            self.waiters.pop(waiter, None)
-            outcome, waiter.outcome = waiter.outcome, None
-        return outcome
-
     def lent(self) -> list[AsyncSlot]:
         return [slot for slot in tuple(self.slots) if slot.holder is not None]
 
     def why(self) -> str:
-        """Why there is no connection to lend."""
         lent = self.lent()
         failure = self.dialer.failure
         holders = describe_holders((slot.holder, monotonic() - slot.lent_at) for slot in lent)
@@ -255,6 +165,9 @@ class AsyncLender:
         return "the server has not yet answered an attempt to connect" + (
             f"; {busy}" if lent else ""
         )
+
+    def in_outage(self) -> bool:
+        return self.dialer.failure is not None and self.is_urgent()
 
     def is_urgent(self) -> bool:
         """Whether someone waits whom no returning connection is serving."""
@@ -271,44 +184,26 @@ class AsyncLender:
             return self.discard(link, discards.INTERRUPTED)
         if link.failed or link.pgconn.status == BAD:
             return self.discard(link, discards.BROKEN)
+        if link.retires:
+            return self.discard(link, discards.STANDBY)
         if link.state.shared:
             self._watch_identity(link, now)
         if reason := self._unfit(link, now) or self.keep(link):
             return self.discard(link, reason)
-        if link.used:
-            link.heard_at = self._served_at = now
-            link.needs_configure = link.reconfigures
-            try:
-                link.send_reset(budget)
-                if not (runtime.AWAITS and self.waiters):
-                    link.pgconn.flush()
-                    return self.offer(link, held_for)
-            except psycopg.Error:
-                return self.discard(link, discards.BROKEN)
+        if not link.used:
+            return self.offer(link, held_for)
+        link.heard_at = self._served_at = now
+        link.needs_configure = link.reconfigures
+        # A waiting task takes the reset along with its statement, which saves both sides a wake-up.
+        rides_along = runtime.AWAITS and bool(self.waiters)
+        try:
+            link.send_reset(budget)
+            if not rides_along:
+                link.pgconn.flush()
+        except psycopg.Error:
+            return self.discard(link, discards.BROKEN)
         self.offer(link, held_for)
-        return runtime.flush_soon(link.pgconn)
-
-    def offer(self, link: AsyncLink, held_for: float | None = None) -> None:
-        """Hand a link to the first waiter, or put it on the stack."""
-        with self._lock:
-            while self.waiters:
-                waiter = self.waiters.popitem(False)[0]
-                if held_for is not None:
-                    now = monotonic()
-                    if self.waiters and self._pace.too_late(waiter.expires_at - now):
-                        waiter.outcome = self._overloaded()
-                        waiter.signal.set()
-                        continue
-                    self._pace.note_handover(now, held_for)
-                waiter.outcome = link
-                waiter.signal.set()
-                return
-            if not (closed := self.closed):
-                self.hot.append(link)
-        if closed:
-            self.discard(link, discards.NOT_KEPT)
-        else:
-            self.on_rest()
+        return runtime.flush_soon(link.pgconn) if rides_along else None
 
     def adopt(self, link: AsyncLink) -> None:
         """Take charge of a link, so that its slot comes back even if the link is lost."""
@@ -318,10 +213,6 @@ class AsyncLender:
 
     def forget(self, slot: AsyncSlot) -> None:
         self.slots.discard(slot)
-
-    def reclaim(self, slot: AsyncSlot) -> None:
-        """Called by a finalizer, at any moment and in any thread, so it may take no lock."""
-        raise NotImplementedError
 
     def discard(self, link: AsyncLink, reason: Discard) -> None:
         self.discard_slot(link.slot, reason, cancel=link.busy)
@@ -335,16 +226,43 @@ class AsyncLender:
 
     # Upkeep.
 
-    def take_idle(self, since: float = float("inf")) -> list[AsyncLink]:
-        """Remove from the stack the links that were last heard from before `since`."""
-        idle = []
-        for link in [link for link in self.hot[:] if link.heard_at < since]:
-            try:
-                self.hot.remove(link)
-            except ValueError:
-                continue  # Just lent.
-            idle.append(link)
-        return idle
+    async def start(self, first: AsyncLink | None) -> None:
+        runtime.spawn(self._do_chores, f"{self.name}-chores")
+
+    async def _do_chores(self) -> None:
+        while not self._done:
+            if chore := await self._chores.get(_TICK if self._ticking else None):
+                with suppress(ReferenceError):  # The pool is gone, and its close is next.
+                    await chore()
+            if self._ticking:
+                self._tick()
+
+    def _tick(self) -> None:
+        """Called a few times a second while `_ticking` is set."""
+
+    def reclaim(self, slot: AsyncSlot) -> None:
+        """Called by a finalizer, at any moment and in any thread, so it may take no lock."""
+        self._chores.put(partial(self._discard_dropped, slot))
+
+    async def _discard_dropped(self, slot: AsyncSlot) -> None:
+        if slot.on_dropped:
+            self.discard_slot(slot, discards.DROPPED)
+
+    def on_discard(self, slot: AsyncSlot) -> None:
+        self._chores.put(partial(self._free_once, slot))
+
+    async def _free_once(self, slot: AsyncSlot) -> None:
+        """The link's finalizer reports the slot too, in case the discard was cut short."""
+        if slot.on_dropped:
+            slot.on_dropped = None
+            await self._free(slot)
+
+    @abstractmethod
+    async def _free(self, slot: AsyncSlot) -> None:
+        """A closed slot can be filled again."""
+
+    def close_soon(self) -> None:
+        self._chores.put(partial(self.close, 5.0))
 
     async def check(self) -> None:
         for link in self.take_idle():
@@ -361,14 +279,11 @@ class AsyncLender:
             self.summon()
 
     async def close(self, timeout: float) -> None:
-        with self._lock:
-            self.closed = True
-            waiters, self.waiters = self.waiters, OrderedDict()
-            for waiter in waiters:
-                waiter.outcome = PoolClosed(f"the pool {self.name!r} is closed")
-                waiter.signal.set()
+        self._close_line()
         for link in self.take_idle():
             self.discard(link, discards.NOT_KEPT)
+        self._done = True
+        self._chores.put(None)
 
     def abandon(self, *, hang_up: bool) -> None:
         """Stop without this lender's loop or threads, which are gone. A child must not hang up."""

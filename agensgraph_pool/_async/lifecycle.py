@@ -13,13 +13,15 @@ from .._policy.stats import Stats
 from .._runtime import awaiting as runtime
 from ..errors import PoolClosed, PoolTimeout
 from .hooks import Hook
-from .supplies import AsyncKeepingLender, AsyncNullLender, AsyncSandboxLender, AsyncTendedLender
+from .keeping import AsyncKeepingLender
+from .lender import AsyncLender
+from .null import AsyncNullLender, AsyncSandboxLender
 
 if TYPE_CHECKING:
     from .pool import AsyncConnectionPool
 
 _pools: "WeakSet[AsyncLifecycle]" = WeakSet()
-_inherited: list[AsyncTendedLender] = []
+_inherited: list[AsyncLender] = []
 """The parent's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
@@ -34,7 +36,7 @@ class AsyncLifecycle(Options[Hook]):
         """Told the seconds of each "create", "wait" and "use" of a connection."""
         self._stats = Stats()
         self._history = ServerHistory()
-        self._lender: AsyncTendedLender | None = None
+        self._lender: AsyncLender | None = None
         self._is_open = self._was_opened = self._sandboxed = False
         self._new_locks()
         _pools.add(self)
@@ -63,7 +65,7 @@ class AsyncLifecycle(Options[Hook]):
                     await self.close(0.1)
                 raise
 
-    async def _start(self, first_connection: Deadline | None) -> AsyncTendedLender:
+    async def _start(self, first_connection: Deadline | None) -> AsyncLender:
         if not self._opening.try_acquire():
             await self._opening.acquire(float("inf"))
         try:
@@ -79,13 +81,13 @@ class AsyncLifecycle(Options[Hook]):
         finally:
             self._opening.release()
 
-    def _make_lender(self) -> AsyncTendedLender:
+    def _make_lender(self) -> AsyncLender:
         pool = cast("AsyncConnectionPool", self)
         if self._sandboxed:
             return AsyncSandboxLender(pool)
         return AsyncKeepingLender(pool) if self._keeps_connections else AsyncNullLender(pool)
 
-    def _current_lender(self) -> AsyncTendedLender | None:
+    def _current_lender(self) -> AsyncLender | None:
         lender = self._lender
         if lender is None or lender.loop is runtime.current_loop():
             return lender
@@ -106,13 +108,13 @@ class AsyncLifecycle(Options[Hook]):
         self._sandboxed = sandboxed
         self._drop_lender()
 
-    def _detach_lender(self) -> AsyncTendedLender | None:
+    def _detach_lender(self) -> AsyncLender | None:
         lender, self._lender = self._lender, None
         if lender:
             self._closer.detach()
         return lender
 
-    async def _revive(self) -> AsyncTendedLender:
+    async def _revive(self) -> AsyncLender:
         """The lender for this process and loop."""
         if not self._is_open:
             state = "closed" if self._was_opened else "not open yet: call open() first"

@@ -14,7 +14,8 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn, PGresult
 
 from .._policy.holders import Holder
-from .._protocol.session import BAD, Session
+from .._protocol.session import BAD
+from .._protocol.statements import StatementSession
 from .._runtime import BaseWatcher, Expired
 from .._runtime import awaiting as runtime
 
@@ -108,7 +109,7 @@ def _cancel_and_hang_up(pgconn: PGconn, watcher: BaseWatcher) -> None:
     watcher.socket.close()
 
 
-class AsyncLink(Session):
+class AsyncLink(StatementSession):
     def __init__(self, slot: AsyncSlot) -> None:
         super().__init__(slot.pgconn)
         self.slot = slot
@@ -117,7 +118,6 @@ class AsyncLink(Session):
         self.expires_at = inf
         self.generation = 0
         self.lender: AsyncLender
-        self.introduction: list[str] = []
         self.login = ""
         self.took = 0.0
         """The seconds that connecting took."""

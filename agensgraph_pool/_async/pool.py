@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import psycopg
 from psycopg import sql
@@ -261,9 +261,6 @@ class AsyncConnectionPool(AsyncLifecycle):
                 held.lender.release(held, budget)
         finally:
             done.set()
-
-    def _report_to(self, callback: Callable[[Any], Any]) -> Callable[[], Any]:
-        return partial(callback, self)
 
     def _itself(self) -> Self:
         """The pool, from behind a weak proxy."""

@@ -38,7 +38,7 @@ class Options(Generic[Hook]):
     guard_updates: bool = True
     close_returns: bool = False
     reconnect_timeout: float = 300.0
-    reconnect_failed: Callable[[Any], object] | None = None
+    reconnect_failed: Callable[[Any], Any] | None = None
     num_workers: int = 3
 
     _awaits: ClassVar[bool]

@@ -37,7 +37,9 @@ class Wipe(NamedTuple):
 
 
 def plan_wipe(baseline: Baseline, framing: Framing, budget: float) -> Wipe:
-    limit = min(limit_for(budget * 0.9999), baseline.limit)  # Some of it is spent by then.
+    limit = min(
+        limit_for(budget - min(0.0005, budget / 2)), baseline.limit
+    )  # Lending takes a little.
     commands: tuple[bytes, ...] = (*WIPE, baseline.restore)
     if framing is DIRECT:
         # Without its own COMMIT, an error in the next statement would undo the reset.

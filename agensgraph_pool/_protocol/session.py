@@ -1,4 +1,4 @@
-"""One server session: statements with their prelude, transactions, and the reset between borrows.
+"""One server session: the ends of its transactions, its failures, and its reset between borrows.
 
 The reset is sent at the return with no Sync and no wait. Its replies arrive with those of the next
 statement, and if it failed the server skips that statement, so nothing runs on an unclean session.
@@ -17,10 +17,9 @@ from .._policy.baseline import NO_LIMIT, WIPE, Baseline, pooler_settings, restor
 from .._policy.framing import DIRECT, NESTED, SHARED, Pooling
 from .._policy.restarts import IDENTITY_COLUMNS, Identity, identity_from
 from .._policy.state import SessionState, Wipe, plan_wipe
-from .._values import Kind, Statement
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .failures import NeverRan, from_server, is_stale_plan, pooler_had_no_server
-from .wire import Arguments, Wire
+from .wire import Wire
 
 IDLE = int(pq.TransactionStatus.IDLE)
 IN_TRANSACTION = int(pq.TransactionStatus.INTRANS)
@@ -28,10 +27,6 @@ ABORTED = int(pq.TransactionStatus.INERROR)
 BAD = int(pq.ConnStatus.BAD)
 
 _BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
-_QUERY = Kind.QUERY
-_BEGIN = (b"BEGIN",)
-# SHOW takes no snapshot, so a SET TRANSACTION can still follow it.
-_SHOW_GRAPH = b"SHOW graph_path"
 
 
 class Session:
@@ -48,11 +43,15 @@ class Session:
         """Whether anything was sent since the last reset."""
         self.failed = False
         """Whether the session can no longer be trusted, though it may still answer."""
+        self.retires = False
+        """Whether to close it at the end of this borrow."""
         self.suspect = False
         """Whether to hear from the server before lending it again."""
         self.identity = Identity(False, "", "", "")
         self.asks_identity = False
         """Behind a pooler the server can change while we stay connected, so we ask now and then."""
+        self.for_want_of_a_primary = False
+        """Whether this is a standby, chosen from several hosts of which none was the primary."""
         self.dead_cursors: list[bytes] = []
         self._deallocates = self._wiped = False
         self._wipe = Wipe(0.0, DIRECT, (), (), 0)
@@ -74,7 +73,7 @@ class Session:
     def nest(self) -> PQGen[None]:
         """Open a transaction of ours, in which the borrower's become savepoints."""
         if self.pooling is Pooling.STATEMENT:
-            raise PoolerLimit(_NO_TRANSACTIONS)
+            raise PoolerLimit(NO_TRANSACTIONS)
         yield from self.ask(b"BEGIN")
         self.framing, self.state.shared = NESTED, False
 
@@ -116,111 +115,6 @@ class Session:
                 self.pgconn.notify_handler(notification)
             notification = None
 
-    def preamble(
-        self, opening: Sequence[bytes], graph: str, expires_at: float, wrapped: bool = False
-    ) -> list[bytes]:
-        """Everything that must precede a statement: BEGIN, savepoints, the graph, the limit."""
-        now = monotonic()
-        if now >= expires_at:
-            raise DeadlineExceeded("the deadline had passed before the statement was sent")
-        if self.status == ABORTED:
-            return [*opening]
-        if opening and self.status == IDLE:
-            opening = self._begin(opening, wrapped)
-        self.used, self._wiped, self._asked_graph = True, False, graph
-        prelude = self.state.prelude(graph, now, expires_at)
-        return [*opening, *prelude] if opening else prelude
-
-    def _begin(self, opening: Sequence[bytes], wrapped: bool) -> Sequence[bytes]:
-        if self.pooling is Pooling.STATEMENT and not wrapped:
-            raise PoolerLimit(_NO_TRANSACTIONS)
-        if self.state.lost_state:
-            raise PoolerLimit(_STATE_WAS_LOST)
-        self.status = IN_TRANSACTION
-        return (self.framing.begin, *opening[1:]) if self.framing.begin else opening
-
-    def run(
-        self,
-        statement: Statement,
-        text: bytes,
-        arguments: Arguments,
-        opening: Sequence[bytes],
-        graph: str,
-        expires_at: float,
-        sending: tuple[int | None, int | None, int],
-        last_in: float = 0.0,
-    ) -> PQGen[PGresult]:
-        """Run one statement in one round trip. With `opening`, a transaction begins or deepens.
-
-        `sending` is the threshold to prepare at, the most to keep prepared, and the result format.
-        `last_in` is the budget of a borrow that ends with this statement, whose reset can trail it.
-        """
-        threshold, most_prepared, result_format = sending
-        wire, kind = self.wire, statement.kind
-        alone = self.status == IDLE and not opening
-        wrapped = alone and self.framing.wraps
-        if kind is not _QUERY:
-            threshold = None
-            if kind is Kind.OTHER:
-                self.distrust_prepared()
-                if alone and not wrapped:
-                    # VACUUM and its like refuse to share their transaction with a prelude.
-                    yield from self._run_apart(self.preamble((), graph, expires_at))
-        behind = wire.unread
-        commands = self.preamble(_BEGIN if wrapped else opening, graph, expires_at, wrapped)
-        wire.start()
-        if self.dead_cursors:
-            self._close_dead_cursors()
-        for command in commands:
-            (wire.send_own if command == b"BEGIN" else wire.send_once)(command)
-        first = wire.unread
-        place = wire.send(text, arguments, result_format, threshold, most_prepared)
-        if self.has_graphs and not wrapped:
-            wire.send_own(_SHOW_GRAPH)
-        ended = self._send_end(self.framing.commit) if wrapped else 0
-        if trails := last_in and alone and kind is _QUERY and not (wrapped or self._deallocates):
-            wire.sync()
-            limit = self._send_wipe(last_in)
-        results = yield from wire.read()
-        if notification := self.pgconn.notifies():
-            self._take_notifications(behind > 0, notification)
-        try:
-            if wrapped and not 0 <= wire.failed_at < ended:
-                self._ended(results)
-            elif wire.failed_at >= 0:
-                yield from self._fail(results, behind, first, wrapped)
-            elif kind is _QUERY:
-                self.state.ran(results[-1].get_value(0, 0) if self.has_graphs else None, alone)
-            else:
-                self._after_command(results[place], results[-1])
-        finally:
-            if trails:
-                self.state.restored(limit)
-                self._wiped = True
-        return results[place]
-
-    def _after_command(self, result: PGresult, probe: PGresult) -> None:
-        self.refresh()
-        if result.command_status == b"ROLLBACK":
-            self.state.rolled_back()
-        else:
-            self.state.ran(probe.get_value(0, 0) if self.has_graphs else None, self.status == IDLE)
-
-    def _run_apart(self, commands: Sequence[bytes]) -> PQGen[None]:
-        if (behind := self.wire.unread) or commands:
-            self.wire.start()
-            for command in commands:
-                self.wire.send_once(command)
-            results = yield from self.wire.read()
-            self._take_notifications(behind > 0)
-            if self.wire.failed_at >= 0:
-                yield from self._fail(results, behind, len(results), False)
-
-    def roll_back_to(self, savepoint: bytes) -> PQGen[None]:
-        yield from self._run_apart((b"ROLLBACK TO " + savepoint, b"RELEASE " + savepoint))
-        self.refresh()
-        self.state.rolled_back()
-
     def _fail(self, results: list[PGresult], behind: int, first: int, wrapped: bool) -> PQGen[None]:
         """Raise the error of a batch in which the borrower's part began at `first`."""
         place = self.wire.failed_at
@@ -254,6 +148,7 @@ class Session:
             return psycopg.OperationalError(str(error))
         if error.sqlstate == "25006":
             self.suspect = True  # The primary may have become a standby.
+            self.retires = self.for_want_of_a_primary  # And one may have come up since.
         elif is_stale_plan(error):
             self.distrust_prepared()
         return error
@@ -372,12 +267,7 @@ def _first_row(result: PGresult) -> list[str]:
     return [(result.get_value(0, column) or b"").decode() for column in columns]
 
 
-_NO_TRANSACTIONS = (
+NO_TRANSACTIONS = (
     "the pooler in front of the server is in statement mode, which allows no transactions. Use "
     'single statements with kwargs={"autocommit": True}, or transaction or session mode'
-)
-_STATE_WAS_LOST = (
-    "an earlier transaction of this borrow left session state (such as SET, LISTEN or a temporary "
-    "table), which the pooler in front of the server has not kept. Keep such work in one "
-    "transaction, put settings in configure= or setup=, or connect through session mode"
 )

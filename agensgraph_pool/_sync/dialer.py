@@ -1,52 +1,36 @@
 # Generated from _async/dialer.py by `make sync`. Edit that file, not this one.
-"""Making connections: choosing a host, learning what answers, and pacing the retries."""
+"""Making connections: pacing the attempts, and noticing a new server."""
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from random import uniform
 from threading import RLock
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psycopg
-from psycopg.adapt import AdaptersMap
-from psycopg.conninfo import conninfo_attempts, make_conninfo, timeout_from_conninfo
-from psycopg.rows import tuple_row
 
 from .._deadline import Deadline
-from .._policy.baseline import Baseline, limit_from, literal, pooler_settings
 from .._policy.conninfo import Target, parse_target
 from .._policy.framing import Pooling
+from .._policy.greeting import Greeting
 from .._policy.options import DEFAULT_TIMEOUT
-from .._policy.restarts import IDENTITY_COLUMNS, identity_from
-from .._policy.state import SessionState
 from .._runtime import blocking as runtime
-from .._values import register_graph_types
-from ..errors import ConfigurationError, GraphNotFound, PoolerLimit
-from ..http import describe, is_connection_loss
-from . import hooks
-from .connection import Connection
-from .link import Link, Slot
+from ..errors import ConfigurationError, GraphNotFound
+from .hosts import Hosts
+from .link import Link
 from .pooler import detect_pooling
+from .preparation import configure, prepare
 
 if TYPE_CHECKING:
     from .pool import ConnectionPool
 
 logger = logging.getLogger("agensgraph_pool")
 
-_INTRODUCTION = (
-    b"""SELECT %s, pg_catalog.pg_backend_pid(), session_user,
-    pg_catalog.current_setting('statement_timeout'), pg_catalog.current_setting('role'),
-    pg_catalog.current_setting('graph_path', true), """
-    % IDENTITY_COLUMNS
-)
-_GRAPH_EXISTS = b"EXISTS (SELECT FROM pg_catalog.ag_graph WHERE graphname = %s)"
-
 _RETRY_PAUSE = (0.04, 0.12)
 _UNHURRIED_PAUSE = 1.0
-_LEAST_PATIENCE = 0.25
-_PATIENT_EVERY = 10
 
 
 class Dialer:
@@ -61,8 +45,7 @@ class Dialer:
         self._failures = 0
         self._one_at_a_time = runtime.Mutex()
         self._meeting = RLock()
-        self._last_address: tuple[object, ...] = ()
-        self._patience = _LEAST_PATIENCE
+        self._hosts = Hosts(pool._history)
 
     def keep_trying(self, wanted: Callable[[], bool], urgent: Callable[[], bool]) -> Link | None:
         """Connect, for as long as a connection is wanted. In an outage one caller tries for all."""
@@ -96,9 +79,9 @@ class Dialer:
             self._note_failure(error)
             return None
         self.count(link)
-        if self.failure:
+        failure, self.failure, self._failures, self._failing_since = self.failure, None, 0, inf
+        if failure:
             logger.info("pool %r can connect again", self._pool.name)
-        self.failure, self._failures, self._failing_since = None, 0, inf
         return link
 
     def count(self, link: Link) -> None:
@@ -111,28 +94,29 @@ class Dialer:
     def _note_failure(self, error: Exception) -> None:
         pool, now = self._pool, monotonic()
         reason = " ".join(str(error).split())
-        if self.failure is None:
-            logger.warning("pool %r cannot connect, and keeps trying: %s", pool.name, reason)
+        is_news, self.failure = self.failure is None, reason
+        self.failed_at, self.pooling = now, None
+        if is_news:
             self._failing_since = now
-        self.failure, self.failed_at, self.pooling = reason, now, None
+            logger.warning("pool %r cannot connect, and keeps trying: %s", pool.name, reason)
         self._failures += 1
         if now - self._failing_since >= pool.reconnect_timeout:
             self._failing_since = inf
             logger.error("pool %r has not connected for %g s", pool.name, pool.reconnect_timeout)
             if callback := pool.reconnect_failed:
-                runtime.spawn(pool._report_to(callback), f"{pool.name}-reconnect-failed")
+                runtime.spawn(partial(callback, pool._itself()), f"{pool.name}-reconnect-failed")
 
     def connect(self, deadline: Deadline) -> Link:
         """One round of attempts, over every host. The error never holds the password."""
         began = monotonic()
         target = self._target()
         try:
-            link = self._choose_host(target, deadline)
+            link, greeting = self._hosts.reach(target, self._pool.graph, deadline, self._failures)
         except psycopg.Error as error:
             failure = type(error)(target.redact(str(error)))
         else:
             try:
-                self._prepare(link, target, deadline)
+                self._make_ready(link, greeting, target, deadline)
             except BaseException:
                 link.slot.shut()
                 raise
@@ -143,122 +127,29 @@ class Dialer:
     def _target(self) -> Target:
         pool = self._pool
         try:
-            conninfo, kwargs = (
-                runtime.resolve(pool.conninfo),
-                runtime.resolve(pool.kwargs),
-            )
+            conninfo = runtime.resolve(pool.conninfo)
+            kwargs = runtime.resolve(pool.kwargs)
         except Exception as error:
             raise ConfigurationError(
                 f"the function given as conninfo or kwargs raised {type(error).__name__}"
             ) from error
         return parse_target(conninfo, kwargs)
 
-    def _choose_host(self, target: Target, deadline: Deadline) -> Link:
-        attempts = conninfo_attempts(target.libpq)
-        patient = float(timeout_from_conninfo(target.libpq))
-        if len(attempts) == 1:
-            return self._dial(attempts[0], min(patient, deadline.remaining()), deadline)
-        attrs = target.libpq.get("target_session_attrs")
-        if attrs != "prefer-standby" and target.libpq.get("load_balance_hosts") != "random":
-            attempts.sort(key=lambda attempt: _address(attempt) != self._last_address)
-        wants_primary = attrs is None and len({_address(a)[:2] for a in attempts}) > 1
-        # A silent host must not hold up the next, and a slow one must still get its chance.
-        if self._failures % _PATIENT_EVERY != 1 + (_PATIENT_EVERY - 2) * bool(self._last_address):
-            try:
-                return self._first_of(attempts, self._patience, wants_primary, deadline)
-            except psycopg.errors.ConnectionTimeout:
-                if self._last_address:
-                    raise
-        return self._first_of(attempts, patient, wants_primary, deadline)
-
-    def _first_of(
-        self,
-        attempts: list[dict[str, Any]],
-        patience: float,
-        wants_primary: bool,
-        deadline: Deadline,
-    ) -> Link:
-        errors: list[psycopg.Error] = []
-        standby = None
-        for attempt in attempts:
-            began = monotonic()
-            try:
-                link = self._dial(attempt, min(patience, deadline.remaining()), deadline)
-            except psycopg.Error as error:
-                errors.append(error)
-                continue
-            if not (wants_primary and link.identity.is_standby):
-                self._last_address = _address(attempt)
-                self._patience = max(_LEAST_PATIENCE, 3 * (monotonic() - began))
-                return link
-            link.slot.shut()
-            standby = standby or attempt
-            errors.append(psycopg.OperationalError(f"{link.identity.address} is a standby"))
-        silent = any(isinstance(error, psycopg.errors.ConnectionTimeout) for error in errors)
-        # A list of nothing but standbys is a read pool, unless it once had a primary.
-        if standby and not self._pool._history.met_primary:
-            return self._dial(standby, min(patience, deadline.remaining()), deadline)
-        kind = psycopg.errors.ConnectionTimeout if silent else psycopg.OperationalError
-        raise kind("; ".join(map(str, errors)))
-
-    def _dial(self, attempt: dict[str, Any], timeout: float, deadline: Deadline) -> Link:
-        """Connect to one host, and learn who it is and what state the session starts in."""
-        address = f"{attempt.get('host') or 'the local socket'}:{attempt.get('port') or 5432}"
-        try:
-            slot = Slot.open_one(make_conninfo("", **attempt), timeout)
-        except psycopg.errors.ConnectionTimeout as error:
-            raise type(error)(f"connecting to {address}: {error}") from None
-        link, graph = Link(slot), self._pool.graph
-        exists = _GRAPH_EXISTS % literal(graph) if graph and link.has_graphs else b"false"
-        try:
-            row = link.drive_own(link.ask(_INTRODUCTION + exists), deadline.expires_at)
-        except BaseException:
-            slot.shut()
-            raise
-        link.identity = identity_from(row, address)
-        link.introduction = row[3:]
-        return link
-
-    def _prepare(self, link: Link, target: Target, deadline: Deadline) -> None:
+    def _make_ready(
+        self, link: Link, greeting: Greeting, target: Target, deadline: Deadline
+    ) -> None:
         pool = self._pool
-        pid, link.login, limit, role, graph_in_force, graph_exists = link.introduction
-        if pool.graph and graph_exists != "t":
+        if pool.graph and not greeting.graph_exists:
             raise GraphNotFound.named(pool.graph, on_agensgraph=link.has_graphs)
-        pooled = int(pid) != link.pgconn.backend_pid
-        if pooled and self.pooling is None:
-            self.pooling = detect_pooling(link, deadline)
-        pooling = (pooled and self.pooling) or Pooling.SESSION
-        if pooling is Pooling.SESSION:
-            settings = pooler_settings(link.pgconn) if pooled else ()
-            settings += (("role", role),) if role != "none" else ()
-            baseline = Baseline(pool.graph or graph_in_force, limit_from(limit), settings)
-        else:
-            baseline = Baseline(pool.graph or "", limit_from(limit))
-        link.state = SessionState(baseline, graph_in_force, link.has_graphs)
-        if pooling is not Pooling.SESSION:
-            link.share(pooling)
-        link.client_state = Connection._template(_client_state(target.client, pool.guard_updates))
-        link.slot.forward_messages()
+        pooling = None
+        if greeting.pid != link.pgconn.backend_pid:
+            pooling = self.pooling = self.pooling or detect_pooling(link, deadline)
+        prepare(link, pool, greeting, pooling, target)
         link.generation = self.meet(link)
         if pool.configure:
-            self._configure(link, pool.configure, target, deadline)
+            configure(link, pool._itself(), pool.configure, target, deadline)
         link.expires_at = link.opened_at + pool.max_lifetime * uniform(0.95, 1)
         link.heard_at = monotonic()
-
-    def _configure(self, link: Link, hook: hooks.Hook, target: Target, deadline: Deadline) -> None:
-        conn = Connection._lend(link, self._pool._itself(), deadline)
-        try:
-            hooks.configure(conn, link, hook)
-            link.client_state = conn._client_state()
-        except Exception as error:
-            if is_connection_loss(error) or isinstance(error, PoolerLimit):
-                raise
-            reason = getattr(getattr(error, "diag", None), "message_primary", None) or ""
-            message = f"configure= failed with {describe(error)} {reason}".rstrip()
-            raise ConfigurationError(target.redact(message)) from error
-        finally:
-            conn._kill()
-        link.start_from_baseline()
 
     def meet(self, link: Link) -> int:
         """Retire the pool's connections if this one found a new server. Gives the generation."""
@@ -273,21 +164,3 @@ class Dialer:
                 )
                 pool.invalidate()
             return pool.generation
-
-
-def _address(attempt: dict[str, Any]) -> tuple[object, ...]:
-    return attempt.get("host"), attempt.get("port"), attempt.get("hostaddr")
-
-
-def _client_state(options: dict[str, Any], guards_updates: bool) -> dict[str, Any]:
-    adapters = AdaptersMap((options.get("context") or psycopg.adapters).adapters)
-    register_graph_types(adapters)
-    return {
-        "_autocommit": options["autocommit"],
-        "_base_adapters": adapters,
-        "_guards_updates": guards_updates,
-        "prepare_threshold": options.get("prepare_threshold", 5),
-        "row_factory": options.get("row_factory") or tuple_row,
-        "cursor_factory": options.get("cursor_factory") or psycopg.Cursor,
-        "server_cursor_factory": psycopg.ServerCursor,
-    }

@@ -14,13 +14,15 @@ from .._policy.stats import Stats
 from .._runtime import blocking as runtime
 from ..errors import PoolClosed, PoolTimeout
 from .hooks import Hook
-from .supplies import KeepingLender, NullLender, SandboxLender, TendedLender
+from .keeping import KeepingLender
+from .lender import Lender
+from .null import NullLender, SandboxLender
 
 if TYPE_CHECKING:
     from .pool import ConnectionPool
 
 _pools: "WeakSet[Lifecycle]" = WeakSet()
-_inherited: list[TendedLender] = []
+_inherited: list[Lender] = []
 """The parent's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
@@ -35,7 +37,7 @@ class Lifecycle(Options[Hook]):
         """Told the seconds of each "create", "wait" and "use" of a connection."""
         self._stats = Stats()
         self._history = ServerHistory()
-        self._lender: TendedLender | None = None
+        self._lender: Lender | None = None
         self._is_open = self._was_opened = self._sandboxed = False
         self._new_locks()
         _pools.add(self)
@@ -64,7 +66,7 @@ class Lifecycle(Options[Hook]):
                     self.close(0.1)
                 raise
 
-    def _start(self, first_connection: Deadline | None) -> TendedLender:
+    def _start(self, first_connection: Deadline | None) -> Lender:
         if not self._opening.try_acquire():
             self._opening.acquire(float("inf"))
         try:
@@ -80,13 +82,13 @@ class Lifecycle(Options[Hook]):
         finally:
             self._opening.release()
 
-    def _make_lender(self) -> TendedLender:
+    def _make_lender(self) -> Lender:
         pool = cast("ConnectionPool", self)
         if self._sandboxed:
             return SandboxLender(pool)
         return KeepingLender(pool) if self._keeps_connections else NullLender(pool)
 
-    def _current_lender(self) -> TendedLender | None:
+    def _current_lender(self) -> Lender | None:
         lender = self._lender
         if lender is None or lender.loop is runtime.current_loop():
             return lender
@@ -107,13 +109,13 @@ class Lifecycle(Options[Hook]):
         self._sandboxed = sandboxed
         self._drop_lender()
 
-    def _detach_lender(self) -> TendedLender | None:
+    def _detach_lender(self) -> Lender | None:
         lender, self._lender = self._lender, None
         if lender:
             self._closer.detach()
         return lender
 
-    def _revive(self) -> TendedLender:
+    def _revive(self) -> Lender:
         """The lender for this process and loop."""
         if not self._is_open:
             state = "closed" if self._was_opened else "not open yet: call open() first"

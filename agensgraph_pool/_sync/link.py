@@ -15,7 +15,8 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn, PGresult
 
 from .._policy.holders import Holder
-from .._protocol.session import BAD, Session
+from .._protocol.session import BAD
+from .._protocol.statements import StatementSession
 from .._runtime import BaseWatcher, Expired
 from .._runtime import blocking as runtime
 
@@ -109,7 +110,7 @@ def _cancel_and_hang_up(pgconn: PGconn, watcher: BaseWatcher) -> None:
     watcher.socket.close()
 
 
-class Link(Session):
+class Link(StatementSession):
     def __init__(self, slot: Slot) -> None:
         super().__init__(slot.pgconn)
         self.slot = slot
@@ -118,7 +119,6 @@ class Link(Session):
         self.expires_at = inf
         self.generation = 0
         self.lender: Lender
-        self.introduction: list[str] = []
         self.login = ""
         self.took = 0.0
         """The seconds that connecting took."""

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from agensgraph_pool import Deadline, errors
+from agensgraph_pool import ConnectionPool, Deadline, errors
 from agensgraph_pool.testing import Proxy, Server
 from tests.driving import ask, backends, eventually
 
@@ -141,6 +141,28 @@ def test_a_pool_pointed_at_a_standby_stays_put(keeping, own_server):
                 pool.execute_query("CREATE TABLE refused ()")
             assert (one(pool, WHERE), pool.generation) == (standby.port, 0)
             assert pool.get_stats()["connections_num"] == 1
+
+
+def test_a_pool_opened_while_its_primary_was_down_moves_to_it(keeping, own_server):
+    with own_server.standby() as standby:
+        own_server.stop()
+        pool = keeping.open(hosts(own_server, standby), 2)
+        own_server.start()
+        with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+            pool.execute_query("CREATE TABLE written ()")
+        eventually(lambda: pool.generation == 1)
+        assert one(pool, WHERE) == own_server.port
+
+
+def test_reconnect_failed_is_told_once_and_the_pool_still_recovers(own_server):
+    told = []
+    with ConnectionPool(
+        own_server.dsn, reconnect_timeout=0.1, reconnect_failed=told.append
+    ) as pool:
+        own_server.stop()
+        pytest.raises(errors.PoolTimeout, one, pool, seconds=1)
+        own_server.start()
+        assert (one(pool), told) == (1, [pool])
 
 
 def test_one_silent_host_does_not_use_up_the_budget(pools, dsn):

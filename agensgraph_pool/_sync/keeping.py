@@ -1,9 +1,7 @@
-# Generated from _async/supplies.py by `make sync`. Edit that file, not this one.
-"""Where links come from and go to rest: psycopg-pool, nowhere, or one for a whole test."""
+# Generated from _async/keeping.py by `make sync`. Edit that file, not this one.
+"""The supply of a pool that keeps its connections."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -11,8 +9,6 @@ from typing import TYPE_CHECKING
 import psycopg
 import psycopg_pool
 
-from .._policy import discards
-from .._policy.discards import Discard
 from .._runtime import blocking as runtime
 from ..errors import PoolClosed, PoolTimeout
 from .lender import Lender
@@ -23,8 +19,6 @@ if TYPE_CHECKING:
 
 _REST_AFTER = 0.25
 _FETCH_TIMEOUT = 0.25
-
-Chore = Callable[[], runtime.Outcome[None]]
 
 
 class _Unwanted(psycopg.OperationalError):
@@ -40,61 +34,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 logging.getLogger("psycopg.pool").addFilter(_is_news)
 
 
-class TendedLender(Lender):
-    """A lender with one worker, for what a finalizer or a return must not do itself."""
-
-    def __init__(self, pool: "ConnectionPool") -> None:
-        super().__init__(pool)
-        self._chores = runtime.Inbox[Chore | None]()
-        self._ticking = False
-        self._done = False
-
-    def start(self, first: Link | None) -> None:
-        runtime.spawn(self._do_chores, f"{self.name}-chores")
-
-    def _do_chores(self) -> None:
-        while not self._done:
-            if chore := self._chores.get(_REST_AFTER / 2 if self._ticking else None):
-                with suppress(ReferenceError):  # The pool is gone, and its close is next.
-                    chore()
-            if self._ticking:
-                self._tick()
-
-    def _tick(self) -> None:
-        pass
-
-    def reclaim(self, slot: Slot) -> None:
-        self._chores.put(partial(self._discard_dropped, slot))
-
-    def _discard_dropped(self, slot: Slot) -> None:
-        if slot.on_dropped:
-            self.discard_slot(slot, discards.DROPPED)
-
-    def on_discard(self, slot: Slot) -> None:
-        self._chores.put(partial(self._free_once, slot))
-
-    def _free_once(self, slot: Slot) -> None:
-        """The link's finalizer reports the slot too, in case the discard was cut short."""
-        if slot.on_dropped:
-            slot.on_dropped = None
-            self._free(slot)
-
-    def _free(self, slot: Slot) -> None:
-        raise NotImplementedError
-
-    def close_soon(self) -> None:
-        self._chores.put(partial(self.close, 5.0))
-
-    def close(self, timeout: float) -> None:
-        super().close(timeout)
-        self._done = True
-        self._chores.put(None)
-
-    def _wants_links(self) -> bool:
-        return not self.closed
-
-
-class KeepingLender(TendedLender):
+class KeepingLender(Lender):
     """psycopg-pool opens, grows, shrinks and expires the connections.
 
     Only workers call it: it serves first-in-first-out, which wastes a hot connection, and a
@@ -133,7 +73,7 @@ class KeepingLender(TendedLender):
         try:
             link: Link | None = self._first.pop()
         except IndexError:
-            link = self.dialer.keep_trying(self._wants_links, self.is_urgent)
+            link = self.dialer.keep_trying(lambda: not self.closed, self.is_urgent)
         if link is None:
             raise _Unwanted
         self.adopt(link)
@@ -253,98 +193,3 @@ class KeepingLender(TendedLender):
         self._store.close(timeout)
         while self._first:
             self._first.pop().slot.shut()
-
-
-class NullLender(TendedLender):
-    """A new connection for each borrow. Workers connect, so no borrower outstays its deadline."""
-
-    def __init__(self, pool: "ConnectionPool") -> None:
-        super().__init__(pool)
-        self._dialling = 0
-
-    @property
-    def _most(self) -> float:
-        return self.pool.max_size or float("inf")
-
-    def start(self, first: Link | None) -> None:
-        if first:
-            first.slot.shut()
-        super().start(None)
-
-    def on_the_way(self) -> int:
-        return 0 if self.dialer.failure else int(min(self._most - len(self.slots), 1e9))
-
-    @property
-    def size(self) -> int:
-        return len(self.slots) + self._dialling
-
-    def summon(self) -> None:
-        self._chores.put(self._dial_for_waiters)  # Out of the reach of a KeyboardInterrupt.
-
-    def _dial_for_waiters(self) -> None:
-        if not self.waiters:
-            return
-        with self._lock:
-            missing = int(min(len(self.waiters) - self._dialling, self._most - self.size))
-            self._dialling += max(0, missing)
-        for _ in range(missing):
-            runtime.spawn(self._dial, f"{self.name}-dial")
-
-    def _dial(self) -> None:
-        link = None
-        try:
-            if link := self.dialer.keep_trying(self._wants_links, self.is_urgent):
-                link = self._ready(link)
-        finally:
-            with self._lock:
-                if link:
-                    self.adopt(link)
-                self._dialling -= 1
-        if link:
-            self.offer(link)
-        self._dial_for_waiters()
-
-    def _ready(self, link: Link) -> Link | None:
-        link.wire.prepares = False  # Nothing here is used often enough to repay it.
-        return link
-
-    def _wants_links(self) -> bool:
-        return bool(self.waiters)
-
-    def keep(self, link: Link) -> Discard | None:
-        return discards.NOT_KEPT
-
-    def on_rest(self) -> None:
-        for link in self.take_idle():
-            self.discard(link, discards.NOT_KEPT)
-
-    def _free(self, slot: Slot) -> None:
-        self._dial_for_waiters()
-
-
-class SandboxLender(NullLender):
-    """One connection for every borrow, in a transaction that is never committed."""
-
-    @property
-    def _most(self) -> float:
-        return 1
-
-    def _ready(self, link: Link) -> Link | None:
-        try:
-            link.drive_own(link.nest(), monotonic() + 5)
-        except psycopg.Error:
-            link.slot.shut()
-            return None
-        return link
-
-    def _unfit(self, link: Link, now: float) -> Discard | None:
-        return None
-
-    def keep(self, link: Link) -> Discard | None:
-        return None
-
-    def on_rest(self) -> None:
-        pass
-
-    def why(self) -> str:
-        return f"under rolled_back() all borrows share one connection, and {super().why()}"

@@ -1,8 +1,6 @@
-"""Where links come from and go to rest: psycopg-pool, nowhere, or one for a whole test."""
+"""The supply of a pool that keeps its connections."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -10,8 +8,6 @@ from typing import TYPE_CHECKING
 import psycopg
 import psycopg_pool
 
-from .._policy import discards
-from .._policy.discards import Discard
 from .._runtime import awaiting as runtime
 from ..errors import PoolClosed, PoolTimeout
 from .lender import AsyncLender
@@ -22,8 +18,6 @@ if TYPE_CHECKING:
 
 _REST_AFTER = 0.25
 _FETCH_TIMEOUT = 0.25
-
-Chore = Callable[[], runtime.Outcome[None]]
 
 
 class _Unwanted(psycopg.OperationalError):
@@ -39,61 +33,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 logging.getLogger("psycopg.pool").addFilter(_is_news)
 
 
-class AsyncTendedLender(AsyncLender):
-    """A lender with one worker, for what a finalizer or a return must not do itself."""
-
-    def __init__(self, pool: "AsyncConnectionPool") -> None:
-        super().__init__(pool)
-        self._chores = runtime.Inbox[Chore | None]()
-        self._ticking = False
-        self._done = False
-
-    async def start(self, first: AsyncLink | None) -> None:
-        runtime.spawn(self._do_chores, f"{self.name}-chores")
-
-    async def _do_chores(self) -> None:
-        while not self._done:
-            if chore := await self._chores.get(_REST_AFTER / 2 if self._ticking else None):
-                with suppress(ReferenceError):  # The pool is gone, and its close is next.
-                    await chore()
-            if self._ticking:
-                self._tick()
-
-    def _tick(self) -> None:
-        pass
-
-    def reclaim(self, slot: AsyncSlot) -> None:
-        self._chores.put(partial(self._discard_dropped, slot))
-
-    async def _discard_dropped(self, slot: AsyncSlot) -> None:
-        if slot.on_dropped:
-            self.discard_slot(slot, discards.DROPPED)
-
-    def on_discard(self, slot: AsyncSlot) -> None:
-        self._chores.put(partial(self._free_once, slot))
-
-    async def _free_once(self, slot: AsyncSlot) -> None:
-        """The link's finalizer reports the slot too, in case the discard was cut short."""
-        if slot.on_dropped:
-            slot.on_dropped = None
-            await self._free(slot)
-
-    async def _free(self, slot: AsyncSlot) -> None:
-        raise NotImplementedError
-
-    def close_soon(self) -> None:
-        self._chores.put(partial(self.close, 5.0))
-
-    async def close(self, timeout: float) -> None:
-        await super().close(timeout)
-        self._done = True
-        self._chores.put(None)
-
-    def _wants_links(self) -> bool:
-        return not self.closed
-
-
-class AsyncKeepingLender(AsyncTendedLender):
+class AsyncKeepingLender(AsyncLender):
     """psycopg-pool opens, grows, shrinks and expires the connections.
 
     Only workers call it: it serves first-in-first-out, which wastes a hot connection, and a
@@ -132,7 +72,7 @@ class AsyncKeepingLender(AsyncTendedLender):
         try:
             link: AsyncLink | None = self._first.pop()
         except IndexError:
-            link = await self.dialer.keep_trying(self._wants_links, self.is_urgent)
+            link = await self.dialer.keep_trying(lambda: not self.closed, self.is_urgent)
         if link is None:
             raise _Unwanted
         self.adopt(link)
@@ -252,98 +192,3 @@ class AsyncKeepingLender(AsyncTendedLender):
         await self._store.close(timeout)
         while self._first:
             self._first.pop().slot.shut()
-
-
-class AsyncNullLender(AsyncTendedLender):
-    """A new connection for each borrow. Workers connect, so no borrower outstays its deadline."""
-
-    def __init__(self, pool: "AsyncConnectionPool") -> None:
-        super().__init__(pool)
-        self._dialling = 0
-
-    @property
-    def _most(self) -> float:
-        return self.pool.max_size or float("inf")
-
-    async def start(self, first: AsyncLink | None) -> None:
-        if first:
-            first.slot.shut()
-        await super().start(None)
-
-    def on_the_way(self) -> int:
-        return 0 if self.dialer.failure else int(min(self._most - len(self.slots), 1e9))
-
-    @property
-    def size(self) -> int:
-        return len(self.slots) + self._dialling
-
-    def summon(self) -> None:
-        self._chores.put(self._dial_for_waiters)  # Out of the reach of a KeyboardInterrupt.
-
-    async def _dial_for_waiters(self) -> None:
-        if not self.waiters:
-            return
-        with self._lock:
-            missing = int(min(len(self.waiters) - self._dialling, self._most - self.size))
-            self._dialling += max(0, missing)
-        for _ in range(missing):
-            runtime.spawn(self._dial, f"{self.name}-dial")
-
-    async def _dial(self) -> None:
-        link = None
-        try:
-            if link := await self.dialer.keep_trying(self._wants_links, self.is_urgent):
-                link = await self._ready(link)
-        finally:
-            with self._lock:
-                if link:
-                    self.adopt(link)
-                self._dialling -= 1
-        if link:
-            self.offer(link)
-        await self._dial_for_waiters()
-
-    async def _ready(self, link: AsyncLink) -> AsyncLink | None:
-        link.wire.prepares = False  # Nothing here is used often enough to repay it.
-        return link
-
-    def _wants_links(self) -> bool:
-        return bool(self.waiters)
-
-    def keep(self, link: AsyncLink) -> Discard | None:
-        return discards.NOT_KEPT
-
-    def on_rest(self) -> None:
-        for link in self.take_idle():
-            self.discard(link, discards.NOT_KEPT)
-
-    async def _free(self, slot: AsyncSlot) -> None:
-        await self._dial_for_waiters()
-
-
-class AsyncSandboxLender(AsyncNullLender):
-    """One connection for every borrow, in a transaction that is never committed."""
-
-    @property
-    def _most(self) -> float:
-        return 1
-
-    async def _ready(self, link: AsyncLink) -> AsyncLink | None:
-        try:
-            await link.drive_own(link.nest(), monotonic() + 5)
-        except psycopg.Error:
-            link.slot.shut()
-            return None
-        return link
-
-    def _unfit(self, link: AsyncLink, now: float) -> Discard | None:
-        return None
-
-    def keep(self, link: AsyncLink) -> Discard | None:
-        return None
-
-    def on_rest(self) -> None:
-        pass
-
-    def why(self) -> str:
-        return f"under rolled_back() all borrows share one connection, and {super().why()}"

@@ -1,0 +1,106 @@
+"""Choosing among the hosts of a connection string."""
+
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg.conninfo import conninfo_attempts_async, make_conninfo, timeout_from_conninfo
+from psycopg.errors import ConnectionTimeout
+
+from .._deadline import Deadline
+from .._policy.conninfo import Target
+from .._policy.greeting import Greeting, greeting_from, greeting_query
+from .._policy.restarts import ServerHistory
+from .link import AsyncLink, AsyncSlot
+
+if TYPE_CHECKING:
+    pass
+
+Attempt = dict[str, Any]
+Reached = tuple[AsyncLink, Greeting]
+
+_LEAST_PATIENCE = 0.25
+_PATIENT_EVERY = 10
+
+
+class AsyncHosts:
+    def __init__(self, history: ServerHistory) -> None:
+        self._history = history
+        self._last_address: tuple[object, ...] = ()
+        self._patience = _LEAST_PATIENCE
+
+    async def reach(
+        self, target: Target, graph: str | None, deadline: Deadline, failures: int
+    ) -> Reached:
+        """A silent host must not hold up the next, and a slow one must still get its chance."""
+        attempts = await conninfo_attempts_async(target.libpq)
+        patient = float(timeout_from_conninfo(target.libpq))
+        if len(attempts) == 1:
+            return await _dial(attempts[0], graph, min(patient, deadline.remaining()))
+        role = target.libpq.get("target_session_attrs")
+        if role != "prefer-standby" and target.libpq.get("load_balance_hosts") != "random":
+            attempts.sort(key=lambda attempt: _address(attempt) != self._last_address)
+        wants_primary = role is None and len({_address(each)[:2] for each in attempts}) > 1
+        if (failures + 1) % _PATIENT_EVERY:
+            try:
+                return await self._first_of(
+                    attempts, graph, self._patience, wants_primary, deadline
+                )
+            except ConnectionTimeout:
+                if self._last_address:
+                    raise
+        return await self._first_of(attempts, graph, patient, wants_primary, deadline)
+
+    async def _first_of(
+        self,
+        attempts: list[Attempt],
+        graph: str | None,
+        patience: float,
+        wants_primary: bool,
+        deadline: Deadline,
+    ) -> Reached:
+        errors: list[psycopg.Error] = []
+        standby = None
+        for attempt in attempts:
+            began = monotonic()
+            try:
+                link, greeting = await _dial(attempt, graph, min(patience, deadline.remaining()))
+            except psycopg.Error as error:
+                errors.append(error)
+                continue
+            if not (wants_primary and link.identity.is_standby):
+                self._last_address = _address(attempt)
+                self._patience = max(_LEAST_PATIENCE, 3 * (monotonic() - began))
+                return link, greeting
+            link.slot.shut()
+            standby = standby or attempt
+            errors.append(psycopg.OperationalError(f"{link.identity.address} is a standby"))
+        # A list of nothing but standbys is a read pool, unless it once had a primary.
+        if standby and not self._history.met_primary:
+            link, greeting = await _dial(standby, graph, min(patience, deadline.remaining()))
+            link.for_want_of_a_primary = True
+            return link, greeting
+        silent = any(isinstance(error, ConnectionTimeout) for error in errors)
+        raise (ConnectionTimeout if silent else psycopg.OperationalError)(
+            "; ".join(map(str, errors))
+        )
+
+
+async def _dial(attempt: Attempt, graph: str | None, timeout: float) -> Reached:
+    address = f"{attempt.get('host') or 'the local socket'}:{attempt.get('port') or 5432}"
+    try:
+        link = AsyncLink(await AsyncSlot.open_one(make_conninfo("", **attempt), timeout))
+        asking = link.ask(greeting_query(graph if link.has_graphs else None))
+        try:
+            greeting = greeting_from(await link.drive_own(asking, monotonic() + timeout), address)
+        except BaseException:
+            link.slot.shut()
+            raise
+    except ConnectionTimeout as error:
+        raise ConnectionTimeout(f"connecting to {address}: {error}") from None
+    link.identity, link.login = greeting.identity, greeting.login
+    return link, greeting
+
+
+def _address(attempt: Attempt) -> tuple[object, ...]:
+    return attempt.get("host"), attempt.get("port"), attempt.get("hostaddr")

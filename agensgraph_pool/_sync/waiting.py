@@ -1,0 +1,166 @@
+# Generated from _async/waiting.py by `make sync`. Edit that file, not this one.
+"""Who gets which connection next: a stack of just-returned links, and a queue of waiters.
+
+The stack is empty whenever someone waits, so nobody overtakes the queue.
+"""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from math import inf
+from threading import Lock
+from time import monotonic
+from typing import TYPE_CHECKING
+from weakref import proxy
+
+from .._policy import discards
+from .._policy.admission import QueuePace
+from .._policy.discards import Discard
+from .._runtime import blocking as runtime
+from ..errors import Overloaded, PoolClosed, PoolTimeout, TooManyRequests
+from .link import Link
+
+if TYPE_CHECKING:
+    from .pool import ConnectionPool
+
+
+class _Waiter:
+    __slots__ = ("expires_at", "outcome", "signal")
+
+    def __init__(self, expires_at: float) -> None:
+        self.expires_at = expires_at
+        self.outcome: Link | Exception | None = None
+        self.signal = runtime.Signal()
+
+
+class WaitingLine(ABC):
+    def __init__(self, pool: "ConnectionPool") -> None:
+        # Weak, so that background work does not keep a forgotten pool alive.
+        self.pool: ConnectionPool = proxy(pool)
+        self.name = pool.name
+        self.totals = pool._stats.totals
+        self.closed = False
+        self.hot: list[Link] = []
+        self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
+        self._lock = Lock()
+        self._pace = QueuePace()
+
+    @abstractmethod
+    def summon(self) -> None:
+        """Someone waits: get a link on its way, if there is room for one."""
+
+    @abstractmethod
+    def on_the_way(self) -> int:
+        """How many waiters will be served without any borrow ending."""
+
+    @abstractmethod
+    def on_rest(self) -> None:
+        """A link was put on the stack."""
+
+    @abstractmethod
+    def discard(self, link: Link, reason: Discard) -> None: ...
+
+    @abstractmethod
+    def in_outage(self) -> bool: ...
+
+    @abstractmethod
+    def why(self) -> str:
+        """Why there is no connection to lend."""
+
+    def _next(self, expires_at: float, again: bool) -> Link:
+        began = monotonic()
+        waiter = _Waiter(expires_at)
+        try:
+            with self._lock:
+                if self.closed:
+                    raise PoolClosed(f"the pool {self.name!r} is closed")
+                if self.hot:
+                    try:
+                        return self.hot.pop()
+                    except IndexError:
+                        pass  # take() does not hold the lock.
+                ahead = len(self.waiters) - self.on_the_way()
+                if ahead >= 0 and not again:
+                    self._admit(ahead, expires_at - began)
+                self.waiters[waiter] = None
+                if again:
+                    self.waiters.move_to_end(waiter, last=False)
+            self.summon()
+            waiter.signal.wait(expires_at)
+        except BaseException:
+            if isinstance(outcome := self._leave(waiter), Link):
+                self.offer(outcome)
+            raise
+        outcome = waiter.outcome or self._leave(waiter)
+        waiter.outcome = None
+        if ahead >= 0:
+            self.totals["requests_wait_ms"] += (monotonic() - began) * 1000
+        if isinstance(outcome, Link):
+            return outcome
+        raise outcome or PoolTimeout(
+            f"the pool {self.name!r} had no connection after {monotonic() - began:.2f} s: "
+            + self.why()
+        )
+
+    def _admit(self, ahead: int, remaining: float) -> None:
+        if 0 < self.pool.max_waiting <= ahead:
+            raise TooManyRequests(
+                f"the pool {self.name!r} already has {ahead} borrowers waiting, its max_waiting"
+            )
+        if not ahead or self.in_outage():
+            self._pace.reset()
+        elif self._pace.too_long(ahead, remaining):
+            raise self._overloaded()
+        self.totals["requests_queued"] += 1
+
+    def _overloaded(self) -> Overloaded:
+        return Overloaded(
+            f"the pool {self.name!r} is overloaded: with {len(self.waiters)} borrowers waiting, "
+            "this one could not be served within its budget"
+        )
+
+    def _leave(self, waiter: _Waiter) -> Link | Exception | None:
+        with self._lock:
+            self.waiters.pop(waiter, None)
+            outcome, waiter.outcome = waiter.outcome, None
+        return outcome
+
+    def offer(self, link: Link, held_for: float | None = None) -> None:
+        """Hand a link to the first waiter, or put it on the stack."""
+        with self._lock:
+            while self.waiters:
+                waiter = self.waiters.popitem(False)[0]
+                if held_for is not None:
+                    now = monotonic()
+                    if self.waiters and self._pace.too_late(waiter.expires_at - now):
+                        waiter.outcome = self._overloaded()
+                        waiter.signal.set()
+                        continue
+                    self._pace.note_handover(now, held_for)
+                waiter.outcome = link
+                waiter.signal.set()
+                return
+            if not (closed := self.closed):
+                self.hot.append(link)
+        if closed:
+            self.discard(link, discards.NOT_KEPT)
+        else:
+            self.on_rest()
+
+    def take_idle(self, since: float = inf) -> list[Link]:
+        """Remove from the stack the links that were last heard from before `since`."""
+        idle = []
+        for link in [link for link in self.hot[:] if link.heard_at < since]:
+            try:
+                self.hot.remove(link)
+            except ValueError:
+                continue  # Just lent.
+            idle.append(link)
+        return idle
+
+    def _close_line(self) -> None:
+        with self._lock:
+            self.closed = True
+            waiters, self.waiters = self.waiters, OrderedDict()
+            for waiter in waiters:
+                waiter.outcome = PoolClosed(f"the pool {self.name!r} is closed")
+                waiter.signal.set()
