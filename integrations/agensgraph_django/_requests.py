@@ -16,24 +16,27 @@ from django.core.signals import request_finished, request_started
 from django.http import StreamingHttpResponse
 from django.urls import Resolver404, resolve
 
-from agensgraph_pool import Deadline
+from agensgraph_pool import Deadline, http
 
 from . import _threads
 
 if TYPE_CHECKING:
     from ._terms import Terms
 
+SCOPE_KEY = "agensgraph.request"
 _LOADED_LATE = apps.ready
 
 
 class Request:
-    streams = False
-    may_have_committed = False
-    """Whether a borrow that has already ended may have stored something."""
+    """As the value of `http.commits`, it hears of writes and is found by its side jobs."""
+
+    streams = is_over = may_have_committed = False
 
     def __init__(self, description: dict[str, Any]) -> None:
         self._description, self._began = description, monotonic()
         self.members: list[Terms] = []
+        self.graphs: dict[str, str | None] = {}
+        """The graph that the view chose, for each alias."""
 
     def __str__(self) -> str:
         """The route, which unlike the path holds no user's data. Only a busy pool asks for it."""
@@ -94,7 +97,10 @@ def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
     if current.request is not None:
         _finish()
     request = current.request = Request(environ or scope or {})
-    if environ and environ.get("CONTENT_LENGTH"):
+    http.commits.set(request)
+    if scope:
+        scope[SCOPE_KEY] = request  # Django may drop what an ASGI signal does to the context.
+    elif environ and environ.get("CONTENT_LENGTH"):
         environ["wsgi.input"] = _Upload(environ["wsgi.input"], request)
 
 
@@ -103,6 +109,28 @@ def _finish(**_: object) -> None:
     if request is not None:
         for terms in request.members:
             terms.leave()
+    elif elsewhere := in_context():
+        elsewhere.is_over = True  # AsyncClient sends this signal from another thread.
+    http.commits.set(None)
+
+
+def in_context() -> Request | None:
+    """The request that this code runs for, in whichever thread."""
+    witness = http.commits.get()
+    return witness if isinstance(witness, Request) else None
+
+
+def in_thread() -> Request | None:
+    """The request that this thread serves, which from here on is in the context too."""
+    request = current.request
+    if request is None:
+        return None
+    if request.is_over:
+        _finish()
+        return None
+    if http.commits.get() is not request:
+        http.commits.set(request)
+    return request
 
 
 def notice_running_request() -> None:

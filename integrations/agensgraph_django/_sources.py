@@ -45,13 +45,13 @@ class Source:
             self.options = _settings.read(self.settings)
             self.pool = self._make_pool(wrapper.alias)
         except (TypeError, ValueError) as error:
-            raise ImproperlyConfigured(f"DATABASES[{wrapper.alias!r}]: {error}.") from None
+            raise ImproperlyConfigured(f"DATABASES[{wrapper.alias!r}]: {error}") from None
 
     def _make_pool(self, alias: str) -> ConnectionPool:
         given = self.options.pool
-        options: dict[str, Any] = (
-            {"name": alias, "max_size": 0} if given is None else {"name": alias, **given}
-        )
+        # Most of Django's processes, such as a sync worker or a command, use one at a time.
+        options: dict[str, Any] = {"name": alias, "min_size": 1}
+        options |= {"max_size": 0} if given is None else given
         self._their_configure = options.get("configure")
         kind = NullConnectionPool if given is None else ConnectionPool
         pool = kind(graph=self.options.graph, kwargs=self._params, close_returns=True, **options)

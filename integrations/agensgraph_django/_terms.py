@@ -28,6 +28,7 @@ class Terms:
     graph_is_due = False
     """Whether the borrow has yet to be put on its graph."""
     _was_on_another = False
+    _followed: str | None = None
 
     def __init__(self, wrapper: "DatabaseWrapper") -> None:
         self._wrapper = wrapper
@@ -38,9 +39,14 @@ class Terms:
         self._before = (conn, self.deadline, self.graph)
         self.request, self.deadline = request, request.deadline(seconds)
         request.members.append(self)
-        if conn is not None:
-            conn.may_have_committed = False
-            self.apply_deadline()
+        self.apply_deadline()
+
+    def follow(self, request: Request | None) -> None:
+        """A job that a request runs in another thread works on the request's graph."""
+        graph = request.graphs.get(self._wrapper.alias) if request else None
+        if graph != self._followed:
+            self._followed = graph
+            self.restore_graph(graph)
 
     def leave(self) -> None:
         conn, deadline, graph = self._before
@@ -52,12 +58,7 @@ class Terms:
 
     def closed(self) -> None:
         if self.request is None:
-            self.deadline, self.graph = _UNLIMITED, None
-
-    @property
-    def may_have_committed(self) -> bool:
-        conn = self._wrapper.connection
-        return conn is not None and conn.may_have_committed
+            self.deadline, self.graph, self._followed = _UNLIMITED, None, None
 
     @property
     def _statement_budget(self) -> float | None:
@@ -75,10 +76,16 @@ class Terms:
         if (conn := self._wrapper.connection) is not None:
             conn.deadline, conn.statement_budget = self.deadline, self._statement_budget
 
+    def note_graph(self, graph: str | None, is_due: bool) -> None:
+        self.graph, self.graph_is_due = graph, is_due
+        if self.request is not None:
+            self.request.graphs[self._wrapper.alias] = graph
+
     def restore_graph(self, graph: str | None) -> None:
         """Asks the server nothing yet, since the transaction or the deadline may have failed."""
         if graph != self.graph:
-            self.graph, self.graph_is_due, self._was_on_another = graph, True, True
+            self.note_graph(graph, is_due=True)
+            self._was_on_another = True
 
     def begin_borrow(self, source: Source) -> None:
         self.graph_is_due = self._was_on_another = False

@@ -54,9 +54,9 @@ def is_kept_for_one_request() -> bool:
     return threading.current_thread() in getattr(executor, "_threads", ())
 
 
-def locals_of(caller: str) -> dict[str, Any] | None:
+def locals_of(*callers: str) -> dict[str, Any] | None:
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    return next((it.f_locals for it in frames if it.f_code.co_qualname == caller), None)
+    return next((it.f_locals for it in frames if it.f_code.co_qualname in callers), None)
 
 
 def _after_fork() -> None:

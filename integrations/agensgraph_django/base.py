@@ -30,6 +30,7 @@ from ._terms import Terms
 __all__ = ["DatabaseWrapper"]
 
 _NOT_THE_CALLER = ("django.", "agensgraph_django.", "contextlib")
+_AROUND_CELERY_TASKS = ("DjangoWorkerFixup.on_task_prerun", "DjangoWorkerFixup.on_task_postrun")
 _READ_COMMITTED = psycopg.IsolationLevel.READ_COMMITTED
 
 
@@ -108,7 +109,7 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         with self.wrap_database_errors:
             self.connection.graph(name)
         undo = _undoing(self._terms.restore_graph, self._terms.graph)
-        self._terms.graph, self._terms.graph_is_due = name, False
+        self._terms.note_graph(name, is_due=False)
         return undo
 
     async def aset_deadline(self, seconds: float | str | None) -> None:
@@ -130,7 +131,9 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
             _sources.find(self).open(Deadline(None))
 
     def close_pool(self) -> None:
-        _sources.close(lambda alias, _: alias == self.alias)
+        # Celery asks for this around each task, for fear of a pool that came through its fork.
+        if not _threads.locals_of(*_AROUND_CELERY_TASKS):
+            _sources.close(lambda alias, _: alias == self.alias)
 
     def get_connection_params(self) -> dict[str, Any]:
         params = super().get_connection_params()
@@ -148,8 +151,8 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         self.in_atomic_block = self.needs_rollback = False
         self.closed_in_transaction = self.errors_occurred = False
         self.savepoint_ids, self.atomic_blocks, self.run_on_commit = [], [], []
-        self._join_request()
         source = self._source = _sources.find(self)
+        self._join_request(source)
         self.connection = self.get_new_connection(source.params)
         self.isolation_level = source.options.isolation_level or _READ_COMMITTED
         self.autocommit = True
@@ -162,7 +165,9 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         connection_created.send(sender=type(self), connection=self)
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Connection:
-        source, terms = _sources.find(self), self._terms
+        source, terms = getattr(self, "_source", None), self._terms
+        if source is None or conn_params is not source.params:  # Not called by connect().
+            source = _sources.find(self)
         deadline = terms.deadline_to_borrow()
         if source.pool.closed:
             source.open(deadline)
@@ -172,14 +177,18 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
     def init_connection_state(self) -> None:
         BaseDatabaseWrapper.init_connection_state(self)
 
-    def _join_request(self) -> None:
+    def _join_request(self, source: _sources.Source | None = None) -> None:
         if not self._has_borrowed:
             self._has_borrowed = True
             _threads.watch(self)
             _requests.notice_running_request()
-        request = _requests.current.request
-        if request is not None and self._terms.request is None:
-            self._terms.join(request, _sources.find(self).options.deadline)
+        request = _requests.in_thread()
+        if self._terms.request is not None:
+            return
+        if request is None:
+            self._terms.follow(_requests.in_context())
+        else:
+            self._terms.join(request, (source or _sources.find(self)).options.deadline)
 
     def close_if_health_check_failed(self) -> None:
         """The pool checks health. Django calls this before each cursor, so update a held borrow."""
@@ -208,8 +217,6 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         conn, self.connection = self.connection, None
         if conn is None:
             return
-        if conn.may_have_committed and self._terms.request is not None:
-            self._terms.request.may_have_committed = True
         with suppress(ReleasedConnection):  # By a fork, or by the handle's own close().
             self._source.pool.putconn(conn)
 

@@ -37,41 +37,31 @@ class PoolMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         if self._awaits:
             return self._call_async(request)
-        with _Commits():
-            response = self.get_response(request)
-            if error := _unanswered_error(request, response):
-                return self.process_exception(request, error) or response
-            return response
+        _requests.in_thread()
+        response = self.get_response(request)
+        if error := _unanswered_error(request, response):
+            return self.process_exception(request, error) or response
+        return response
 
     async def _call_async(self, request: HttpRequest) -> Any:
-        with _Commits():
-            response = await self.get_response(request)
-            if error := _unanswered_error(request, response):
-                return await sync_to_async(self.process_exception)(request, error) or response
-            return response
+        if served := getattr(request, "scope", {}).get(_requests.SCOPE_KEY):
+            http.commits.set(served)
+        response = await self.get_response(request)
+        if error := _unanswered_error(request, response):
+            return await sync_to_async(self.process_exception)(request, error) or response
+        return response
 
     def process_exception(self, request: HttpRequest, error: BaseException) -> HttpResponse | None:
         cause = error.__cause__ if isinstance(error, db.Error) and error.__cause__ else error
-        answer = http.answer_for(cause, may_have_committed=_may_have_committed())
+        served = _requests.current.request
+        answer = http.answer_for(cause, may_have_committed=not served or served.may_have_committed)
         if answer is None:
             return None
-        route = _requests.current.request or "a request"
+        route = served or "a request"
         logger.warning("%s was answered %d: %s", route, answer.status, http.describe(cause))
         return JsonResponse(
             {"detail": answer.message}, status=answer.status, headers=answer.headers
         )
-
-
-class _Commits:
-    """Hears of writes through any pool, also those that Django does not manage."""
-
-    may_have_committed = False
-
-    def __enter__(self) -> None:
-        self._token = http.commits.set(self)
-
-    def __exit__(self, *_: object) -> None:
-        http.commits.reset(self._token)
 
 
 def _under_test() -> bool:
@@ -84,15 +74,6 @@ def _open_pools() -> None:
         wrapper.open_pool()
         if _sources.find(wrapper).lacks_graph:
             logger.warning("%s", graph_is_missing(wrapper))
-
-
-def _may_have_committed() -> bool:
-    request, commits = _requests.current.request, http.commits.get()
-    if request is None or commits is None:
-        return True
-    # The request's own borrows may have written in an earlier middleware.
-    own = request.may_have_committed or any(each.may_have_committed for each in request.members)
-    return own or commits.may_have_committed
 
 
 def _remember_error(request: HttpRequest | None = None, **_: object) -> None:

@@ -17,6 +17,7 @@ SERVERS = {
 SLEEP = "SELECT pg_sleep(20)"
 SELL = "INSERT INTO box_ticket VALUES (DEFAULT, 1, '{}', '{}', now())"
 DIE = "SELECT pg_terminate_backend(pg_backend_pid())"
+CONFLICT = "DO $$ BEGIN RAISE serialization_failure; END $$"
 ENGINE_ALONE = {"MIDDLEWARE": [], "INSTALLED_APPS": []}
 
 each_server = pytest.mark.parametrize("name", SERVERS)
@@ -93,6 +94,45 @@ def test_the_middleware_answers_503_only_where_a_retry_is_safe(migrated, name):
         assert run(client, "SELECT 1 / 0").status_code == 500
         unsafe = run(client, SELL, DIE)
         assert (unsafe.status_code, "may have been saved" in unsafe.text) == (500, True)
+
+
+@each_server
+def test_a_write_in_an_earlier_middleware_or_another_thread_invites_no_retry(migrated, name):
+    migrated.settings["MIDDLEWARE"] = [
+        "box.views.querying_middleware",
+        "agensgraph_django.middleware.PoolMiddleware",
+    ]
+    with serving(migrated, name) as client:
+        assert run(client, CONFLICT, before=SELL).status_code == 500
+        assert run(client, CONFLICT, view="/aside", aside=SELL).status_code == 500
+        assert run(client, CONFLICT, view="/aside", aside="SELECT 1").status_code == 503
+
+
+@pytest.mark.cypher
+@each_server
+@pytest.mark.parametrize("settings", [{}, ENGINE_ALONE], ids=["middleware", "engine alone"])
+def test_a_job_in_another_thread_works_on_the_graph_of_its_request(migrated, name, settings):
+    migrated.script("connection.execute_query('CREATE GRAPH tenant')")
+    migrated.settings = settings
+    with serving(migrated, name) as client:
+        for chosen, expected in [({"graph": "tenant"}, "tenant"), ({}, "moviekb")] * 2:
+            answer = run(client, view="/aside", aside="SHOW graph_path", **chosen)
+            assert answer.json() == [[expected]]
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("settings", [{}, ENGINE_ALONE], ids=["middleware", "engine alone"])
+def test_the_graph_and_deadline_of_an_async_client_request_end_with_it(migrated, settings):
+    migrated.settings = settings | {"INSTALLED_APPS": ["box"]}
+    migrated.script("""
+        from asgiref.sync import async_to_sync
+        from django.test import AsyncClient
+
+        connection.execute_query("CREATE GRAPH tenant")
+        get = async_to_sync(AsyncClient().get)
+        assert get("/run_async", {"graph": "tenant", "q": "SELECT 1"}).status_code == 200
+        assert (value("SHOW graph_path"), value("SHOW statement_timeout")) == ("moviekb", "0")
+    """)
 
 
 def test_an_atomic_request_that_loses_its_connection_may_be_retried(migrated):

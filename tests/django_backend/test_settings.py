@@ -30,8 +30,8 @@ def test_check_names_a_bad_setting(project, options, database, named):
 @pytest.mark.parametrize(
     ("pool", "sizes"),
     [
-        (True, (4, 16)),
-        ("True", (4, 16)),
+        (True, (1, 16)),
+        ("True", (1, 16)),
         ("false", (0, 0)),
         ({"min_size": "1", "max_size": "3"}, (1, 3)),
     ],

@@ -66,12 +66,32 @@ def test_a_loop_that_closes_old_connections_survives_a_lost_one(migrated):
     assert ask(migrated.dsn, "SELECT count(*) FROM box_ticket") == 3
 
 
-@pytest.mark.parametrize("pool", [{}, {"pool": {"min_size": 1}}], ids=["kept", "closed each task"])
-def test_a_celery_prefork_worker_serves_tasks_across_a_restart(
-    restartable, own_server, pool, tmp_path, monkeypatch
-):
+@pytest.fixture
+def queue(tmp_path, monkeypatch):
     (tmp_path / "queue").mkdir()
     monkeypatch.setenv("QUEUE", str(tmp_path / "queue"))
+
+
+def test_a_celery_prefork_child_keeps_one_connection_for_all_its_tasks(project, queue):
+    project.options["pool"] = {"max_size": 2}
+    project.script("""
+        from box.tasks import note_backend
+        connection.execute_query("CREATE TABLE seen (pid int)")
+        for _ in range(4): note_backend.delay()
+    """)
+    worker = project.start("-m", "celery", "-A", "box.tasks", "worker", "--concurrency=1")
+    try:
+        eventually(lambda: ask(project.dsn, "SELECT count(*) = 4 FROM seen"), 60)
+    finally:
+        worker.terminate()
+        worker.wait()
+    assert ask(project.dsn, "SELECT count(DISTINCT pid) FROM seen") == 1
+
+
+@pytest.mark.parametrize("pool", [{}, {"pool": {"min_size": 1}}], ids=["default", "pool option"])
+def test_a_celery_prefork_worker_serves_tasks_across_a_restart(
+    restartable, own_server, pool, queue
+):
     restartable.options |= {"deadline": 0.2, **pool}
     worker = restartable.start("-m", "celery", "-A", "box.tasks", "worker", "--concurrency=2")
     try:

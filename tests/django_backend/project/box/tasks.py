@@ -22,6 +22,11 @@ def sell(seat):
     Ticket.objects.create(seat=seat)
 
 
+@app.task(name="note_backend")
+def note_backend():
+    connection.execute_query("INSERT INTO seen VALUES (pg_backend_pid())")
+
+
 @app.on_after_finalize.connect
 def query_before_the_fork(**_):
     connection.execute_query("SELECT 1")

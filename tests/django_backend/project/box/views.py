@@ -56,6 +56,19 @@ async def same_borrow(request):
     return JsonResponse(await sync_to_async(through_the_orm)(), safe=False)
 
 
+async def aside(request):
+    """Runs the `aside` query in another thread than the request's, and then each `q`."""
+    if "graph" in request.GET:
+        await connection.aset_graph(request.GET["graph"])
+    job = sync_to_async(
+        lambda: connection.execute_query(request.GET["aside"]), thread_sensitive=False
+    )
+    result = await job()
+    for query in request.GET.getlist("q"):
+        await connection.aexecute_query(query)
+    return JsonResponse(result.records, safe=False)
+
+
 def upload(request):
     connection.execute_query("SELECT 1")
     size = len(request.body)
@@ -100,6 +113,7 @@ urlpatterns = [
     path("run", run),
     path("run_async", run_async),
     path("same_borrow", same_borrow),
+    path("aside", aside),
     path("upload", upload),
     path("export", export),
     path("export_async", export_async),
