@@ -14,7 +14,7 @@ from agensgraph_pool import (
     Deadline,
 )
 
-from ._request import SCOPE_KEY, RequestBorrows
+from ._request import SCOPE_KEY, SOURCES_KEY, RequestBorrows
 from ._sources import Pool
 
 
@@ -65,7 +65,7 @@ def _borrow(
 ) -> Coroutine[Any, Any, Any]:
     scope: Any = getattr(request, "scope", request)
     borrows = borrows_of(scope)
-    for source in borrows.sources:
+    for source in scope[SOURCES_KEY]:
         if source.blocks is blocks and (pool is None or source.pool is pool):
             return borrows.conn(source, scope)
     kind, other = ("blocking", "get_conn") if blocks else ("awaiting", "get_sync_conn")

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
-from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agensgraph_pool import Deadline, http
@@ -14,7 +13,8 @@ from agensgraph_pool import Deadline, http
 from ._answers import AnswerErrors, answer_failed_commit
 from ._client import InFlight
 from ._lifespan import run_lifespan
-from ._request import SCOPE_KEY, RequestBorrows
+from ._request import SCOPE_KEY, SOURCES_KEY, RequestBorrows
+from ._routes import prepare_routes
 from ._sources import DEFAULT_DEADLINE, GraphChooser, Pool, Source, source_for
 
 _lifespans: Counter[Pool] = Counter()
@@ -54,11 +54,10 @@ class PoolMiddleware:
         if in_flight is None or in_flight.loop is not asyncio.get_running_loop():
             in_flight = self._start_serving(scope)
         if (outer := scope.get(SCOPE_KEY)) and not outer.ended:
-            outer.join(self._sources, self._budget)
-            return await self._answering(scope, receive, send)
-        request = scope[SCOPE_KEY] = RequestBorrows(
-            scope, receive, send, self._sources, self._budget
-        )
+            outer.set_budget(self._budget)
+            return await self._serve_within(scope, receive, send)
+        request = scope[SCOPE_KEY] = RequestBorrows(scope, receive, send, self._budget)
+        scope[SOURCES_KEY] = self._sources
         if not request.detached:
             in_flight.add(request)
         witnessing = http.commits.set(request)
@@ -76,10 +75,20 @@ class PoolMiddleware:
                 await request.end()
                 http.commits.reset(witnessing)
 
+    async def _serve_within(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Inside another of these. Our pools go in a copy of the scope, for no one outside it."""
+        outer: tuple[Source, ...] = scope[SOURCES_KEY]
+        own = [next(filter(each.defers_to, outer), each) for each in self._sources]
+        scope.setdefault("state", {})
+        inner = {**scope, SOURCES_KEY: (*own, *outer)}
+        try:
+            await self._answering(inner, receive, send)
+        finally:
+            scope.update(inner | {SOURCES_KEY: outer})
+
     def _start_serving(self, scope: Scope) -> InFlight:
-        app = self.app if isinstance(self.app, Starlette) else scope.get("app")
-        if isinstance(app, Starlette):
-            _answer_at_the_routes(app)
+        for app in (self.app, scope.get("app")):
+            prepare_routes(app, PoolMiddleware)
         self._in_flight = InFlight(asyncio.get_running_loop())
         return self._in_flight
 
@@ -98,16 +107,6 @@ class PoolMiddleware:
         patience = Deadline(DEFAULT_DEADLINE)
         while self._in_flight and self._in_flight.requests and not patience.expired:
             await asyncio.sleep(0.01)
-
-
-def _answer_at_the_routes(app: Starlette) -> None:
-    """Let our answers pass through the app's middleware, such as CORS, and by its last resort."""
-    kinds: list[object] = [each.cls for each in app.user_middleware]
-    in_between = any(kind is not PoolMiddleware for kind in kinds)
-    has_last_resort = app.debug or app.exception_handlers.keys() & {Exception, 500}
-    routes = app.router.middleware_stack
-    if (in_between or has_last_resort) and not isinstance(routes, AnswerErrors):
-        app.router.middleware_stack = AnswerErrors(routes)
 
 
 async def _close(source: Source) -> None:

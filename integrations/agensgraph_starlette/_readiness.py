@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from agensgraph_pool import AsyncNullConnectionPool, Deadline, NullConnectionPool, errors, http
 
 from ._access import borrows_of
+from ._request import SOURCES_KEY
 from ._sources import Source
 
 logger = logging.getLogger("agensgraph_pool")
@@ -21,7 +22,8 @@ _CONNECT_WITHIN = 0.5
 
 async def readiness(request: Request) -> JSONResponse:
     """200 while the database answers, even if the pool is busy, and 503 while it does not."""
-    sources = {source.pool: source for source in borrows_of(request).sources}.values()
+    borrows_of(request)  # Names the fix if no pool serves this request.
+    sources = {source.pool: source for source in request[SOURCES_KEY]}.values()
     states = await asyncio.gather(*map(_shared_probe, sources))
     worst = max(states, key=_STATES.index)
     pools = {source.pool.name: state for source, state in zip(sources, states, strict=True)}

@@ -1,7 +1,7 @@
 """One request's borrows, from its arrival to the end of its background tasks.
 
 Invariants:
-- A request has at most one handle for each pool.
+- A request has at most one handle for each pool and way of choosing its graph.
 - Before the status line the handles share `deadline`. From then on they are detached.
 - No status below 400 is sent after a failed commit.
 """
@@ -24,6 +24,7 @@ from ._client import Client
 from ._sources import DEFAULT_DEADLINE, Source
 
 SCOPE_KEY = "agensgraph_pool.request"
+SOURCES_KEY = "agensgraph_pool.sources"
 _CANCEL_TIMEOUT = 2.0
 _LEFT_OPEN = (
     "nothing was committed: a transaction() block was still open when the response began. "
@@ -55,15 +56,8 @@ class RequestBorrows(Client):
     """The status line that `commit_error` kept from the client."""
     _committing = False
 
-    def __init__(
-        self,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        sources: tuple[Source, ...],
-        budget: float,
-    ) -> None:
-        self.scope, self._receive, self._send, self.sources = scope, receive, send, sources
+    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: float) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
         self.deadline = Deadline(budget)
         self.began = monotonic()
         self.conns: dict[Source, Any] = {}
@@ -76,12 +70,6 @@ class RequestBorrows(Client):
         """Whether no write is stored, nor on its way from a task that outlived an error."""
         under_way = any(conn.autocommit and not conn.idle for conn in self.conns.values())
         return not (self.may_have_committed or (under_way and not self.is_safe))
-
-    def join(self, sources: tuple[Source, ...], budget: float) -> None:
-        """Take in the pools of an inner middleware, whose settings then hold."""
-        borrowed = {source.pool: source for source in self.conns}
-        self.sources = (*(borrowed.get(source.pool, source) for source in sources), *self.sources)
-        self.set_budget(budget)
 
     def set_budget(self, seconds: float | str | None) -> None:
         # In place, so that whoever holds the deadline already sees the change.

@@ -36,6 +36,10 @@ class Source:
         """Whether a request has to open the pool, because no lifespan has."""
         self.probe: asyncio.Task[str] | None = None
 
+    def defers_to(self, outer: "Source") -> bool:
+        """Whether an outer middleware's borrow serves this one too, and so keeps its tenant."""
+        return outer.pool is self.pool and self.choose_graph in (None, outer.choose_graph)
+
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
         """Run a method of the pool, or of one of its connections."""
         return method(*args, **kwargs)  # type: ignore[no-any-return]

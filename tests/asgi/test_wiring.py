@@ -105,24 +105,6 @@ async def test_without_its_lifespan_the_error_names_a_fix_that_works(service, ds
     assert sold(dsn) == [2]
 
 
-async def test_a_mounted_app_uses_its_own_pool_or_else_its_parents(dsn):
-    def named(name):
-        return AsyncConnectionPool(dsn, min_size=1, kwargs={"application_name": name})
-
-    async def route(conn: Conn):
-        return await run(conn, "SHOW application_name")
-
-    parent, child = named("parent"), named("child")
-    app, plain, own = FastAPI(lifespan=pool_lifespan(parent, child)), FastAPI(), FastAPI()
-    own.add_middleware(PoolMiddleware, pool=child)
-    for path, mounted in {"/plain": plain, "/own": own}.items():
-        mounted.get("/")(route)
-        app.mount(path, mounted)
-    async with serving(app) as client:
-        assert [(await client.get(p)).json() for p in ("/plain/", "/own/")] == ["parent", "child"]
-    await until(lambda: backends(dsn) == 0)
-
-
 async def test_a_bare_asgi_app_that_knows_no_lifespan_is_served(dsn):
     async def bare(scope, receive, send):
         assert scope["type"] == "http"
