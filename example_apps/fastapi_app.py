@@ -66,5 +66,6 @@ async def stats() -> dict[str, int]:
 
 
 @app.exception_handler(psycopg.DataError)
+@app.exception_handler(UnicodeEncodeError)  # JSON can spell half of a character.
 async def refuse_value(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": "The database cannot hold that value."}, 400)

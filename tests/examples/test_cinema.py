@@ -81,6 +81,9 @@ def test_a_failed_login_is_recorded_though_its_request_is_refused(start_demo, ds
         assert cinema.client.post("/login", json=login).status_code == 401
     assert ask(dsn, "SELECT count(*) FROM cinema_demo.failed_login") == 2
     assert cinema.client.post("/login", json={"name": 1}).status_code == 422
+    for broken in (r'{"name": "\ud800", "password": ""}', r'{"name": "", "password": "\ud800"}'):
+        headers = {"content-type": "application/json"}
+        assert cinema.client.post("/login", content=broken, headers=headers).is_client_error
     login = {"name": "manager", "password": cinema.password}
     assert cinema.client.post("/login", json=login).json() == {"failed_logins": 2}
 
