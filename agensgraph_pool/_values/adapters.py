@@ -14,6 +14,7 @@ from .graph import GraphId, printed_id
 GRAPHID, VERTEX, EDGE, PATH = 7002, 7012, 7022, 7032
 GRAPHID_ARRAY, VERTEX_ARRAY, EDGE_ARRAY, PATH_ARRAY = 7001, 7011, 7021, 7031
 JSONB = postgres.types["jsonb"].oid
+INT4 = postgres.types["int4"].oid
 INT8 = postgres.types["int8"].oid
 
 Parser = Callable[[bytes], Any]

@@ -9,6 +9,7 @@ wrong cut never leaves valid JSON, and sends the text to `_search`, which tries 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from math import isfinite
 from typing import Any, cast
@@ -108,6 +109,11 @@ def _elements(text: str, cycle: list[type]) -> list[Element]:
         elements = list(map(_element, parts[1::5], *(parts[n::5] for n in (2, 3, 4)), maps))
         if list(map(type, elements)) == (cycle * len(maps))[: len(maps)]:
             return elements
+    if len(cycle) > 1 and "NULL," in text:
+        # A label may begin so. Edges that join their neighbours show that it is no NULL element.
+        with suppress(DataError):
+            if len(elements := _search(text, cycle, nulls=False)) > 1:
+                return elements
     return _search(text, cycle)
 
 
@@ -117,7 +123,9 @@ def _element(label: str, own: str, start: str | None, end: str, properties: Any)
     return Edge(printed_id(own), label, printed_id(start), printed_id(end), properties)
 
 
-def _search(text: str, cycle: list[type], *, alone: bool = False) -> list[Element]:
+def _search(
+    text: str, cycle: list[type], *, alone: bool = False, nulls: bool = True
+) -> list[Element]:
     """Find the reading of a bracketed list that has the shortest labels, by backtracking."""
     found: list[Element] = []
     choices = [_readings(text, 1, cycle[0])]
@@ -129,7 +137,7 @@ def _search(text: str, cycle: list[type], *, alone: bool = False) -> list[Elemen
             choices.pop()
             continue
         element, end = reading
-        if found and not _may_adjoin(found[-1], element):
+        if (element is None and not nulls) or (found and not _may_adjoin(found[-1], element)):
             continue
         found.append(element)
         if end == len(text) - 1:

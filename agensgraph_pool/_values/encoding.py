@@ -63,6 +63,15 @@ def encode_count(value: object) -> bytes | None:
     return b"%d" % int(value)
 
 
+def encode_position(value: object) -> bytes | None:
+    """The start or the length of a substring."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, _INTS) or abs(int(value)) >= 2**31:
+        raise Unencodable("is the start or the length of a substring, so it must be a 32-bit int")
+    return b"%d" % int(value)
+
+
 def encode_id(value: object) -> bytes | None:
     """What `id(x)` is compared with."""
     return None if value is None else _graph_id(value).encode()

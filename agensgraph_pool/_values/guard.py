@@ -87,16 +87,12 @@ def _pattern_variables(tokens: Tokens, clause: Clause) -> list[bytes]:
     for start, stop in tokens.split(clause.start + 1, clause.stop):
         level = list(tokens.level(start, stop))
         variables = [n + 1 for n in level if tokens[n] in (b"(", b"[") and tokens.is_name(n + 1)]
-        nodes = [_folded(tokens, n) for n in variables if tokens[n - 1] == b"("]
+        nodes = [tokens.name(n) for n in variables if tokens[n - 1] == b"("]
         joined = {group_of[node] for node in nodes if node in group_of}
         if joined - {group} or any(tokens[n] in PATH_FINDERS for n in level):
             return []
         group += not joined
         group_of.update(dict.fromkeys(nodes, group))
         for index in [*variables, start] if tokens[start + 1] == b"=" else variables:
-            names.setdefault(_folded(tokens, index), tokens.source(index))
+            names.setdefault(tokens.name(index), tokens.source(index))
     return list(names.values())
-
-
-def _folded(tokens: Tokens, index: int) -> bytes:
-    return tokens.source(index)[1:-1] if tokens[index][:1] == b'"' else tokens[index]

@@ -5,10 +5,12 @@ from itertools import pairwise
 
 from ..errors import ParameterError, UnsafeStatement
 from .cypher import Clause, Query
+from .scope import Origin, Scope
 from .statement import Hazards, MapOperand
 from .tokens import STRING, Tokens, word_set
 
 _CONSTANT_WORDS = word_set("true false null and or not in is case when then else end")
+_MAP_FUNCTIONS = word_set("to_jsonb jsonb_strip_nulls")
 _NOT_A_MAP = (
     "the operand of `SET x =` or `SET x +=` must be a map: anything else crashes the server or "
     "corrupts the element. Write a map, or pass a dict to execute_query()"
@@ -34,14 +36,33 @@ def find_hazards(tokens: Tokens, queries: list[Query]) -> Hazards | None:
     maps: list[MapOperand] = []
     try:
         for query in queries:
-            for clause in query.clauses:
-                if clause.keyword == b"set":
-                    maps += _map_parameters(tokens, list(_whole_map_operands(tokens, clause)))
+            maps += _set_parameters(tokens, query)
         if queries:
-            maps += _map_parameters(tokens, list(_variable_length_filters(tokens)))
+            maps += _map_parameters(tokens, list(_variable_length_filters(tokens)), Scope(tokens))
     except (ParameterError, UnsafeStatement) as error:
         return Hazards((), (type(error), str(error)))
-    return Hazards(tuple(maps), None) if maps else None
+    return Hazards(tuple(dict.fromkeys(maps)), None) if maps else None
+
+
+def _set_parameters(tokens: Tokens, query: Query) -> Iterator[MapOperand]:
+    scope = Scope(tokens)
+    filtered: set[Origin | None] = set()
+    for clause in query.clauses:
+        scope.enter(clause)
+        if clause.keyword == b"where":
+            filtered.update(_null_tests(tokens, clause, scope))
+        elif clause.keyword == b"set":
+            for operand in _map_parameters(tokens, [*_whole_map_operands(tokens, clause)], scope):
+                is_filtered = (operand.position, operand.path) in filtered
+                yield operand._replace(nullable=True) if is_filtered else operand
+
+
+def _null_tests(tokens: Tokens, clause: Clause, scope: Scope) -> Iterator[Origin | None]:
+    """What every row that passes this WHERE has, by `x IS NOT NULL`."""
+    if all(tokens[n] != b"or" for n in tokens.level(clause.start, clause.stop)):
+        for start, stop in tokens.split(clause.start + 1, clause.stop, b"and"):
+            if tokens.words[stop - 3 : stop] == [b"is", b"not", b"null"]:
+                yield scope.origin(start, stop - 3)
 
 
 def _whole_map_operands(tokens: Tokens, clause: Clause) -> Iterator[_Operand]:
@@ -84,7 +105,12 @@ def _is_variable(tokens: Tokens, index: int) -> bool:
     )
 
 
-def _map_parameters(tokens: Tokens, pending: list[_Operand]) -> Iterator[MapOperand]:
+def _is_lookup(tokens: Tokens, start: int, stop: int) -> bool:
+    """Whether this is `variable` or `variable.key.key`, and no more."""
+    return _is_variable(tokens, start) and all(tokens[n] == b"." for n in range(start + 1, stop, 2))
+
+
+def _map_parameters(tokens: Tokens, pending: list[_Operand], scope: Scope) -> Iterator[MapOperand]:
     """Follow each operand to the parameters and literals that can become its value."""
     while pending:
         start, stop, nullable = pending.pop()
@@ -99,6 +125,8 @@ def _map_parameters(tokens: Tokens, pending: list[_Operand]) -> Iterator[MapOper
         position = tokens.parameter(start)
         if inner is None and position is None:
             _check_literal(tokens, level, casts, nullable)
+            if origin := scope.origin(start, stop):
+                yield MapOperand(origin[0], nullable, origin[1])
         elif not {b"json", b"jsonb"}.issuperset(casts):
             raise ParameterError(_NOT_A_MAP)
         elif inner is not None:
@@ -117,10 +145,17 @@ def _inner_operands(tokens: Tokens, level: list[int], nullable: bool) -> list[_O
         return [(first + 1, stop, nullable)]
     if len(level) == 2 and tokens.words[first : first + 2] == [b"coalesce", b"("]:
         return [(a, b, nullable or b < stop) for a, b in tokens.split(last + 1, stop)]
+    wrapped = len(level) == 2 and tokens[first] in _MAP_FUNCTIONS and tokens[last] == b"("
+    if wrapped and (tokens.parameter(last + 1) is not None or tokens.is_name(last + 1)):
+        return [(last + 1, stop, nullable)]
+    selected = tokens[first] == b"select" and tokens.parameter(first + 1) is not None
+    if selected and len(level) == 2:
+        return [(last, stop + 1, nullable)]
     if tokens[first] == b"case":
         marks = [n for n in level if tokens[n] in (b"case", b"when", b"then", b"else", b"end")]
-        pairs = pairwise(marks)
-        return [(a + 1, b, nullable) for a, b in pairs if tokens[a] in (b"then", b"else")]
+        branches = [(a + 1, b) for a, b in pairwise(marks) if tokens[a] in (b"then", b"else")]
+        # A branch that reads a variable may be taken for just the rows where that is a map.
+        return [(a, b, nullable) for a, b in branches if not _is_lookup(tokens, a, b)]
     if joins := [n for n in level if tokens[n] in (b"+", b"|")]:
         terms = zip([first - 1, *joins], [*joins, stop + 1], strict=True)
         return [(a + 1, min(b, len(tokens.words)), nullable) for a, b in terms]

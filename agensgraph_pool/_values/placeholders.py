@@ -9,7 +9,7 @@ from psycopg import ProgrammingError
 from psycopg.adapt import PyFormat
 
 from . import encoding
-from .adapters import GRAPHID, INT8, JSONB
+from .adapters import GRAPHID, INT4, INT8, JSONB
 from .cypher import Query
 from .effects import effects_of, split_statements
 from .statement import Placeholders
@@ -34,6 +34,8 @@ class _Role(NamedTuple):
 _SQL = _Role(lambda value: value, 0)
 _VALUE = _Role(encoding.encode_value, JSONB)
 _COUNT = _Role(encoding.encode_count, INT8)
+# With jsonb here the server would choose the substring() that takes a pattern.
+_POSITION = _Role(encoding.encode_position, INT4)
 _ID = _Role(encoding.encode_id, GRAPHID)
 # The server refuses `IN $1`. A subquery can use an index, but needs jsonb on the left and is not
 # allowed everywhere; a slice of the whole list has neither limit.
@@ -148,6 +150,10 @@ def _clause_keywords(queries: list[Query]) -> dict[int, bytes]:
 def _inside(tokens: Tokens, opener: int, clause: bytes | None) -> bytes | None:
     if tokens[opener] == b"(" and tokens[opener + 1] in (b"select", b"with", b"table"):
         return None
+    if clause and tokens[opener] == b"(" and tokens[opener - 1] == b"substring":
+        return b"substring"
+    if clause == b"substring":
+        return b"expression"
     grouping = tokens[opener] == b"(" and tokens[opener - 1] in (
         b"where",
         b"and",
@@ -164,6 +170,8 @@ def _role(tokens: Tokens, index: int, clause: bytes | None) -> _Role:
     before, after = tokens[index - 1], tokens[index + 1]
     if after in (b".", b"["):
         return _VALUE
+    if clause == b"substring" and before == b"," and after in (b",", b")"):
+        return _POSITION
     if clause in (b"limit", b"skip") or (before == b"limit" and tokens[index - 2] == b","):
         return _COUNT
     if after in _COMPARISONS and tokens[index + 2] in _ID_FUNCTIONS and tokens[index + 3] == b"(":

@@ -41,6 +41,8 @@ class MapOperand(NamedTuple):
 
     position: int
     nullable: bool
+    path: tuple[str | None, ...] = ()
+    """The way to the part that must be a map: keys, and None for every item of a list."""
 
 
 class Hazards(NamedTuple):

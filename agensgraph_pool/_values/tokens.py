@@ -64,6 +64,10 @@ class Tokens:
     def source(self, index: int) -> bytes:
         return self.text[slice(*self.spans[index])]
 
+    def name(self, index: int) -> bytes:
+        """What the server reads: a quoted name as it is, any other in lower case."""
+        return self.source(index)[1:-1] if self[index][:1] == b'"' else self[index]
+
     def is_name(self, index: int) -> bool:
         return _NAME.match(self[index]) is not None
 

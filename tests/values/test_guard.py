@@ -106,6 +106,13 @@ def test_a_write_that_meets_a_concurrent_update_raises(db, connect, query):
 
 
 @pytest.mark.cypher
+def test_a_guarded_write_to_the_end_of_a_named_path_is_kept(db):
+    db.conn.execute(GRAPH)
+    db.run("MATCH p = (a:v)-[r:e*1..2]->(b) SET b.seen = true", guard=True)
+    assert sorted(db.column("MATCH (b {seen: true}) RETURN b.k")) == [2, 3]
+
+
+@pytest.mark.cypher
 def test_concurrent_increments_all_count(db, connect):
     db.run("CREATE (:counter {k: 1, n: 0})")
 

@@ -1,5 +1,7 @@
 """None of the refused statements is ever sent: they would crash the server."""
 
+import json
+
 import pytest
 from psycopg import sql
 from psycopg.types.json import Json, Jsonb
@@ -20,6 +22,11 @@ WHOLE_MAP = [
     "MATCH (n) SET n += coalesce(n.missing, %s)",
     "MATCH (n) SET n += CASE WHEN true THEN %s ELSE {} END",
     "MATCH (n) SET n = {a: 1} || %s",
+    "MATCH (n) WITH n, {} AS m SET n += CASE WHEN true THEN m || %s ELSE m END",
+    "MATCH (n) SET n += to_jsonb(%s)",
+    "MATCH (n) SET n += jsonb_strip_nulls(%s)",
+    "MATCH (n) WITH n, %s AS m SET n += m",
+    'MATCH (n) WITH n, %s AS M WITH DISTINCT * WITH n, m AS "O" SET n += ("O")',
     "MERGE (n:v) ON CREATE SET n += %s ON MATCH SET n.a = 1",
     "MERGE (n:v) ON CREATE SET n.a = 1 ON MATCH SET n = %s",
     "WITH t AS (MATCH (n) SET n += %s RETURN n) SELECT * FROM t",
@@ -108,3 +115,57 @@ def test_lookalikes_are_let_through(db, query):
 def test_a_json_literal_is_a_map(db):
     text = sql.SQL("CREATE (n:v) SET n += {} RETURN n").format(Json({"a": 1})).as_string()
     assert db.value(text).properties == {"a": 1}
+
+
+@pytest.mark.cypher
+def test_a_parameter_in_a_subquery_is_judged_as_psycopg_dumps_it(db):
+    query = "CREATE (n:v) SET n += (SELECT %s::jsonb) RETURN n"
+    for value in None, "[1]", Jsonb(None):
+        with pytest.raises(ParameterError, match="must be a dict"):
+            bind(analyse(query, True), [value], None)
+    assert db.value(query, [Jsonb({"a": 1})]).properties == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("clauses", "bad"),
+    [
+        ("SET n += row", None),
+        ("SET n = row", "hunter2"),
+        ("SET n += coalesce(row, {})", None),
+        ("SET n += row.props", {"hunter2": {}}),
+        ("SET n += row.props", {"props": None}),
+        ("SET n += row.Props", {"Props": {}}),
+        ("SET n += coalesce(row.props, {})", {"props": ["hunter2"]}),
+        ("WITH n, row.props AS props SET n += props", {}),
+        ("WHERE row.props IS NOT NULL OR true SET n += row.props", {}),
+        ("UNWIND row.more AS one SET n += one", {"more": [{}, 1]}),
+    ],
+)
+def test_every_row_of_a_batch_must_give_a_map(clauses, bad):
+    query = f"UNWIND %s AS row MATCH (n) {clauses}"
+    rows = [{"props": {}}, bad]
+    with pytest.raises(ParameterError, match=r"parameter 1 .* at \[\*\]") as caught:
+        bind(analyse(query, True), [rows], None)
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(ParameterError):
+        check_sent(analyse_sent(query.replace("%s", "$1").encode()), [json.dumps(rows).encode()])
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("clauses", "rows"),
+    [
+        ("SET n += row", [{"a": 1}]),
+        ('SET n += row."Props"', [{"Props": {"a": 1}}]),
+        ("SET n += coalesce(row.p, {})", [{"p": {"a": 1}}, {}, {"p": None}]),
+        ("WHERE true AND row.p IS NOT NULL SET n += row.p", [{"p": {"a": 1}}, {}, {"p": None}]),
+        ("SET n += CASE WHEN row.ok THEN row.p ELSE {a: 1} END", [{"ok": False}]),
+        ("WITH n, {a: row} AS row SET n += row", [1]),
+        ("WITH n UNWIND [{a: 1}] AS row SET n += row", [None]),
+    ],
+)
+def test_a_batch_that_gives_only_maps_is_let_through(db, clauses, rows):
+    db.run("CREATE (:v)")
+    for batch in None, [], rows:
+        db.run(f"UNWIND %s AS row MATCH (n:v) {clauses}", [batch], guard=True)
+    assert db.value("MATCH (n:v) RETURN n").properties == {"a": 1}

@@ -12,7 +12,7 @@ from agensgraph_pool._values import GraphId, Path, Result, check_graph_name
 PIECES = ["[", "]", "{", "}", ",", '"', "\\", "\n", " ", ":", "é", "NULL", "[1.1]", "[1.1,1.2]"]
 awkward = st.lists(st.sampled_from([*PIECES, '{"a": "', "},x[1.1]{"]), max_size=6).map("".join)
 # An array of such elements prints exactly as an array of different ones does.
-AMBIGUOUS_IN_ARRAYS = ['a[1.1]{"x": "', 'a[1.1]{},{"x": "', "a[1.1]{},b"]
+AMBIGUOUS_IN_ARRAYS = ['a[1.1]{"x": "', 'a[1.1]{},{"x": "', "a[1.1]{},b", "NULL,a"]
 LABELS = [
     "we[ird],{x",
     "a[1.1]",
@@ -101,6 +101,17 @@ def test_nulls_empty_values_and_arrays_of_each_type(db):
     ]
     assert db.run(query).records == db.conn.execute(query).fetchall() == expected
     assert type(db.run(query).records[0][3][0]) is type(a.id) is type(r.end) is GraphId
+
+
+@pytest.mark.cypher
+def test_a_path_may_hold_nulls(db):
+    [(a, r, b)] = db.run("CREATE (a:v)-[r:e]->(b:v) RETURN a, r, b").records
+    query = """
+        SELECT ROW(ARRAY[NULL, b], ARRAY[r])::graphpath,
+               ROW(ARRAY[a, NULL], ARRAY[NULL::edge])::graphpath
+        FROM (MATCH (a)-[r]->(b) RETURN a, r, b) t
+    """
+    assert db.run(query).records == [(Path((None, b), (r,)), Path((a, None), (None,)))]
 
 
 @pytest.mark.cypher

@@ -139,6 +139,14 @@ def test_limit_and_skip_take_an_int_that_can_also_be_a_value(db):
 
 
 @pytest.mark.cypher
+def test_substring_takes_its_start_and_length_as_ints(db):
+    query = "RETURN substring(%s, %s, %s), substring(coalesce(NULL, %s), %s)"
+    assert db.run(query, ["hello", 1, 2, "hello", 3]).records == [("el", "lo")]
+    with pytest.raises(ParameterError, match="32-bit int"):
+        db.run("RETURN substring('hello', %s)", ["1"])
+
+
+@pytest.mark.cypher
 def test_an_id_finds_its_element(db):
     ids = db.column("UNWIND %s AS n CREATE (v:v) RETURN id(v)", [list(range(10))])
     tenth = ids[9]
