@@ -33,6 +33,7 @@ def diagnose(plan: Plan, facts: Facts) -> Report:
             *_idle_timeouts(plan, facts),
             *_outsiders(plan, facts, limits),
             *_load(activity),
+            *_unused_options(plan, facts),
         ],
     }
 
@@ -90,6 +91,14 @@ def _outsiders(plan: Plan, facts: Facts, limits: list[Limit]) -> Iterator[str]:
         yield (
             f"Roles and databases outside the plan hold {others} connections now, and the plan "
             f"leaves {room}. Add them with --service or --job."
+        )
+
+
+def _unused_options(plan: Plan, facts: Facts) -> Iterator[str]:
+    if facts.pooler is None and (plan.pooler_clients or plan.pooler_size):
+        yield (
+            "The DSN leads to no pooler, so --pooler-clients and --pooler-size were not used. "
+            "Give the pooler's DSN to check its limits."
         )
 
 

@@ -64,6 +64,12 @@ def test_services_and_jobs_count_against_their_own_roles_and_databases(doctor, s
     assert limits(report) == {SLOTS: (37, 25), "role app": (10, 10), "database films": (20, 23)}
 
 
+def test_a_poolers_limits_without_a_pooler_are_reported_as_unused(doctor, small):
+    code, report = doctor(small.dsn, "--pooler-clients", "5")
+    assert code == 0
+    assert any("--pooler-clients" in warning for warning in report["warnings"])
+
+
 def test_a_superuser_is_not_held_to_a_databases_limit(doctor, small):
     code, report = doctor(make_conninfo(small.dsn, dbname="films"), "--workers", "2")
     assert (code, limits(report)) == (0, {SLOTS: (37, 32)})
