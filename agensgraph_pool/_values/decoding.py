@@ -17,7 +17,7 @@ from typing import Any, cast
 import msgspec
 from psycopg import DataError
 
-from .graph import Edge, Path, Vertex, printed_id
+from .graph import Edge, Path, Vertex, printed_id, printed_ids
 
 Element = Vertex | Edge | None
 
@@ -61,7 +61,7 @@ def parse_vertices(texts: Sequence[bytes]) -> Sequence[Element]:
     maps = _maps(parts[3::3])
     if len(maps) != len(texts):
         return [_search(f"[{text.decode()}]", [Vertex], alone=True)[0] for text in texts]
-    return list(map(Vertex, map(printed_id, parts[2::3]), parts[1::3], maps))
+    return list(map(Vertex, printed_ids(parts[2::3]), parts[1::3], maps))
 
 
 def parse_edges(texts: Sequence[bytes]) -> Sequence[Element]:
@@ -70,7 +70,7 @@ def parse_edges(texts: Sequence[bytes]) -> Sequence[Element]:
     maps = _maps(parts[5::5])
     if len(maps) != len(texts):
         return [_search(f"[{text.decode()}]", [Edge], alone=True)[0] for text in texts]
-    ids, starts, ends = (map(printed_id, parts[n::5]) for n in (2, 3, 4))
+    ids, starts, ends = (printed_ids(parts[n::5]) for n in (2, 3, 4))
     return list(map(Edge, ids, parts[1::5], starts, ends, maps))
 
 

@@ -197,7 +197,7 @@ class _Simplifier:
 def _of(kind: type, kinds: set[type], values: list[Any]) -> list[Any]:
     if kind not in kinds:
         return []
-    return values if len(kinds) == 1 else [*filter(kind.__instancecheck__, values)]
+    return values if len(kinds) == 1 else [value for value in values if type(value) is kind]
 
 
 def _are_short(ints: list[int], floats: list[float]) -> bool:

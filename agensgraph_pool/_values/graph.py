@@ -1,8 +1,9 @@
 """The types that a query returns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any, Self, overload
 
 from msgspec import Struct, structs
@@ -86,6 +87,10 @@ def _rank(graph_id: str) -> tuple[int, int]:
 
 # What the server printed needs no validation.
 printed_id: Callable[[str], GraphId] = partial(str.__new__, GraphId)
+
+
+def printed_ids(texts: Iterable[str]) -> Iterator[GraphId]:
+    return map(str.__new__, repeat(GraphId), texts)
 
 
 class _Record(Struct, _PydanticHooks, frozen=True):
