@@ -1,13 +1,23 @@
 """`pool.connection()`: a borrow as a block."""
 
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from .._deadline import Deadline
 from .._policy.holders import Holder
+from .._runtime import awaiting as runtime
 from .connection import AsyncConnection
 
 if TYPE_CHECKING:
     from .pool import AsyncConnectionPool
+
+
+_RESET_PATIENCE = 1.0
+
+
+async def wait_for_reset(done: runtime.Signal, conn: AsyncConnection) -> None:
+    """A quick `reset=` has run when the return ends, and a slow one holds nobody up for long."""
+    await done.wait(min(conn.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
 class AsyncBorrow:
@@ -45,9 +55,9 @@ class AsyncBorrow:
             reset = self._pool._end(conn)
             self._conn = None
         if reset and (error_type is None or issubclass(error_type, Exception)):
-            await reset.wait(conn.deadline.expires_at)
+            await wait_for_reset(reset, conn)
 
     def __del__(self) -> None:
         # A KeyboardInterrupt can land before __exit__ has done anything.
-        if self._conn:
-            self._conn._disown()
+        if conn := getattr(self, "_conn", None):
+            conn._disown()

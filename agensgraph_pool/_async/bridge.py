@@ -2,46 +2,42 @@
 the borrow's promises through the hooks that it calls on its connection."""
 
 import re
+import sys
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import pq
 from psycopg.abc import PQGen
 from psycopg.adapt import AdaptersMap
+from psycopg.sql import Composable
 
-from .._policy.framing import first_keyword
+from .._policy.effects import COMMIT, NO_STATEMENT, UNSEEN, effects_for
 from .._protocol.failures import NeverRan
-from .._protocol.session import IDLE
+from .._protocol.session import ABORTED, IDLE
 from .._protocol.shims import BorrowInfo, UnnamedStatements
 from .._runtime import Expired
-from .._values import Kind, Statement
+from .._values import Statement, analyse_sent
+from ..errors import PoolerLimit, TransactionAborted, UnsafeStatement
 from .endings import AsyncEndings
 from .link import CLOSED, AsyncLink
 
 T = TypeVar("T")
 
 _ACTIVE = pq.TransactionStatus.ACTIVE
-_ROLLS_BACK = re.compile(rb"\b(?:rollback|abort)\b", re.IGNORECASE)
-
-
-class _Effects(NamedTuple):
-    """What a statement of psycopg's may do."""
-
-    writes: bool
-    spoils_prepared: bool
-    rolls_back: bool
-
-
-_ANYTHING = _Effects(True, True, True)
-_NO_STATEMENT = _Effects(False, False, True)
+_PLACEHOLDER = re.compile(rb"%(?:\([^()]*\))?[sbt]")
+_ENDS_ELSEWHERE = (
+    "behind a pooler in transaction mode, or under rolled_back(), the pool has to end each "
+    "transaction itself: use conn.commit() or conn.transaction(), not a COMMIT or ROLLBACK in a "
+    "script or a pipeline, nor two-phase commit"
+)
 
 
 class AsyncBridge(AsyncEndings):
-    _effects = _NO_STATEMENT
+    _effects = NO_STATEMENT
     _lone_transaction = False
     """Whether a transaction is open only to carry a statement of psycopg's through a pooler."""
 
@@ -73,7 +69,7 @@ class AsyncBridge(AsyncEndings):
     @property
     def info(self) -> psycopg.ConnectionInfo:
         self._check_live()
-        return BorrowInfo(self.pgconn, self._status, self._pipeline is not None)
+        return BorrowInfo(self)
 
     async def _settled(self, link: AsyncLink) -> AsyncLink:
         """psycopg's own machinery needs the last reset's replies read first."""
@@ -98,6 +94,7 @@ class AsyncBridge(AsyncEndings):
         """psycopg calls this before each statement."""
         link = self._link
         assert link
+        self._refuse_unguarded(sys._getframe(1).f_locals)
         opening = self._opening(link)
         if not opening and link.status == IDLE and link.framing.wraps:
             opening, self._lone_transaction = (b"BEGIN",), True
@@ -109,20 +106,56 @@ class AsyncBridge(AsyncEndings):
             yield from self._exec_command(command)
         if opening and self._pipeline:
             yield from self._pipeline._sync_gen()
-        self._effects = _ANYTHING
+        self._effects = UNSEEN
+
+    def _refuse_unguarded(self, caller: Mapping[str, Any]) -> None:
+        """A cursor made by calling its class shows us its query only in its own frame."""
+        query = caller.get("query")
+        if hasattr(caller.get("self"), "_inspect") or not isinstance(
+            query, str | bytes | Composable
+        ):
+            return
+        text = query.as_bytes(self) if isinstance(query, Composable) else query
+        text = _PLACEHOLDER.sub(b"$1", text.encode() if isinstance(text, str) else text)
+        if (statement := analyse_sent(text)).hazards or (self._guards_updates and statement.guard):
+            raise UnsafeStatement(
+                "a cursor made by calling its class bypasses the guards that this Cypher needs: "
+                "make it with conn.cursor(), and choose the class with conn.cursor_factory"
+            )
 
     def _see(self, statement: Statement, values: Any) -> None:
         """A cursor of ours shows what psycopg is about to send."""
         if link := self._link:
-            self._effects = _NO_STATEMENT
+            self._effects = NO_STATEMENT
             self._admit(link, statement, values, link.status != IDLE and not self._lone_transaction)
-            opaque = statement.kind in (Kind.OTHER, Kind.SCRIPT)
-            self._effects = _Effects(
-                writes=not statement.reads_only or self._pipeline is not None,
-                spoils_prepared=opaque and first_keyword(statement.text) != b"COPY",
-                rolls_back=statement.kind is not Kind.QUERY
-                and bool(_ROLLS_BACK.search(statement.text)),
-            )
+            if (effects := effects_for(statement)).ends:
+                self._check_can_end(link, effects.commits and not effects.rolls_back)
+            self._effects = effects._replace(writes=True) if self._pipeline else effects
+
+    def _check_can_end(self, link: AsyncLink, commits: bool) -> None:
+        if link.framing.wraps:
+            raise PoolerLimit(_ENDS_ELSEWHERE)
+        if commits and link.status == ABORTED:
+            raise TransactionAborted
+
+    async def tpc_begin(self, xid: psycopg.Xid | str) -> None:
+        async with self._pinned():
+            assert self._link
+            self._check_can_end(self._link, commits=False)
+            await super().tpc_begin(xid)
+
+    async def tpc_prepare(self) -> None:
+        self._expect_commit()
+        await super().tpc_prepare()
+
+    async def tpc_commit(self, xid: psycopg.Xid | str | None = None) -> None:
+        self._expect_commit()
+        await super().tpc_commit(xid)
+
+    def _expect_commit(self) -> None:
+        if self._status == ABORTED:
+            raise TransactionAborted
+        self._effects = COMMIT
 
     async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
         """Run one of psycopg's exchanges under the deadline."""
@@ -131,7 +164,7 @@ class AsyncBridge(AsyncEndings):
         assert link
         expires_at = self.deadline.expires_at
         gives_up_at = expires_at if timeout is None else monotonic() + max(timeout, 0.001)
-        commits = self._effects.writes and link.status == IDLE
+        commits = self._effects.commits or (self._effects.writes and link.status == IDLE)
         link.busy = True
         try:
             return await link.watcher.drive(gen, min(expires_at, gives_up_at))
@@ -173,11 +206,15 @@ class AsyncBridge(AsyncEndings):
             link.state.reports_stale = True
         if effects.rolls_back or not succeeded:
             link.state.rolled_back()
+        if effects.commits:
+            self._note_commit()
         if effects.writes:
             self._note_write(link)
         if self._pipeline:
             return
-        self._effects = _NO_STATEMENT
+        self._effects = NO_STATEMENT
+        if link.pgconn.transaction_status == _ACTIVE and not link.interrupted:
+            self._interrupt(link)  # A COPY was left half read.
         if self._lone_transaction:
             self._lone_transaction = False
             await (self._commit(link) if succeeded else self._roll_back(link))

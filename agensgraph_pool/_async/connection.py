@@ -27,6 +27,8 @@ def _as_text(query: str | sql.Composable) -> str:
 class AsyncConnection(AsyncRunner):
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
+    _listening = 0
+
     async def execute_query(
         self, query: str | sql.Composable, params: Params | None = None
     ) -> Result:
@@ -103,8 +105,26 @@ class AsyncConnection(AsyncRunner):
 
     @asynccontextmanager
     async def pipeline(self) -> AsyncIterator[psycopg.AsyncPipeline]:
-        async with self._pinned(), super().pipeline() as pipeline:
-            yield pipeline
+        async with self._pinned():
+            scopes = self._open_scope()
+            try:
+                async with super().pipeline() as pipeline:
+                    yield pipeline
+            finally:
+                self._close_scope(scopes)
+
+    async def notifies(
+        self, *, timeout: float | None = None, stop_after: int | None = None
+    ) -> AsyncGenerator[psycopg.Notify]:
+        notifications = super().notifies(timeout=timeout, stop_after=stop_after)
+        self._listening += 1
+        try:
+            async for notification in notifications:
+                yield notification
+                self._check_live()
+        finally:
+            self._listening -= 1
+            await notifications.aclose()
 
     async def commit(self) -> None:
         self._check_may_end("commit")
@@ -117,7 +137,9 @@ class AsyncConnection(AsyncRunner):
     def _check_may_end(self, action: str) -> None:
         self._check_live()
         if self._tpc:
-            raise psycopg.ProgrammingError(f"{action}() cannot end a two-phase transaction")
+            raise psycopg.ProgrammingError(
+                f"{action}() cannot end a two-phase transaction: use tpc_commit()"
+            )
         if self._num_transactions and not (self._scope and self._scope.excludes_caller()):
             raise psycopg.ProgrammingError(
                 f"{action}() is not allowed inside a transaction() block, which ends by itself: "
@@ -140,6 +162,8 @@ class AsyncConnection(AsyncRunner):
         From here on each statement, stream or `transaction()` is a borrow of its own.
         """
         self._check_may_end("detach")
+        if self._recording is not None:
+            raise psycopg.ProgrammingError("a hook cannot detach() the connection it is setting up")
         try:
             await self._end_transaction(commit)
         finally:
@@ -150,12 +174,14 @@ class AsyncConnection(AsyncRunner):
     async def _finish(self) -> None:
         """Commit at the end of a borrow's block."""
         link = self._link
-        if link is None or (link.status == IDLE and not link.busy):
+        if link is None or (link.status == IDLE and not (link.busy or self._tpc)):
             return self._check_live()
-        if self._turns.locked() and not link.busy:
+        if self._turns.locked() and (self._listening or not link.busy):
+            if link.status == IDLE:
+                return None
             raise TransactionAborted(
-                "nothing was committed: a cursor's stream() or copy() was left unfinished. "
-                "Finish or close it inside the block"
+                "nothing was committed: notifies(), or a cursor's stream() or copy(), was left "
+                "unfinished. Finish or close it inside the block"
             )
         link.dead_cursors += self._streams
         self._check_may_end("commit")

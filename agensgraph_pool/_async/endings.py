@@ -61,7 +61,8 @@ class AsyncEndings(AsyncHandle):
             raise TransactionAborted
         if link.broken:
             link.status = IDLE
-            raise psycopg.OperationalError("nothing was committed: the connection was lost first")
+            cause = "a statement was interrupted" if link.interrupted else "the connection was lost"
+            raise psycopg.OperationalError(f"nothing was committed: {cause} first")
         if self.deadline.expired:
             await self._roll_back(link)
             raise DeadlineExceeded("nothing was committed: the deadline had passed")

@@ -22,7 +22,7 @@ from .._values import Result, check_graph_name, is_conflict
 from ..errors import BorrowTimeout, PoolTimeout, ReleasedConnection, TooManyRequests
 from ..http import describe, is_connection_loss
 from . import hooks
-from .borrow import AsyncBorrow
+from .borrow import AsyncBorrow, wait_for_reset
 from .connection import AsyncConnection
 from .handle import AsyncHandle
 from .lifecycle import AsyncLifecycle
@@ -87,7 +87,7 @@ class AsyncConnectionPool(AsyncLifecycle):
         if conn._wrote and conn._status != IDLE and not conn.closed and sys.exception() is None:
             logger.warning("pool %r rolled back a transaction left open at putconn()", self.name)
         if reset := self._end(conn):
-            await reset.wait(conn.deadline.expires_at)
+            await wait_for_reset(reset, conn)
 
     async def execute_query(
         self,

@@ -115,6 +115,10 @@ class _AsyncCursor:
                 )
             result = await conn._run(link, fetch, NO_ARGUMENTS, None, opens=False)
             return load(result, conn).records
+        except psycopg.errors.InvalidCursorName:
+            raise psycopg.errors.InvalidCursorName(
+                "this stream ended with the transaction that it began in: finish it first"
+            ) from None
         finally:
             conn._stream_transaction = carried
             conn._leave_turn()

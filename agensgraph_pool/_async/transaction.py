@@ -7,7 +7,6 @@ import psycopg
 from psycopg import sql
 
 from .._protocol.session import ABORTED, IDLE
-from .._runtime import awaiting as runtime
 from ..errors import TransactionAborted
 from .link import AsyncLink
 from .runner import AsyncRunner
@@ -44,8 +43,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
             conn._deferred = (*conn._deferred, self._set_savepoint)
-        self._outer_scope, self._scope = conn._scope, runtime.Scope()
-        conn._scope = self._scope
+        self._scopes = conn._open_scope()
         conn._num_transactions += 1
         conn._pins += 1
         self.status = self.Status.ACTIVE
@@ -63,8 +61,10 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         commit = not (error or self.force_rollback)
         try:
             await conn._take_turn()
-        except BaseException:
+        except BaseException as failure:
             self._give_up()
+            if error and isinstance(failure, psycopg.Error):
+                return False
             raise
         try:
             await self._end(commit)
@@ -137,5 +137,4 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         conn = self._conn
         conn._num_transactions -= 1
         conn._pins -= 1
-        conn._scope = self._outer_scope
-        self._scope.close()
+        conn._close_scope(self._scopes)

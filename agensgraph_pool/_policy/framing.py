@@ -1,6 +1,5 @@
 """How a borrower's transaction is begun and ended on each kind of connection."""
 
-import re
 from enum import Enum
 from typing import NamedTuple
 
@@ -39,8 +38,3 @@ NESTED = Framing(
     ),
     (b"ROLLBACK TO agensgraph_pool", b"RELEASE agensgraph_pool"),
 )
-
-
-def first_keyword(text: bytes) -> bytes:
-    found = re.match(rb"(?:\s|--[^\n]*|/\*.*?\*/)*+(\w+)", text, re.DOTALL)
-    return found[1].upper() if found else b""

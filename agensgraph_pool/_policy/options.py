@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from inspect import iscoroutinefunction
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from itertools import count
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,6 +15,8 @@ from .conninfo import flag_from, parse_target
 Hook = TypeVar("Hook")
 
 DEFAULT_TIMEOUT = 30.0
+_FOREVER = 1e9
+"""Thirty years, which a thread can still wait for."""
 _pool_numbers = count(1)
 
 
@@ -53,7 +55,7 @@ class Options(Generic[Hook]):
         self.num_workers = _count(self.num_workers, "num_workers", least=1)
         for name in ("timeout", "max_lifetime", "max_idle", "reconnect_timeout"):
             if name != "timeout" or self.timeout is not None:
-                setattr(self, name, seconds_from(getattr(self, name), name))
+                setattr(self, name, min(seconds_from(getattr(self, name), name), _FOREVER))
         for name in ("check_connections", "guard_updates", "close_returns"):
             setattr(self, name, flag_from(getattr(self, name), name))
         for name in ("configure", "setup", "reset", "reconnect_failed"):
@@ -91,11 +93,16 @@ class Options(Generic[Hook]):
     def _check_function(self, function: object, name: str) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
+        if isgeneratorfunction(function) or isasyncgenfunction(function):
+            raise TypeError(f"{name} yields, so calling it would run none of it: return instead")
         if not self._awaits and _is_coroutine_function(function):
             raise TypeError(
                 f"{name} is a coroutine function, which a blocking pool cannot await: "
                 "define it with plain `def`, or use an awaiting pool"
             )
+
+
+Options.__init__.__qualname__ = "ConnectionPool"  # What an unknown option's TypeError names.
 
 
 def _is_coroutine_function(function: object) -> bool:

@@ -12,6 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from .._values import Kind, Statement
+from .._values.tokens import Tokens
 from ..errors import PoolerLimit
 from .baseline import NO_LIMIT, WIPE, Baseline, Settings, literal, set_locally
 from .framing import DIRECT, Framing
@@ -19,11 +20,24 @@ from .framing import DIRECT, Framing
 _UNKNOWN_LIMIT = NO_LIMIT + 1
 _ROUNDING_MS = 2
 
+# How much of the prelude a statement needs. The settings and DISCARD PLANS each take a snapshot,
+# after which a transaction can no longer choose its isolation.
+NOTHING, SETTINGS, PLANS = range(3)
+
 
 def limit_for(remaining: float) -> int:
     """The server's limit for a budget: inside it by the smaller of 0.5 s and a tenth."""
     milliseconds = remaining * 900 if remaining < 5 else remaining * 1000 - 500
     return int(milliseconds) or 1 if milliseconds < NO_LIMIT else NO_LIMIT
+
+
+def needs_of(statement: Statement) -> int:
+    if statement.kind not in (Kind.BEGIN, Kind.LIGHT, Kind.SETTING):
+        return PLANS
+    tokens = Tokens(statement.text)
+    if statement.kind is Kind.BEGIN or b"transaction" in (tokens[1], tokens[2]):
+        return NOTHING
+    return SETTINGS if tokens[0] in (b"set", b"show", b"lock") else PLANS
 
 
 class Wipe(NamedTuple):
@@ -69,16 +83,16 @@ class SessionState:
         self._left_state = self.lost_state = False
         self._strayed = self._set_graph = self._set_limit = False
 
-    def prelude(self, graph: str, now: float, expires_at: float) -> list[bytes]:
+    def prelude(self, graph: str, now: float, expires_at: float, needs: int) -> list[bytes]:
         """The commands that put the graph and the limit in force; in steady state, none."""
         commands = []
         if graph != self.graph and self.has_graphs:
             commands.append(self._set(b"graph_path", literal(graph) if graph else b"DEFAULT"))
             self.graph, self._set_graph = graph, True
-        if graph != self.plans_for and self.has_graphs:
+        if graph != self.plans_for and self.has_graphs and needs == PLANS:
             commands.append(b"DISCARD PLANS")
             self.plans_for = None if self._strayed else graph
-        if self._locals_due:
+        if self._locals_due and needs >= SETTINGS:
             commands.append(set_locally(self.local_settings))
             self._locals_due = False
         if not self.borrower_owns_limit:

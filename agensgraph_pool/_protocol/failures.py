@@ -1,6 +1,8 @@
 """What an error proves about the statement that met it."""
 
 import psycopg
+from psycopg.pq import DiagnosticField
+from psycopg.pq.abc import PGresult
 
 _NO_SERVER = ("server login has been failing", "cannot connect to server", "query_wait_timeout")
 
@@ -9,9 +11,9 @@ class NeverRan(psycopg.OperationalError):
     """The connection failed before the server reached the statement."""
 
 
-def from_server(error: psycopg.Error) -> bool:
+def from_server(error: PGresult) -> bool:
     """libpq and PgBouncer make errors up when replies are lost, and those prove nothing."""
-    return error.diag.severity_nonlocalized is not None
+    return error.error_field(DiagnosticField.SEVERITY_NONLOCALIZED) is not None
 
 
 def pooler_had_no_server(error: psycopg.Error) -> bool:

@@ -120,7 +120,9 @@ class Session:
         place = self.wire.failed_at
         error = error_from_result(results[place])
         self.failed |= place < behind
-        if (place < behind and from_server(error)) or (place == 0 and pooler_had_no_server(error)):
+        if (place < behind and from_server(results[place])) or (
+            place == 0 and pooler_had_no_server(error)
+        ):
             raise NeverRan(str(error)) from error
         self.refresh()
         self.state.lose_track()

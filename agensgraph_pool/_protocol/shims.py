@@ -1,7 +1,7 @@
 """Two parts of psycopg that must know about the pool."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import psycopg
 from psycopg import pq
@@ -9,22 +9,33 @@ from psycopg._preparing import Prepare, PrepareManager
 from psycopg.pq.abc import PGconn
 
 
+class _Handle(Protocol):
+    pgconn: PGconn
+    _pipeline: Any
+
+    @property
+    def _status(self) -> int: ...
+
+
 class BorrowInfo(psycopg.ConnectionInfo):
     """libpq calls a connection busy while a reset's replies are unread. The borrower's is not."""
 
-    def __init__(self, pgconn: PGconn, status: int, in_pipeline: bool) -> None:
-        super().__init__(pgconn)
-        self._status, self._in_pipeline = status, in_pipeline
+    def __init__(self, handle: _Handle) -> None:
+        self._handle = handle
+
+    @property
+    def pgconn(self) -> PGconn:  # type: ignore[override]
+        return self._handle.pgconn  # So that it too is dead once the handle is.
 
     @property
     def transaction_status(self) -> pq.TransactionStatus:
-        if self._in_pipeline or self.pgconn.status == pq.ConnStatus.BAD:
+        if self._handle._pipeline or self.pgconn.status == pq.ConnStatus.BAD:
             return super().transaction_status
-        return pq.TransactionStatus(self._status)
+        return pq.TransactionStatus(self._handle._status)
 
     @property
     def pipeline_status(self) -> pq.PipelineStatus:
-        return super().pipeline_status if self._in_pipeline else pq.PipelineStatus.OFF
+        return super().pipeline_status if self._handle._pipeline else pq.PipelineStatus.OFF
 
 
 class UnnamedStatements(PrepareManager):

@@ -7,8 +7,10 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from .._policy.framing import Pooling
+from .._policy.state import PLANS, needs_of
 from .._values import Kind, Statement
 from ..errors import DeadlineExceeded, PoolerLimit
+from .failures import from_server
 from .session import ABORTED, IDLE, IN_TRANSACTION, NO_TRANSACTIONS, Session
 from .wire import Arguments
 
@@ -24,8 +26,16 @@ _STATE_WAS_LOST = (
 
 
 class StatementSession(Session):
+    stopped_before_commit = False
+    """Whether the server itself said that the last statement failed."""
+
     def preamble(
-        self, opening: Sequence[bytes], graph: str, expires_at: float, wrapped: bool = False
+        self,
+        opening: Sequence[bytes],
+        graph: str,
+        expires_at: float,
+        wrapped: bool = False,
+        needs: int = PLANS,
     ) -> list[bytes]:
         """Everything that must precede a statement: BEGIN, savepoints, the graph, the limit."""
         now = monotonic()
@@ -36,7 +46,7 @@ class StatementSession(Session):
         if opening and self.status == IDLE:
             opening = self._begin(opening, wrapped)
         self.used, self._wiped, self._asked_graph = True, False, graph
-        prelude = self.state.prelude(graph, now, expires_at)
+        prelude = self.state.prelude(graph, now, expires_at, needs)
         return [*opening, *prelude] if opening else prelude
 
     def _begin(self, opening: Sequence[bytes], wrapped: bool) -> Sequence[bytes]:
@@ -67,15 +77,16 @@ class StatementSession(Session):
         wire, kind = self.wire, statement.kind
         alone = self.status == IDLE and not opening
         wrapped = alone and self.framing.wraps
+        needs = PLANS
         if kind is not _QUERY:
-            threshold = None
+            threshold, needs = None, needs_of(statement)
             if kind is Kind.OTHER:
                 self.distrust_prepared()
                 if alone and not wrapped:
                     # VACUUM and its like refuse to share their transaction with a prelude.
                     yield from self._run_apart(self.preamble((), graph, expires_at))
         behind = wire.unread
-        commands = self.preamble(_BEGIN if wrapped else opening, graph, expires_at, wrapped)
+        commands = self.preamble(_BEGIN if wrapped else opening, graph, expires_at, wrapped, needs)
         wire.start()
         if self.dead_cursors:
             self._close_dead_cursors()
@@ -89,6 +100,7 @@ class StatementSession(Session):
         if trails := last_in and alone and kind is _QUERY and not (wrapped or self._deallocates):
             wire.sync()
             limit = self._send_wipe(last_in)
+        self.stopped_before_commit = False
         results = yield from wire.read()
         if notification := self.pgconn.notifies():
             self._take_notifications(behind > 0, notification)
@@ -96,6 +108,9 @@ class StatementSession(Session):
             if wrapped and not 0 <= wire.failed_at < ended:
                 self._ended(results)
             elif wire.failed_at >= 0:
+                self.stopped_before_commit = wire.failed_at <= place and from_server(
+                    results[wire.failed_at]
+                )
                 yield from self._fail(results, behind, first, wrapped)
             elif kind is _QUERY:
                 self.state.ran(results[-1].get_value(0, 0) if self.has_graphs else None, alone)

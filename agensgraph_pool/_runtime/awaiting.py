@@ -212,6 +212,9 @@ class Mutex:
     def locked(self) -> bool:
         return self._held
 
+    def held_by_caller(self) -> bool:
+        return False  # No interrupt can part a task from a lock that it has just taken.
+
     def try_acquire(self) -> bool:
         if self._held:
             return False

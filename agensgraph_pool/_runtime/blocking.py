@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from threading import TIMEOUT_MAX, Lock, Thread
+from threading import TIMEOUT_MAX, Lock, Thread, get_ident
 from time import monotonic, sleep
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
@@ -68,18 +68,31 @@ class Watcher(BaseWatcher):
 
 
 class Mutex:
-    __slots__ = ("_lock", "locked", "release")
+    __slots__ = ("_lock", "_owner", "locked", "release")
 
     def __init__(self) -> None:
         self._lock = lock = Lock()
-        self.locked, self.release = lock.locked, lock.release
+        self.locked, self.release, self._owner = lock.locked, lock.release, 0
 
     def try_acquire(self) -> bool:
-        return self._lock.acquire(False)
+        if self.locked():
+            return False
+        # Claimed first, so that a KeyboardInterrupt just after the acquire leaves a known owner.
+        self._owner = caller = get_ident()
+        if self._lock.acquire(False):
+            return True
+        if self._owner == caller:
+            self._owner = 0
+        return False
 
     def acquire(self, expires_at: float) -> None:
         if not self._lock.acquire(timeout=_seconds_until(expires_at)):
             raise Expired
+        self._owner = 0
+
+    def held_by_caller(self) -> bool:
+        """If so, waiting for it would never end."""
+        return self._owner == get_ident() and self.locked()
 
 
 class Signal:

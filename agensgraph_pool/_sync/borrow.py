@@ -1,14 +1,24 @@
 # Generated from _async/borrow.py by `make sync`. Edit that file, not this one.
 """`pool.connection()`: a borrow as a block."""
 
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from .._deadline import Deadline
 from .._policy.holders import Holder
+from .._runtime import blocking as runtime
 from .connection import Connection
 
 if TYPE_CHECKING:
     from .pool import ConnectionPool
+
+
+_RESET_PATIENCE = 1.0
+
+
+def wait_for_reset(done: runtime.Signal, conn: Connection) -> None:
+    """A quick `reset=` has run when the return ends, and a slow one holds nobody up for long."""
+    done.wait(min(conn.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
 class Borrow:
@@ -44,9 +54,9 @@ class Borrow:
             reset = self._pool._end(conn)
             self._conn = None
         if reset and (error_type is None or issubclass(error_type, Exception)):
-            reset.wait(conn.deadline.expires_at)
+            wait_for_reset(reset, conn)
 
     def __del__(self) -> None:
         # A KeyboardInterrupt can land before __exit__ has done anything.
-        if self._conn:
-            self._conn._disown()
+        if conn := getattr(self, "_conn", None):
+            conn._disown()

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _QUERY = Kind.QUERY
+_NO_ANSWER = "the deadline passed with no answer from the server"
 _CLIENT_STATE = (
     "_autocommit",
     "_isolation_level",
@@ -90,6 +91,7 @@ class Handle(psycopg.Connection[TupleRow]):
     _scope: runtime.Scope | None = None
     _stream_transaction = False
     """Whether a transaction is open only to carry a stream."""
+    _ended_by: tuple[type[Exception], str] | None = None
     _recording: list[bytes] | None = None
 
     _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.
@@ -154,12 +156,16 @@ class Handle(psycopg.Connection[TupleRow]):
 
     def _check_connection_ok(self) -> None:
         self._check_live()
+        if not self.closed:
+            return
+        if self._ended_by and self._pipeline:
+            # psycopg touches the connection as it unwinds, which must not hide the first error.
+            raise self._ended_by[0](self._ended_by[1])
         if self._link and self._link.interrupted:
             raise psycopg.OperationalError(
                 "the connection was closed because a statement on it was interrupted: borrow anew"
             )
-        if self.closed:
-            raise psycopg.OperationalError("the connection is closed")
+        raise psycopg.OperationalError("the connection is closed")
 
     # Turns: one operation at a time, on a link that is ready for it.
 
@@ -179,6 +185,11 @@ class Handle(psycopg.Connection[TupleRow]):
 
     def _wait_for_turn(self, any_scope: bool = False) -> None:
         self._check_live()
+        if self._turns.held_by_caller():
+            raise psycopg.ProgrammingError(
+                "this thread has not finished a cursor's stream() or copy(), or notifies(), on "
+                "this connection, or was interrupted in a statement: finish it, or borrow anew"
+            )
         expires_at = max(self.deadline.expires_at, monotonic() + (self.statement_budget or 0))
         try:
             while True:
@@ -227,6 +238,15 @@ class Handle(psycopg.Connection[TupleRow]):
         self._let_go()
         return self._owner._attach(self)
 
+    def _open_scope(self) -> tuple[runtime.Scope | None, runtime.Scope]:
+        """Keep other tasks' statements out of a block that could undo them."""
+        outer, self._scope = self._scope, runtime.Scope()
+        return outer, self._scope
+
+    def _close_scope(self, scopes: tuple[runtime.Scope | None, runtime.Scope]) -> None:
+        self._scope, inner = scopes
+        inner.close()
+
     def _unpin(self) -> None:
         self._pins -= 1
         if self._turns.try_acquire():
@@ -247,12 +267,16 @@ class Handle(psycopg.Connection[TupleRow]):
         if commits and (late or http.is_connection_loss(error)) and not isinstance(error, NeverRan):
             self._note_commit()
             cause = "the deadline passed" if late else "the connection was lost"
-            raise (CommitTimeout if late else CommitUnknown)(
+            kind, message = self._ended_by = (
+                CommitTimeout if late else CommitUnknown,
                 f"{cause} before the server answered a commit, so its outcome is unknown: "
-                "check whether the change is stored before you repeat it"
-            ) from (None if late else error)
+                "check whether the change is stored before you repeat it",
+            )
+            raise kind(message) from (None if late else error)
+        self._check_live()
         if late:
-            raise DeadlineExceeded("the deadline passed with no answer from the server") from None
+            self._ended_by = DeadlineExceeded, _NO_ANSWER
+            raise DeadlineExceeded(_NO_ANSWER) from None
         try:
             raise error
         finally:

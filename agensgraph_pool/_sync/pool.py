@@ -23,7 +23,7 @@ from .._values import Result, check_graph_name, is_conflict
 from ..errors import BorrowTimeout, PoolTimeout, ReleasedConnection, TooManyRequests
 from ..http import describe, is_connection_loss
 from . import hooks
-from .borrow import Borrow
+from .borrow import Borrow, wait_for_reset
 from .connection import Connection
 from .handle import Handle
 from .lifecycle import Lifecycle
@@ -88,7 +88,7 @@ class ConnectionPool(Lifecycle):
         if conn._wrote and conn._status != IDLE and not conn.closed and sys.exception() is None:
             logger.warning("pool %r rolled back a transaction left open at putconn()", self.name)
         if reset := self._end(conn):
-            reset.wait(conn.deadline.expires_at)
+            wait_for_reset(reset, conn)
 
     def execute_query(
         self,

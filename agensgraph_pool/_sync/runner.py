@@ -9,7 +9,7 @@ import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGresult
 
-from .._policy.framing import first_keyword
+from .._policy.effects import effects_for
 from .._policy.options import DEFAULT_TIMEOUT
 from .._protocol.failures import NeverRan, is_stale_plan
 from .._protocol.session import IDLE
@@ -75,7 +75,8 @@ class Runner(Bridge):
                 failures += 1
                 if alone and link.state.shared and getattr(error, "sqlstate", "") == "25001":
                     return self._run_unwrapped(link, statement)
-                if first and self._may_move(error, statement, untouched and failures == 1):
+                undone = untouched and failures == 1 and (not alone or link.stopped_before_commit)
+                if first and self._may_move(error, statement, undone):
                     link = self._replace_link()
                 elif first and self._may_retry(error, statement, failures, began):
                     self._prepare_retry(link, failures)
@@ -99,11 +100,15 @@ class Runner(Bridge):
             return self._replace_link()
         return link
 
-    def _may_move(self, error: Exception, statement: Statement, is_borrows_first: bool) -> bool:
-        """Whether to send the statement again, on another connection."""
+    def _may_move(self, error: Exception, statement: Statement, undone: bool) -> bool:
+        """Whether to send the statement again, on another connection.
+
+        `undone` says that it was the borrow's first and cannot have committed, which matters even
+        for a read: a view can write.
+        """
         if isinstance(error, NeverRan):
             return self._holder is not None  # In configure= there is no other to move to.
-        rereads = is_borrows_first and statement.reads_only and self._owner.check_connections
+        rereads = undone and statement.reads_only and self._owner.check_connections
         return rereads and is_connection_loss(error)
 
     def _may_retry(
@@ -129,8 +134,7 @@ class Runner(Bridge):
         self._check_live()
 
     def _run_end(self, link: Link, statement: Statement) -> PGresult:
-        rolls_back = first_keyword(statement.text) in (b"ROLLBACK", b"ABORT")
-        end = self._roll_back if rolls_back else self._commit
+        end = self._commit if effects_for(statement).commits else self._roll_back
         end(link, statement.text)
         return link.pgconn.make_empty_result(pq.ExecStatus.COMMAND_OK)
 

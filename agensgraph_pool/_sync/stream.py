@@ -112,6 +112,10 @@ class _Cursor:
                 )
             result = conn._run(link, fetch, NO_ARGUMENTS, None, opens=False)
             return load(result, conn).records
+        except psycopg.errors.InvalidCursorName:
+            raise psycopg.errors.InvalidCursorName(
+                "this stream ended with the transaction that it began in: finish it first"
+            ) from None
         finally:
             conn._stream_transaction = carried
             conn._leave_turn()

@@ -8,7 +8,6 @@ import psycopg
 from psycopg import sql
 
 from .._protocol.session import ABORTED, IDLE
-from .._runtime import blocking as runtime
 from ..errors import TransactionAborted
 from .link import Link
 from .runner import Runner
@@ -45,8 +44,7 @@ class Transaction(psycopg.Transaction):
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
             conn._deferred = (*conn._deferred, self._set_savepoint)
-        self._outer_scope, self._scope = conn._scope, runtime.Scope()
-        conn._scope = self._scope
+        self._scopes = conn._open_scope()
         conn._num_transactions += 1
         conn._pins += 1
         self.status = self.Status.ACTIVE
@@ -64,8 +62,10 @@ class Transaction(psycopg.Transaction):
         commit = not (error or self.force_rollback)
         try:
             conn._take_turn()
-        except BaseException:
+        except BaseException as failure:
             self._give_up()
+            if error and isinstance(failure, psycopg.Error):
+                return False
             raise
         try:
             self._end(commit)
@@ -138,5 +138,4 @@ class Transaction(psycopg.Transaction):
         conn = self._conn
         conn._num_transactions -= 1
         conn._pins -= 1
-        conn._scope = self._outer_scope
-        self._scope.close()
+        conn._close_scope(self._scopes)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from agensgraph_pool import AsyncConnectionPool, Deadline, errors
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
 from agensgraph_pool.testing import PgBouncer, Proxy, rolled_back
 from tests.driving import ask, backends, eventually, value
 
@@ -86,6 +86,83 @@ def test_a_server_lost_behind_pgbouncer_is_a_lost_connection(keeping, own_server
         eventually(lambda: backends(own_server.dsn, "wait_event = 'PgSleep'"))
         own_server.stop("immediate")
         assert isinstance(sleeper.exception(), errors.CommitUnknown)
+
+
+def test_a_read_that_may_have_written_is_not_sent_again(keeping, proxy, dsn):
+    ask(
+        dsn,
+        "CREATE TABLE once (n int); CREATE FUNCTION f() RETURNS int LANGUAGE sql AS "
+        "'INSERT INTO once VALUES (1) RETURNING n'; CREATE VIEW v AS SELECT f()",
+    )
+    pool = keeping.open(proxy.dsn)
+    proxy.cut(replies_only=True)
+    with pytest.raises(psycopg.OperationalError):
+        pool.execute_query("SELECT * FROM v")
+    assert ask(dsn, "SELECT count(*) FROM once") <= 1
+
+
+def test_run_transaction_never_repeats_work_that_a_script_committed(keeping, dsn, stored):
+    def work(conn):
+        conn.execute(INSERT, (len(stored()),))
+        conn.execute("COMMIT; BEGIN")
+        conn.execute("DO $$ BEGIN RAISE serialization_failure; END $$")
+
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        keeping.open(dsn).run_transaction(work)
+    assert stored() == [0]
+
+
+def test_two_phase_commit_keeps_the_promise(keeping, proxy, stored):
+    pool = keeping.open(proxy.dsn)
+    with pytest.raises(errors.TransactionAborted), pool.connection() as conn:
+        conn.tpc_begin("aborted")
+        swallow_an_error(conn)
+        conn.tpc_commit()
+    with pytest.raises(psycopg.ProgrammingError, match="two-phase"), pool.connection() as conn:
+        conn.tpc_begin("unfinished")
+    with pytest.raises(errors.CommitUnknown), pool.connection() as conn:
+        conn.tpc_begin("unanswered")
+        conn.execute(INSERT, (2,))
+        proxy.cut(replies_only=True)
+        conn.tpc_commit()
+    eventually(lambda: stored() == [2])
+
+
+def test_a_pipeline_does_not_hide_an_unknown_outcome_or_a_deadline(keeping, proxy, stored):
+    pool = keeping.open(proxy.dsn, autocommit=True)
+    with pytest.raises(errors.CommitUnknown), pool.connection() as conn, conn.pipeline():
+        proxy.cut(replies_only=True)
+        conn.execute(INSERT, (1,))
+    proxy.resume()
+    with pytest.raises(errors.DeadlineExceeded), pool.connection(timeout=0.5) as conn:
+        with conn.pipeline():
+            for _ in range(9):
+                conn.execute("SELECT pg_sleep(0.2)")
+
+
+def test_a_copy_left_half_read_commits_nothing_and_says_so(keeping, dsn, stored):
+    with pytest.raises(psycopg.Error) as caught, keeping.open(dsn).connection() as conn:
+        conn.execute(INSERT, (1,))
+        with conn.cursor().copy("COPY (SELECT generate_series(1, 1000000)) TO STDOUT") as copy:
+            copy.read()
+    assert "nothing was committed" in str(caught.value)
+    assert stored() == []
+
+
+def test_another_tasks_statement_is_not_undone_by_a_pipeline(dsn, stored):
+    async def failing(conn):
+        with pytest.raises(psycopg.DataError):
+            async with conn.pipeline():
+                await asyncio.sleep(0.05)
+                await conn.execute("SELECT 1 / 0")
+
+    async def main():
+        pool = AsyncConnectionPool(dsn, min_size=1, kwargs={"autocommit": True})
+        async with pool, pool.connection(timeout=20) as conn:
+            await asyncio.gather(failing(conn), conn.execute(INSERT, (2,)))
+
+    asyncio.run(main())
+    assert stored() == [2]
 
 
 def test_reading_a_stream_is_no_write(pools, dsn, stored):
@@ -214,6 +291,15 @@ def test_a_parameter_that_would_crash_the_server_is_refused_at_every_door(keepin
         with pytest.raises(errors.ParameterError):
             conn.cursor().executemany(query, [("{}",), (None,)])
         assert conn.execute_query("MATCH (n:v) RETURN properties(n)").records == [({"a": 1},)]
+
+
+@pytest.mark.cypher
+def test_a_cursor_made_by_hand_cannot_bypass_the_guard(dsn):
+    with ConnectionPool(dsn, graph="moviekb", min_size=1) as pool, pool.connection() as conn:
+        for kind in (psycopg.Cursor, psycopg.ClientCursor):
+            assert kind(conn).execute("MATCH (c) RETURN count(c)").fetchone() == (0,)
+            with pytest.raises(errors.UnsafeStatement, match=r"conn\.cursor"):
+                kind(conn).execute(INCREMENT, ("1",))
 
 
 def test_another_tasks_statement_is_not_undone_by_a_transaction_block(dsn, stored):

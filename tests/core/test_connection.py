@@ -1,6 +1,7 @@
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -152,6 +153,15 @@ def test_notifications_and_notices_reach_the_borrower(pools, dsn):
         ask(dsn, "NOTIFY news, 'other'")
         assert [n.payload for n in conn.notifies(timeout=9, stop_after=2)] == ["own", "other"]
     assert notices == ["hello"]
+
+
+def test_the_end_of_a_block_ends_a_listener(pools, dsn):
+    with ThreadPoolExecutor() as threads:
+        with pools.open(dsn, autocommit=True).connection() as conn:
+            conn.execute("LISTEN news")
+            listener = threads.submit(lambda: list(conn.notifies(timeout=30)))
+            eventually(lambda: not conn.idle)
+        assert isinstance(listener.exception(10), errors.ReleasedConnection)
 
 
 @pytest.mark.parametrize("method", ["cancel", "cancel_safe"])

@@ -196,6 +196,7 @@ def test_everything_from_a_handle_is_dead_even_while_the_connection_is_lent(keep
         cursor, named = conn.execute("SELECT 1"), conn.cursor("named")
         named.execute("SELECT 1")
         block, rows = conn.transaction(), conn.stream("SELECT 1")
+        info = conn.info
     uses = [
         lambda: conn.execute_query("SELECT 1"),
         lambda: conn.graph("other"),
@@ -215,6 +216,7 @@ def test_everything_from_a_handle_is_dead_even_while_the_connection_is_lent(keep
         for use in uses:
             with pytest.raises(errors.ReleasedConnection):
                 use()
+        pytest.raises(psycopg.OperationalError, info.parameter_status, "application_name")
         conn.close()
         named.close()
         assert value(current, "SELECT 2") == 2
@@ -281,6 +283,7 @@ def test_cancellation_at_any_point_loses_no_slot(dsn):
     asyncio.run(main())
 
 
+# An interrupt that lands in a finalizer is reported, not raised.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("pools", ["ConnectionPool", "NullConnectionPool"], indirect=True)
 def test_a_keyboard_interrupt_at_any_call_of_a_borrow_loses_no_slot(pools, dsn):
@@ -297,7 +300,7 @@ def test_a_keyboard_interrupt_at_any_call_of_a_borrow_loses_no_slot(pools, dsn):
     for step in range(1, 2000):
         try:
             sys.setprofile(interrupt_at(step))
-            with pool.connection(deadline=Deadline(20)) as conn:
+            with pool.connection(deadline=Deadline(20)) as conn, conn.transaction():
                 conn.execute_query("SELECT 1")
             sys.setprofile(None)
             if step > interrupted + 20:

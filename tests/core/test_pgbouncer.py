@@ -123,6 +123,41 @@ def test_what_a_mode_cannot_support_is_refused_with_the_reason(through, keeping,
 
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_a_transaction_can_choose_its_isolation_whatever_precedes_it(through, keeping, graph, mode):
+    pool = keeping.open(through(mode), configure=lambda conn: conn.execute("SET work_mem = 999"))
+    for start in ("SET TRANSACTION", "BEGIN"):
+        pytest.raises(psycopg.DataError, pool.execute_query, "SELECT 1 / 0")
+        with pool.connection(timeout=20, graph=graph) as conn:
+            conn.set_autocommit(start == "BEGIN")
+            conn.execute(f"{start} ISOLATION LEVEL SERIALIZABLE")
+            found = [value(conn, f"SHOW {name}") for name in ("transaction_isolation", "work_mem")]
+            assert found == ["serializable", "999kB"]
+
+
+def commit_in_a_pipeline(conn):
+    with conn.pipeline():
+        conn.execute("COMMIT")
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda conn: conn.execute("SELECT 1; COMMIT; SELECT 2"),
+        lambda conn: conn.execute("SELECT 1; /* ; */ abort"),
+        lambda conn: conn.tpc_begin("name"),
+        commit_in_a_pipeline,
+    ],
+)
+def test_no_transaction_ends_behind_the_pools_back(through, keeping, end):
+    bounced = through("transaction", default_pool_size=1)
+    clean = ask(bounced, LEFT_BEHIND)
+    with pytest.raises(errors.PoolerLimit), keeping.open(bounced).connection() as conn:
+        conn.execute("SET ROLE pg_monitor; SELECT '; COMMIT'")
+        end(conn)
+    assert ask(bounced, LEFT_BEHIND) == clean
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction"])
 def test_borrowers_wait_out_an_outage_behind_pgbouncer(keeping, own_server, mode):
     with PgBouncer(own_server, mode, {"server_login_retry": 1}) as bouncer:
         pool = keeping.open(bouncer.dsn_for(own_server.dsn), 2)

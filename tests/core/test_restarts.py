@@ -76,7 +76,7 @@ def test_borrowers_wait_out_an_outage_and_retries_are_paced(pools, own_server, c
         assert 2 <= proxy.connections - before <= 30 * (time.monotonic() - began)
         own_server.start()
         assert [waiter.result() for waiter in waiters] == [1] * 20
-    assert (pool.generation, caplog.text.count("cannot connect")) == (1, 1)
+        assert (pool.generation, caplog.text.count("cannot connect")) == (1, 1)
 
 
 def test_connections_that_went_silent_while_idle_are_replaced(keeping, dsn):
