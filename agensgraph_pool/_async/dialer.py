@@ -107,18 +107,20 @@ class AsyncDialer:
             if callback := pool.reconnect_failed:
                 runtime.spawn(partial(callback, pool._itself()), f"{pool.name}-reconnect-failed")
 
-    async def connect(self, deadline: Deadline) -> AsyncLink:
+    async def connect(self, deadline: Deadline, require_graph: str | None = None) -> AsyncLink:
         """One round of attempts, over every host. The error never holds the password."""
         began = monotonic()
         target = await self._target()
         try:
             link, greeting = await self._hosts.reach(
-                target, self._pool.graph, deadline, self._failures
+                target, require_graph, deadline, self._failures
             )
         except psycopg.Error as error:
             failure = type(error)(target.redact(str(error)))
         else:
             try:
+                if require_graph and not greeting.graph_exists:
+                    raise GraphNotFound.named(require_graph, on_agensgraph=link.has_graphs)
                 await self._make_ready(link, greeting, target, deadline)
             except BaseException:
                 link.slot.shut()
@@ -142,8 +144,6 @@ class AsyncDialer:
         self, link: AsyncLink, greeting: Greeting, target: Target, deadline: Deadline
     ) -> None:
         pool = self._pool
-        if pool.graph and not greeting.graph_exists:
-            raise GraphNotFound.named(pool.graph, on_agensgraph=link.has_graphs)
         pooling = None
         if greeting.pid != link.pgconn.backend_pid:
             pooling = self.pooling = self.pooling or await detect_pooling(link, deadline)

@@ -289,11 +289,10 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
         return self._deferred
 
     def _graph_for(self, link: AsyncLink) -> str:
-        if self._graph is None:
-            return link.state.baseline.graph
-        if not link.has_graphs:
-            raise GraphNotFound.named(self._graph, on_agensgraph=False)
-        return self._graph
+        graph = self._graph or link.state.baseline.graph
+        if graph and not link.has_graphs:
+            raise GraphNotFound.named(graph, on_agensgraph=False)
+        return graph
 
     def _admit(self, link: AsyncLink, statement: Statement, values: Any, lasts: bool) -> None:
         if statement.kind is not _QUERY or statement.session_state or statement.sets_limit:

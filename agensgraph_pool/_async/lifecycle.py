@@ -65,14 +65,15 @@ class AsyncLifecycle(Options[Hook]):
                     await self.close(0.1)
                 raise
 
-    async def _start(self, first_connection: Deadline | None) -> AsyncLender:
+    async def _start(self, connect_by: Deadline | None) -> AsyncLender:
         if not self._opening.try_acquire():
             await self._opening.acquire(float("inf"))
         try:
             if lender := self._current_lender():
                 return lender
             lender = self._make_lender()
-            first = await lender.dialer.connect(first_connection) if first_connection else None
+            # Only open() looks for the graph. Later, a statement is told at once that it is gone.
+            first = await lender.dialer.connect(connect_by, self.graph) if connect_by else None
             await lender.start(first)
             self._closer = finalize(self, lender.close_soon)
             self._closer.atexit = False

@@ -106,16 +106,18 @@ class Dialer:
             if callback := pool.reconnect_failed:
                 runtime.spawn(partial(callback, pool._itself()), f"{pool.name}-reconnect-failed")
 
-    def connect(self, deadline: Deadline) -> Link:
+    def connect(self, deadline: Deadline, require_graph: str | None = None) -> Link:
         """One round of attempts, over every host. The error never holds the password."""
         began = monotonic()
         target = self._target()
         try:
-            link, greeting = self._hosts.reach(target, self._pool.graph, deadline, self._failures)
+            link, greeting = self._hosts.reach(target, require_graph, deadline, self._failures)
         except psycopg.Error as error:
             failure = type(error)(target.redact(str(error)))
         else:
             try:
+                if require_graph and not greeting.graph_exists:
+                    raise GraphNotFound.named(require_graph, on_agensgraph=link.has_graphs)
                 self._make_ready(link, greeting, target, deadline)
             except BaseException:
                 link.slot.shut()
@@ -139,8 +141,6 @@ class Dialer:
         self, link: Link, greeting: Greeting, target: Target, deadline: Deadline
     ) -> None:
         pool = self._pool
-        if pool.graph and not greeting.graph_exists:
-            raise GraphNotFound.named(pool.graph, on_agensgraph=link.has_graphs)
         pooling = None
         if greeting.pid != link.pgconn.backend_pid:
             pooling = self.pooling = self.pooling or detect_pooling(link, deadline)

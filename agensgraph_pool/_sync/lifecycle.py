@@ -66,14 +66,15 @@ class Lifecycle(Options[Hook]):
                     self.close(0.1)
                 raise
 
-    def _start(self, first_connection: Deadline | None) -> Lender:
+    def _start(self, connect_by: Deadline | None) -> Lender:
         if not self._opening.try_acquire():
             self._opening.acquire(float("inf"))
         try:
             if lender := self._current_lender():
                 return lender
             lender = self._make_lender()
-            first = lender.dialer.connect(first_connection) if first_connection else None
+            # Only open() looks for the graph. Later, a statement is told at once that it is gone.
+            first = lender.dialer.connect(connect_by, self.graph) if connect_by else None
             lender.start(first)
             self._closer = finalize(self, lender.close_soon)
             self._closer.atexit = False

@@ -65,6 +65,17 @@ def test_a_missing_graph_on_a_borrow_runs_nothing_and_keeps_the_connection(pools
 
 
 @pytest.mark.cypher
+def test_a_graph_dropped_under_an_open_pool_is_named_until_it_is_back(pools, dsn):
+    pool = pools.open(dsn, graph="moviekb")
+    ask(dsn, "DROP GRAPH moviekb CASCADE")
+    for _ in range(3):
+        with pytest.raises(errors.GraphNotFound, match="moviekb"):
+            pool.execute_query("MATCH (n) RETURN n")
+    ask(dsn, "CREATE GRAPH moviekb")
+    assert pool.execute_query("MATCH (n) RETURN n").records == []
+
+
+@pytest.mark.cypher
 @pytest.mark.parametrize(
     "name", ["Mixed Case", "a'; DROP GRAPH moviekb; --", "a\\b,$1%s", "é" * 31]
 )
