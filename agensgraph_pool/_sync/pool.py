@@ -101,10 +101,13 @@ class ConnectionPool(Lifecycle):
         if graph is not None:
             check_graph_name(graph)
         with Borrow(self, None, deadline, graph, _caller()) as conn:
-            if not conn._autocommit and conn._status == IDLE:
+            link = conn._link
+            assert link
+            if not conn._autocommit and link.status == IDLE:
                 # One statement is a transaction by itself, unless BEGIN has options to carry.
                 conn._autocommit = conn._get_tx_start_command() == b"BEGIN"
-            if not (self.reset or self.setup or conn._link is None or conn._link.reconfigures):
+            # The reset can follow at once, unless a hook comes first or a waiter will carry it.
+            if not (self.reset or link.reconfigures or link.lender.waiters):
                 conn._last_in = conn.deadline.total
             return conn.execute_query(query, params)
 
