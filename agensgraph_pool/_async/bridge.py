@@ -169,13 +169,13 @@ class AsyncBridge(AsyncEndings):
         try:
             return await link.watcher.drive(gen, min(expires_at, gives_up_at))
         except psycopg.Error as error:
+            _abandon(gen)
             link.state.lose_track()
             self._raise(link, link.explain(error), commits)
         except BaseException as error:
-            if link.pgconn.transaction_status == _ACTIVE:
+            if link.pgconn.transaction_status == _ACTIVE or self._pipeline:
                 self._interrupt(link)
-                with suppress(psycopg.Error, RuntimeError):
-                    gen.close()  # Its clean-up fails, and would do so noisily when collected.
+            _abandon(gen)
             if not isinstance(error, Expired):
                 raise
             if gives_up_at < expires_at:
@@ -220,6 +220,12 @@ class AsyncBridge(AsyncEndings):
             await (self._commit(link) if succeeded else self._roll_back(link))
         elif link.status == IDLE:
             link.state.committed()
+
+
+def _abandon(steps: PQGen[Any]) -> None:
+    """Its clean-up may fail, and would do so noisily when collected."""
+    with suppress(psycopg.Error, RuntimeError):
+        steps.close()
 
 
 class _Turn:

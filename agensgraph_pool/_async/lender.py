@@ -85,7 +85,7 @@ class AsyncLender(AsyncWaitingLine):
         return link
 
     async def acquire(self, expires_at: float) -> AsyncLink:
-        again = False
+        again, began = False, monotonic()
         while True:
             link = await self._next(expires_at, again)
             now = monotonic()
@@ -94,6 +94,8 @@ class AsyncLender(AsyncWaitingLine):
             elif not self._needs_ping(link, now) or await self._vet(link, expires_at):
                 link.slot.lent_at = monotonic()
                 return link
+            if monotonic() >= expires_at:
+                raise self._timed_out(began)
             again = True
 
     def _unfit(self, link: AsyncLink, now: float) -> Discard | None:

@@ -86,7 +86,7 @@ class Lender(WaitingLine):
         return link
 
     def acquire(self, expires_at: float) -> Link:
-        again = False
+        again, began = False, monotonic()
         while True:
             link = self._next(expires_at, again)
             now = monotonic()
@@ -95,6 +95,8 @@ class Lender(WaitingLine):
             elif not self._needs_ping(link, now) or self._vet(link, expires_at):
                 link.slot.lent_at = monotonic()
                 return link
+            if monotonic() >= expires_at:
+                raise self._timed_out(began)
             again = True
 
     def _unfit(self, link: Link, now: float) -> Discard | None:

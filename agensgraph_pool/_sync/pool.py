@@ -106,8 +106,9 @@ class ConnectionPool(Lifecycle):
             if not conn._autocommit and link.status == IDLE:
                 # One statement is a transaction by itself, unless BEGIN has options to carry.
                 conn._autocommit = conn._get_tx_start_command() == b"BEGIN"
-            # The reset can follow at once, unless a hook comes first or a waiter will carry it.
-            if not (self.reset or link.reconfigures or link.lender.waiters):
+            # The reset can follow at once, unless a waiter will carry it, reset= must come first,
+            # or a retry of the statement would miss what a hook set up.
+            if not (self.reset or self.setup or link.reconfigures or link.lender.waiters):
                 conn._last_in = conn.deadline.total
             return conn.execute_query(query, params)
 

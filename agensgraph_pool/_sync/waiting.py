@@ -96,10 +96,11 @@ class WaitingLine(ABC):
             self.totals["requests_wait_ms"] += (monotonic() - began) * 1000
         if isinstance(outcome, Link):
             return outcome
-        raise outcome or PoolTimeout(
-            f"the pool {self.name!r} had no connection after {monotonic() - began:.2f} s: "
-            + self.why()
-        )
+        raise outcome or self._timed_out(began)
+
+    def _timed_out(self, began: float) -> PoolTimeout:
+        waited = f"had no connection after {monotonic() - began:.2f} s"
+        return PoolTimeout(f"the pool {self.name!r} {waited}: {self.why()}")
 
     def _admit(self, ahead: int, remaining: float) -> None:
         if 0 < self.pool.max_waiting <= ahead:

@@ -259,6 +259,22 @@ def test_run_transaction_repeats_conflicts_and_sql_keeps_its_behaviour(counters,
 
 
 @pytest.mark.cypher
+def test_a_retried_statement_still_has_what_setup_set(keeping, counters, dsn):
+    pool = keeping.open(dsn, graph="moviekb", setup=lambda conn: conn.execute("SET app.who = 'me'"))
+    ask(
+        dsn,
+        "CREATE FUNCTION who() RETURNS text AS "
+        "$$ SELECT current_setting('app.who') $$ LANGUAGE sql",
+    )
+    with ThreadPoolExecutor() as threads, counters.connection() as conn:
+        conn.execute_query(INCREMENT, (1,))
+        retried = threads.submit(pool.execute_query, INCREMENT + ", who()", (1,))
+        eventually(lambda: backends(dsn, "wait_event_type = 'Lock'"))
+        conn.commit()
+        assert retried.result().records == [(2, "me")]
+
+
+@pytest.mark.cypher
 def test_writers_of_different_vertices_do_not_queue(counters):
     with counters.connection() as conn:
         conn.execute_query(INCREMENT, (1,))
