@@ -12,7 +12,7 @@ from .._protocol.session import IDLE
 from .._values import Kind, Result, analyse, bind, check_graph_name, load
 from ..errors import GraphNotFound, TransactionAborted
 from .cursor import make_cursor
-from .runner import AsyncRunner
+from .runner import CHANGED_ENCODING, AsyncRunner
 from .stream import open_stream
 from .transaction import AsyncTransaction
 
@@ -43,7 +43,10 @@ class AsyncConnection(AsyncRunner):
             if link.state.reports_stale and not link.speaks_utf8:
                 raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
             arguments = bind(statement, params, self)
-            return load(await self._run(link, statement, arguments, self.prepare_threshold), self)
+            result = await self._run(link, statement, arguments, self.prepare_threshold)
+            if self.pgconn.parameter_status(b"client_encoding") != b"UTF8" and result.ntuples:
+                raise psycopg.NotSupportedError(CHANGED_ENCODING)
+            return load(result, self)
         finally:
             self._leave_turn()
 

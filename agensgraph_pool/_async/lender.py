@@ -87,7 +87,7 @@ class AsyncLender(AsyncWaitingLine):
     async def acquire(self, expires_at: float) -> AsyncLink:
         again, began = False, monotonic()
         while True:
-            link = await self._next(expires_at, again)
+            link = await self._next(expires_at, again, began)
             now = monotonic()
             if reason := self._unfit(link, now):
                 self.discard(link, reason)
@@ -117,7 +117,7 @@ class AsyncLender(AsyncWaitingLine):
         """Hear from the server before lending. Half the budget is kept for a new connection."""
         now = monotonic()
         if link.heard_at < self._silent_at:
-            self.discard(link, discards.LOST)  # Whatever silenced its sibling has had it too.
+            self.discard(link, discards.SILENT)  # Whatever silenced its sibling has had it too.
             return False
         if not await self.ping(link, min(PING_TIMEOUT, max(0.02, (expires_at - now) / 2))):
             return False
@@ -132,10 +132,11 @@ class AsyncLender(AsyncWaitingLine):
             await link.drive_own(link.settle(), began + timeout)
             link.asks_identity = link.state.shared
         except psycopg.Error as error:
-            if isinstance(error, psycopg.errors.ConnectionTimeout) and timeout >= PING_TIMEOUT / 4:
+            silent = isinstance(error, psycopg.errors.ConnectionTimeout)
+            if silent and timeout >= PING_TIMEOUT / 4:
                 self._silent_at = began - PING_AFTER
             self.dialer.pooling = None
-            self.discard(link, discards.LOST)
+            self.discard(link, discards.SILENT if silent else discards.LOST)
             return False
         except BaseException:
             self.discard(link, discards.INTERRUPTED)
@@ -164,9 +165,8 @@ class AsyncLender(AsyncWaitingLine):
             return f"the last connection error was: {failure}"
         if lent and len(lent) >= self.size:
             return busy
-        return "the server has not yet answered an attempt to connect" + (
-            f"; {busy}" if lent else ""
-        )
+        silence = "the server, or a busy pooler in front of it, has not answered in time"
+        return f"{silence}; {busy}" if lent else silence
 
     def in_outage(self) -> bool:
         return self.dialer.failure is not None and self.is_urgent()

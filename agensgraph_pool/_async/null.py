@@ -106,5 +106,8 @@ class AsyncSandboxLender(AsyncNullLender):
     def on_rest(self) -> None:
         pass
 
+    async def drain(self) -> None:
+        """The connection holds what the test has written."""
+
     def why(self) -> str:
         return f"under rolled_back() all borrows share one connection, and {super().why()}"

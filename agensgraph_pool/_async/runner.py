@@ -23,6 +23,9 @@ from .link import AsyncLink
 
 _BEGIN, _END = Kind.BEGIN, Kind.END
 _LIVENESS_LASTS = 0.002
+CHANGED_ENCODING = (
+    "the statement ran, but it changed client_encoding, so its rows cannot be read: leave it UTF8"
+)
 
 
 def pause_after(conflicts: int) -> float:
@@ -91,6 +94,8 @@ class AsyncRunner(AsyncBridge):
             self._deferred = ()
         if not statement.reads_only:
             self._note_write(link)
+        if link.garbled and result.ntuples:
+            raise psycopg.NotSupportedError(CHANGED_ENCODING)
         return result
 
     async def _still_alive(self, link: AsyncLink) -> AsyncLink:

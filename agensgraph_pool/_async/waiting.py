@@ -65,7 +65,7 @@ class AsyncWaitingLine(ABC):
     def why(self) -> str:
         """Why there is no connection to lend."""
 
-    async def _next(self, expires_at: float, again: bool) -> AsyncLink:
+    async def _next(self, expires_at: float, again: bool, asked_at: float) -> AsyncLink:
         began = monotonic()
         waiter = _Waiter(expires_at)
         try:
@@ -95,7 +95,7 @@ class AsyncWaitingLine(ABC):
             self.totals["requests_wait_ms"] += (monotonic() - began) * 1000
         if isinstance(outcome, AsyncLink):
             return outcome
-        raise outcome or self._timed_out(began)
+        raise outcome or self._timed_out(asked_at)
 
     def _timed_out(self, began: float) -> PoolTimeout:
         waited = f"had no connection after {monotonic() - began:.2f} s"
@@ -130,12 +130,11 @@ class AsyncWaitingLine(ABC):
             while self.waiters:
                 waiter = self.waiters.popitem(False)[0]
                 if held_for is not None:
-                    now = monotonic()
-                    if self.waiters and self._pace.too_late(waiter.expires_at - now):
+                    if self.waiters and self._pace.too_late(waiter.expires_at - monotonic()):
                         waiter.outcome = self._overloaded()
                         waiter.signal.set()
                         continue
-                    self._pace.note_handover(now, held_for)
+                    self._pace.note_handover(held_for, self.pool.max_size)
                 waiter.outcome = link
                 waiter.signal.set()
                 return

@@ -1,12 +1,11 @@
 """Shedding load: whether a queue moves fast enough for a borrower's budget.
 
 A first-come queue under overload serves everyone just as their budget ends, so nothing completes.
-The pace is judged only from an unbroken run of hand-overs, so a burst, an outage or one long
-borrow refuses nobody.
+The pace is judged only from an unbroken run of hand-overs, less one slow borrow for each
+connection, so that neither a burst nor a stall refuses anybody.
 """
 
 _EVIDENCE = 32
-"""Hand-overs in a row before the pace is believed, and about how many it averages."""
 _USABLE_SHARE = 0.8
 
 
@@ -15,22 +14,21 @@ class QueuePace:
         self.reset()
 
     def reset(self) -> None:
-        self._handovers = 0
-        self._last_at = self._interval = self._hold = 0.0
+        self._holds: list[float] = []
+        self._interval = self._hold = 0.0
 
-    def note_handover(self, now: float, held_for: float) -> None:
-        if count := self._handovers:
-            weight = 1 / count if count < _EVIDENCE else 1 / _EVIDENCE
-            self._interval += (now - self._last_at - self._interval) * weight
-            self._hold += (held_for - self._hold) * weight
-        self._handovers = count + 1
-        self._last_at = now
+    def note_handover(self, held_for: float, connections: int) -> None:
+        holds = self._holds
+        holds.append(held_for)
+        if len(holds) >= _EVIDENCE + connections:
+            self._hold = sum(sorted(holds)[:_EVIDENCE]) / _EVIDENCE
+            self._interval = self._hold / connections
+            del holds[: _EVIDENCE // 2]
 
     def too_long(self, ahead: int, remaining: float) -> bool:
         """Whether a newcomer would spend its budget in the queue."""
-        expected = ahead * self._interval + self._hold
-        return expected > remaining * _USABLE_SHARE and self._handovers > _EVIDENCE
+        return ahead * self._interval + self._hold > remaining * _USABLE_SHARE
 
     def too_late(self, remaining: float) -> bool:
         """Whether a waiter has less time left than borrowers have needed."""
-        return remaining < self._hold * 1.25 and self._handovers > _EVIDENCE
+        return self._hold > 0 and remaining < self._hold * 1.25

@@ -73,7 +73,10 @@ class Session:
     def nest(self) -> PQGen[None]:
         """Open a transaction of ours, in which the borrower's become savepoints."""
         if self.pooling is Pooling.STATEMENT:
-            raise PoolerLimit(NO_TRANSACTIONS)
+            raise PoolerLimit(
+                "configure= and setup= need a transaction, which the pooler in front of the server "
+                "does not allow in statement mode: drop the hook, or use another mode"
+            )
         yield from self.ask(b"BEGIN")
         self.framing, self.state.shared = NESTED, False
 
@@ -267,9 +270,3 @@ class Session:
 def _first_row(result: PGresult) -> list[str]:
     columns = range(result.nfields if result.ntuples else 0)
     return [(result.get_value(0, column) or b"").decode() for column in columns]
-
-
-NO_TRANSACTIONS = (
-    "the pooler in front of the server is in statement mode, which allows no transactions. Use "
-    'single statements with kwargs={"autocommit": True}, or transaction or session mode'
-)

@@ -11,13 +11,18 @@ from .._policy.state import PLANS, needs_of
 from .._values import Kind, Statement
 from ..errors import DeadlineExceeded, PoolerLimit
 from .failures import from_server
-from .session import ABORTED, IDLE, IN_TRANSACTION, NO_TRANSACTIONS, Session
+from .session import ABORTED, IDLE, IN_TRANSACTION, Session
 from .wire import Arguments
 
 _QUERY = Kind.QUERY
 _BEGIN = (b"BEGIN",)
 # SHOW takes no snapshot, so a SET TRANSACTION can still follow it.
 _SHOW_GRAPH = b"SHOW graph_path"
+_SHOW_ENCODING = b"SHOW client_encoding"
+_NO_TRANSACTIONS = (
+    "the pooler in front of the server is in statement mode, which allows no transactions. Use "
+    'single statements with kwargs={"autocommit": True}, or transaction or session mode'
+)
 _STATE_WAS_LOST = (
     "an earlier transaction of this borrow left session state (such as SET, LISTEN or a temporary "
     "table), which the pooler in front of the server has not kept. Keep such work in one "
@@ -28,6 +33,8 @@ _STATE_WAS_LOST = (
 class StatementSession(Session):
     stopped_before_commit = False
     """Whether the server itself said that the last statement failed."""
+    garbled = False
+    """Whether the last statement's rows came in an encoding that libpq has not heard of."""
 
     def preamble(
         self,
@@ -51,7 +58,7 @@ class StatementSession(Session):
 
     def _begin(self, opening: Sequence[bytes], wrapped: bool) -> Sequence[bytes]:
         if self.pooling is Pooling.STATEMENT and not wrapped:
-            raise PoolerLimit(NO_TRANSACTIONS)
+            raise PoolerLimit(_NO_TRANSACTIONS)
         if self.state.lost_state:
             raise PoolerLimit(_STATE_WAS_LOST)
         self.status = IN_TRANSACTION
@@ -94,19 +101,23 @@ class StatementSession(Session):
             (wire.send_own if command == b"BEGIN" else wire.send_once)(command)
         first = wire.unread
         place = wire.send(text, arguments, result_format, threshold, most_prepared)
-        if self.has_graphs and not wrapped:
+        if wrapped:
+            wire.send_own(_SHOW_ENCODING)  # The reset that follows would hide a change.
+        elif self.has_graphs:
             wire.send_own(_SHOW_GRAPH)
+        shown = wire.unread
         ended = self._send_end(self.framing.commit) if wrapped else 0
         if trails := last_in and alone and kind is _QUERY and not (wrapped or self._deallocates):
             wire.sync()
             limit = self._send_wipe(last_in)
-        self.stopped_before_commit = False
+        self.stopped_before_commit = self.garbled = False
         results = yield from wire.read()
         if notification := self.pgconn.notifies():
             self._take_notifications(behind > 0, notification)
         try:
             if wrapped and not 0 <= wire.failed_at < ended:
                 self._ended(results)
+                self.garbled = results[shown - 1].get_value(0, 0) != b"UTF8"
             elif wire.failed_at >= 0:
                 self.stopped_before_commit = wire.failed_at <= place and from_server(
                     results[wire.failed_at]

@@ -181,7 +181,9 @@ class Wire:
         pgconn.send_flush_request()
         yield from generators.send(pgconn)
         while len(results) < self.unread and self._find_failure(results[-1:]) < 0:
-            results.append((yield from generators.fetch(pgconn)))
+            while pgconn.is_busy():
+                yield _READ
+            results.append(pgconn.get_result())
             pgconn.get_result()
 
     def _find_failure(self, results: list[PGresult | None]) -> int:

@@ -13,7 +13,7 @@ from .._protocol.session import IDLE
 from .._values import Kind, Result, analyse, bind, check_graph_name, load
 from ..errors import GraphNotFound, TransactionAborted
 from .cursor import make_cursor
-from .runner import Runner
+from .runner import CHANGED_ENCODING, Runner
 from .stream import open_stream
 from .transaction import Transaction
 
@@ -42,7 +42,10 @@ class Connection(Runner):
             if link.state.reports_stale and not link.speaks_utf8:
                 raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
             arguments = bind(statement, params, self)
-            return load(self._run(link, statement, arguments, self.prepare_threshold), self)
+            result = self._run(link, statement, arguments, self.prepare_threshold)
+            if self.pgconn.parameter_status(b"client_encoding") != b"UTF8" and result.ntuples:
+                raise psycopg.NotSupportedError(CHANGED_ENCODING)
+            return load(result, self)
         finally:
             self._leave_turn()
 

@@ -107,5 +107,8 @@ class SandboxLender(NullLender):
     def on_rest(self) -> None:
         pass
 
+    def drain(self) -> None:
+        """The connection holds what the test has written."""
+
     def why(self) -> str:
         return f"under rolled_back() all borrows share one connection, and {super().why()}"

@@ -24,6 +24,9 @@ from .link import Link
 
 _BEGIN, _END = Kind.BEGIN, Kind.END
 _LIVENESS_LASTS = 0.002
+CHANGED_ENCODING = (
+    "the statement ran, but it changed client_encoding, so its rows cannot be read: leave it UTF8"
+)
 
 
 def pause_after(conflicts: int) -> float:
@@ -92,6 +95,8 @@ class Runner(Bridge):
             self._deferred = ()
         if not statement.reads_only:
             self._note_write(link)
+        if link.garbled and result.ntuples:
+            raise psycopg.NotSupportedError(CHANGED_ENCODING)
         return result
 
     def _still_alive(self, link: Link) -> Link:

@@ -157,7 +157,17 @@ def test_no_transaction_ends_behind_the_pools_back(through, keeping, end):
     assert ask(bounced, LEFT_BEHIND) == clean
 
 
-@pytest.mark.parametrize("mode", ["session", "transaction"])
+@pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
+def test_rows_in_another_encoding_are_refused_not_misread(through, keeping, dsn, mode):
+    body = "SET client_encoding = LATIN1; SELECT to_jsonb($1)"
+    ask(dsn, f"CREATE FUNCTION latin(text) RETURNS jsonb AS '{body}' LANGUAGE sql")
+    pool = keeping.open(through(mode))
+    with pytest.raises(psycopg.NotSupportedError, match="client_encoding"):
+        pool.execute_query("SELECT latin(%s)", ("Ã©",))
+    assert pool.execute_query("SELECT %s::text", ("Ã©",)).records == [("Ã©",)]
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
 def test_borrowers_wait_out_an_outage_behind_pgbouncer(keeping, own_server, mode):
     with PgBouncer(own_server, mode, {"server_login_retry": 1}) as bouncer:
         pool = keeping.open(bouncer.dsn_for(own_server.dsn), 2)

@@ -13,7 +13,7 @@ import psycopg_pool
 import pytest
 
 import agensgraph_pool
-from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
 from tests.driving import ask, backends, eventually, value
 
 PID = "SELECT pg_backend_pid()"
@@ -202,6 +202,18 @@ def test_an_overloaded_pool_sheds_what_it_cannot_serve_in_time(dsn):
     outcomes = asyncio.run(main())
     assert outcomes.count(errors.Overloaded) > 1500
     assert outcomes.count(None) > 5 * outcomes.count(errors.DeadlineExceeded)
+
+
+def test_one_stall_does_not_make_the_pool_shed_a_burst_that_fits(dsn):
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
+            queries = ["SELECT 1"] * 40 + ["SELECT pg_sleep(2)"] * 2 + ["SELECT 1"] * 30
+            queued = [asyncio.create_task(pool.execute_query(query)) for query in queries]
+            await queued[41]
+            burst = (pool.execute_query("SELECT 1", deadline=Deadline(5)) for _ in range(200))
+            return await asyncio.gather(*burst, *queued)
+
+    assert len(asyncio.run(main())) == 272
 
 
 def test_hooks_run_at_their_points(pools, dsn):
