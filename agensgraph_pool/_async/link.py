@@ -97,8 +97,8 @@ class AsyncSlot(psycopg.AsyncConnection[Any]):
 
 
 def _cancel_and_hang_up(pgconn: PGconn, watcher: BaseWatcher) -> None:
-    # In this order because PgBouncer cancels only for a client that is still connected. The libpq
-    # connection is left to its last reference, since another thread may still be inside it.
+    # In this order because PgBouncer cancels only for a client that is still connected. The
+    # descriptors are left to their last reference, since another thread may still be using them.
     with suppress(psycopg.Error):
         canceller = pgconn.cancel_conn()
         canceller.start()
@@ -106,7 +106,6 @@ def _cancel_and_hang_up(pgconn: PGconn, watcher: BaseWatcher) -> None:
         with suppress(psycopg.errors._WaitTimeout):
             psycopg.waiting.wait_conn(steps, interval=0.1, timeout=_CANCEL_TIMEOUT)
     watcher.hang_up()
-    watcher.socket.close()
 
 
 class AsyncLink(StatementSession):

@@ -5,8 +5,9 @@ The stack is empty whenever someone waits, so nobody overtakes the queue.
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from contextlib import suppress
 from math import inf
-from threading import Lock
+from threading import RLock
 from time import monotonic
 from typing import TYPE_CHECKING
 from weakref import proxy
@@ -40,7 +41,7 @@ class AsyncWaitingLine(ABC):
         self.closed = False
         self.hot: list[AsyncLink] = []
         self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
-        self._lock = Lock()
+        self._lock = RLock()
         self._pace = QueuePace()
 
     @abstractmethod
@@ -85,11 +86,12 @@ class AsyncWaitingLine(ABC):
                     self.waiters.move_to_end(waiter, last=False)
             self.summon()
             await waiter.signal.wait(expires_at)
+            outcome = waiter.outcome or self._leave(waiter)
         except BaseException:
+            self._unstick()
             if isinstance(outcome := self._leave(waiter), AsyncLink):
                 self.offer(outcome)
             raise
-        outcome = waiter.outcome or self._leave(waiter)
         waiter.outcome = None
         if ahead >= 0:
             self.totals["requests_wait_ms"] += (monotonic() - began) * 1000
@@ -118,6 +120,11 @@ class AsyncWaitingLine(ABC):
             "this one could not be served within its budget"
         )
 
+    def _unstick(self) -> None:
+        """From Python 3.14 an interrupt can land between `with` taking a lock and its block."""
+        with suppress(RuntimeError):  # This thread does not hold it.
+            self._lock.release()
+
     def _leave(self, waiter: _Waiter) -> AsyncLink | Exception | None:
         with self._lock:
             self.waiters.pop(waiter, None)
@@ -126,24 +133,31 @@ class AsyncWaitingLine(ABC):
 
     def offer(self, link: AsyncLink, held_for: float | None = None) -> None:
         """Hand a link to the first waiter, or put it on the stack."""
-        with self._lock:
-            while self.waiters:
-                waiter = self.waiters.popitem(False)[0]
-                if held_for is not None:
-                    if self.waiters and self._pace.too_late(waiter.expires_at - monotonic()):
-                        waiter.outcome = self._overloaded()
-                        waiter.signal.set()
-                        continue
-                    self._pace.note_handover(held_for, self.pool.max_size)
-                waiter.outcome = link
-                waiter.signal.set()
-                return
-            if not (closed := self.closed):
-                self.hot.append(link)
+        try:
+            with self._lock:
+                if self.waiters:
+                    return self._hand_over(link, held_for)
+                if not (closed := self.closed):
+                    self.hot.append(link)
+        except BaseException:
+            self._unstick()
+            raise
         if closed:
             self.discard(link, discards.NOT_KEPT)
         else:
             self.on_rest()
+        return None
+
+    def _hand_over(self, link: AsyncLink, held_for: float | None) -> None:
+        waiter = self.waiters.popitem(False)[0]
+        if held_for is not None:
+            while self.waiters and self._pace.too_late(waiter.expires_at - monotonic()):
+                waiter.outcome = self._overloaded()
+                waiter.signal.set()
+                waiter = self.waiters.popitem(False)[0]
+            self._pace.note_handover(held_for, self.pool.max_size)
+        waiter.outcome = link
+        waiter.signal.set()
 
     def take_idle(self, since: float = inf) -> list[AsyncLink]:
         """Remove from the stack the links that were last heard from before `since`."""

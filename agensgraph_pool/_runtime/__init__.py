@@ -23,6 +23,10 @@ class BaseWatcher:
         self._poller = poll()
         self._poller.register(self.socket, POLLIN)
 
+    def __del__(self) -> None:
+        if own := getattr(self, "socket", None):
+            own.close()
+
     def readable(self) -> bool:
         """A resting session is silent, so anything to read is a farewell or a failed reset."""
         return bool(self._poller.poll(0))

@@ -160,8 +160,8 @@ class Bridge(Endings):
 
     def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
         """Run one of psycopg's exchanges under the deadline."""
+        link = self._link  # Read first, since another thread may end the borrow at any moment.
         self._check_connection_ok()
-        link = self._link
         assert link
         expires_at = self.deadline.expires_at
         gives_up_at = expires_at if timeout is None else monotonic() + max(timeout, 0.001)
