@@ -1,7 +1,7 @@
 """Choosing among the hosts of a connection string."""
 
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts_async, make_conninfo, timeout_from_conninfo
@@ -12,9 +12,6 @@ from .._policy.conninfo import Target
 from .._policy.greeting import Greeting, greeting_from, greeting_query
 from .._policy.restarts import ServerHistory
 from .link import AsyncLink, AsyncSlot
-
-if TYPE_CHECKING:
-    pass
 
 Attempt = dict[str, Any]
 Reached = tuple[AsyncLink, Greeting]

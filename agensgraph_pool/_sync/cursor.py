@@ -90,7 +90,7 @@ class _Guarded:
         return guarded
 
     def _guard(self, statement: Statement) -> None:
-        self.query = (self._guards_updates and statement.guarded) or self._converted.query
+        self.query = (self._guards_updates and statement.guarded) or statement.text
 
     def dump(self, params: Params | None) -> None:
         self._converted.dump(params)

@@ -2,7 +2,7 @@
 """Choosing among the hosts of a connection string."""
 
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts, make_conninfo, timeout_from_conninfo
@@ -13,9 +13,6 @@ from .._policy.conninfo import Target
 from .._policy.greeting import Greeting, greeting_from, greeting_query
 from .._policy.restarts import ServerHistory
 from .link import Link, Slot
-
-if TYPE_CHECKING:
-    pass
 
 Attempt = dict[str, Any]
 Reached = tuple[Link, Greeting]

@@ -5,6 +5,7 @@ from .analysis import analyse, analyse_sent
 from .binding import Params, bind, check_sent
 from .conflicts import is_conflict
 from .graph import Edge, GraphId, Path, Result, Vertex
+from .hazards import failed_map_check
 from .names import check_graph_name
 from .rows import load
 from .statement import Kind, Statement
@@ -24,6 +25,7 @@ __all__ = [
     "bind",
     "check_graph_name",
     "check_sent",
+    "failed_map_check",
     "is_conflict",
     "load",
     "register_graph_types",

@@ -9,9 +9,9 @@ from ..errors import UnsafeStatement
 from . import placeholders
 from .effects import Effects, effects_of, split_statements
 from .guard import guard_edits
-from .hazards import find_hazards
+from .hazards import find_hazards, map_checks
 from .statement import Kind, Statement
-from .tokens import STRING, Tokens
+from .tokens import STRING, Edit, Tokens
 
 _MAX_ENTRIES = 4096
 _MAX_BYTES = 4 * 2**20
@@ -94,27 +94,29 @@ def _describe(tokens: Tokens) -> Statement:
         return Statement(tokens.text, Kind.OTHER, reads_only=True)
     first = parts[0]
     kind = first.kind if len(parts) == 1 else Kind.SCRIPT
+    queries = [query for part in parts for query in part.queries]
+    checks = [*map_checks(tokens, queries)]
     return Statement(
-        tokens.text,
+        tokens.edited(checks),
         kind,
         cypher=any(part.cypher for part in parts),
         reads_only=all(part.reads_only for part in parts),
         writes=any(part.writes for part in parts),
         session_state=any(part.session_state for part in parts),
         sets_limit=any(part.sets_limit for part in parts),
-        hazards=find_hazards(tokens, [query for part in parts for query in part.queries]),
-        guard=_guard(tokens, parts),
+        hazards=find_hazards(tokens, queries),
+        guard=_guard(tokens, parts, checks),
         fits_cursor=kind is Kind.QUERY and not first.writes and not first.locks_rows,
         cursor_source=_cursor_source(tokens, *ranges[0], first),
     )
 
 
-def _guard(tokens: Tokens, parts: list[Effects]) -> bytes | str | None:
+def _guard(tokens: Tokens, parts: list[Effects], checks: list[Edit]) -> bytes | str | None:
     try:
         edits = [edit for part in parts if part.runs for edit in guard_edits(tokens, part.queries)]
     except UnsafeStatement as error:
         return str(error)
-    return tokens.edited(edits) if edits else None
+    return tokens.edited(checks + edits) if edits else None
 
 
 def _cursor_source(tokens: Tokens, start: int, stop: int, effects: Effects) -> slice | None:

@@ -11,7 +11,7 @@ from psycopg.adapt import Transformer
 from ..errors import ParameterError
 from .encoding import Unencodable
 from .placeholders import describe
-from .statement import Hazards, MapOperand, Placeholders, Statement
+from .statement import Hazards, Placeholders, Statement
 
 Params = Sequence[Any] | Mapping[str, Any]
 Bound = tuple[list[bytes | None], tuple[int, ...], list[int] | None]
@@ -21,13 +21,8 @@ _MUST_BE_MAP = (
     "stands for a whole property map, so it must be a dict: anything else crashes the server or "
     "corrupts the element. Pass {} for no properties"
 )
-_MUST_HOLD_MAPS = (
-    "gives a whole property map at {path}, so that must be a dict: anything else crashes the "
-    "server or corrupts the element. For a key that may be missing, write coalesce(row.key, {{}})"
-)
 _JSONB_VERSION = b"\x01"
 _parse_map = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_parse_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def bind(statement: Statement, params: Params | None, context: AdaptContext | None) -> Bound:
@@ -53,15 +48,15 @@ def bind(statement: Statement, params: Params | None, context: AdaptContext | No
     bound: Bound = values, placeholders.oids, None
     if placeholders.sql_formats:
         bound = _dump_sql(placeholders, values, given, context)
-    if statement.hazards and (misfit := _misfit(statement.hazards, values)):
-        raise _refusal(placeholders.slots[misfit.position][0], given, _reason(misfit))
+    if statement.hazards and (misfit := _misfit(statement.hazards, values)) is not None:
+        raise _refusal(placeholders.slots[misfit][0], given, _MUST_BE_MAP)
     return bound
 
 
 def check_sent(statement: Statement, params: Sequence[Buffer | None] | None) -> None:
     """Refuse a cursor's statement that would do harm with these values, as psycopg dumped them."""
-    if statement.hazards and (misfit := _misfit(statement.hazards, params or ())):
-        raise ParameterError(f"{describe(misfit.position)} {_reason(misfit)}")
+    if statement.hazards and (misfit := _misfit(statement.hazards, params or ())) is not None:
+        raise ParameterError(f"{describe(misfit)} {_MUST_BE_MAP}")
 
 
 def _check_shape(placeholders: Placeholders, params: object) -> None:
@@ -89,49 +84,21 @@ def _refusal(key: int | str, params: Any, reason: str) -> ParameterError:
     return ParameterError(f"{describe(key)} ({type(params[key]).__name__}) {reason}")
 
 
-def _reason(operand: MapOperand) -> str:
-    path = "".join("[*]" if key is None else f"[{key!r}]" for key in operand.path)
-    return _MUST_HOLD_MAPS.format(path=path) if path else _MUST_BE_MAP
-
-
-def _misfit(hazards: Hazards, values: Sequence[Buffer | None]) -> MapOperand | None:
-    """An operand that should be a map and is not."""
+def _misfit(hazards: Hazards, values: Sequence[Buffer | None]) -> int | None:
+    """The position of a parameter that should be a map and is not."""
     if hazards.refusal:
         error, message = hazards.refusal
         raise error(message)
-    for operand in hazards.maps:
-        if 0 <= operand.position < len(values):
-            for part in _parts(values[operand.position], operand.path):
-                if not (operand.nullable if part is None else _as_map(part) is not None):
-                    return operand
-    return None
+    return next((n for n in hazards.maps if 0 <= n < len(values) and not _is_map(values[n])), None)
 
 
-def _parts(value: Buffer | None, path: tuple[str | None, ...]) -> list[bytes | None]:
-    """The JSON that the server will find at the end of a path, with None for NULL."""
-    parts = [None if value is None else bytes(value).removeprefix(_JSONB_VERSION)]
-    for key in path:
-        if key is None:
-            parts = [bytes(item) for part in parts if part for item in _as_list(part)]
-        else:
-            entries = (bytes((_as_map(part or b"{}") or {}).get(key, b"null")) for part in parts)
-            parts = [None if entry == b"null" else entry for entry in entries]
-    return parts
-
-
-def _as_map(data: bytes) -> dict[str, msgspec.Raw] | None:
+def _is_map(value: Buffer | None) -> bool:
     # An array in PostgreSQL's syntax begins with a brace too, so the whole text is read.
     try:
-        return _parse_map(data)
+        _parse_map(bytes(value or b"").removeprefix(_JSONB_VERSION))
     except (ValueError, RecursionError):
-        return None
-
-
-def _as_list(data: bytes) -> list[msgspec.Raw]:
-    try:
-        return _parse_list(data)
-    except (ValueError, RecursionError):
-        return []
+        return False
+    return True
 
 
 def _dump_sql(

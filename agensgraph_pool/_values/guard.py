@@ -8,6 +8,7 @@ privilege that the query does not.
 """
 
 from collections.abc import Iterator
+from itertools import count
 
 from ..errors import UnsafeStatement
 from .cypher import PATH_FINDERS, Clause, Query
@@ -16,7 +17,7 @@ from .tokens import Edit, Tokens
 # count(*) turns no rows into the one row that the query proper starts from.
 _DEAD_WRITE = (
     b"%(head)b WITH %(target)b WHERE false SET %(target)b = {} "
-    b"WITH %(target)b WHERE false WITH count(*) AS _update_guard "
+    b"WITH %(target)b WHERE false WITH count(*) AS %(count)b "
 )
 _SEVERAL_WRITERS = (
     "a statement with several writing Cypher queries cannot be guarded against lost updates. "
@@ -39,11 +40,18 @@ def guard_edits(tokens: Tokens, queries: list[Query]) -> Iterator[Edit]:
             raise UnsafeStatement(_SEVERAL_WRITERS)
         start = tokens.spans[query.start][0]
         head = tokens.text[start : tokens.spans[write.start][0]]
-        yield start, start, _DEAD_WRITE % {b"head": head, b"target": target}
+        parts = {b"head": head, b"target": target, b"count": _unused_name(tokens)}
+        yield start, start, _DEAD_WRITE % parts
         if edit := _drop_guard_column(tokens, query):
             yield edit
         elif _returns_everything(tokens, query):
             raise UnsafeStatement(_OPAQUE_STAR)
+
+
+def _unused_name(tokens: Tokens) -> bytes:
+    taken = {word.strip(b'"') for word in tokens.words}
+    names = (b"_update_guard%b" % (b"%d" % n if n else b"") for n in count())
+    return next(name for name in names if name not in taken)
 
 
 def _target(tokens: Tokens, clause: Clause) -> bytes | None:

@@ -36,18 +36,10 @@ class Placeholders(Struct, frozen=True):
     """How many parameters the caller must give, or None when they are named."""
 
 
-class MapOperand(NamedTuple):
-    """A parameter that harms the server or the data unless it is a map."""
-
-    position: int
-    nullable: bool
-    path: tuple[str | None, ...] = ()
-    """The way to the part that must be a map: keys, and None for every item of a list."""
-
-
 class Hazards(NamedTuple):
-    maps: tuple[MapOperand, ...]
-    refusal: tuple[type[Exception], str] | None
+    maps: tuple[int, ...]
+    """The positions of the parameters that harm the server or the data unless they are maps."""
+    refusal: tuple[type[Exception], str] | None = None
     """Set when the statement is harmful whatever its parameters."""
 
 

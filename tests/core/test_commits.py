@@ -310,6 +310,25 @@ def test_a_parameter_that_would_crash_the_server_is_refused_at_every_door(keepin
 
 
 @pytest.mark.cypher
+@pytest.mark.parametrize("guards", [True, False])
+def test_a_null_from_the_data_fails_its_statement_at_every_door(keeping, dsn, guards):
+    pool = keeping.open(dsn, graph="moviekb", autocommit=True, guard_updates=guards)
+    pool.execute_query("CREATE (:v {a: 1})")
+    query = "MATCH (n:v) SET n += n.missing"
+    with pool.connection() as conn:
+        for send in (
+            conn.execute_query,
+            conn.execute,
+            lambda text: list(conn.stream(text)),
+            lambda text: conn.execute_query(f"SELECT 1; {text}"),
+            lambda text: conn.cursor().executemany(text, [(), ()]),
+        ):
+            with pytest.raises(psycopg.DataError, match="NULL or not a map"):
+                send(query)
+        assert conn.execute_query("MATCH (n:v) RETURN properties(n)").records == [({"a": 1},)]
+
+
+@pytest.mark.cypher
 def test_a_cursor_made_by_hand_cannot_bypass_the_guard(dsn):
     with ConnectionPool(dsn, graph="moviekb", min_size=1) as pool, pool.connection() as conn:
         for kind in (psycopg.Cursor, psycopg.ClientCursor):

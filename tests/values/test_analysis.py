@@ -144,7 +144,8 @@ WORDS = """match ( ) [ ] { } n set = += %s $1 , ; ' " -- /* */ \n return * with 
 )
 def test_malformed_text_is_left_for_the_server_to_reject(start, rest):
     text = start + rest
-    assert analyse_sent(text.encode()).text == text.encode()
+    statement = analyse_sent(text.encode())
+    assert statement.text == text.encode() or statement.hazards
     with contextlib.suppress(psycopg.ProgrammingError):
         analyse(text, True)
 

@@ -42,6 +42,7 @@ GUARDED = [
     "MATCH (a:v {k: 1}) SET a.n = 1 WITH a MATCH (b:v) RETURN a.n, b.n",
     "MATCH (a:v {k: 1}) SET a.n = 1 MERGE (b:v {k: 2}) ON MATCH SET b.n = 9 RETURN b",
     "MATCH (a:v {k: 4}) SET a.n = 1 WITH a MATCH (b:w) DETACH DELETE b",
+    "MATCH (_update_guard:v) SET _update_guard.n = 1 RETURN *",
     "((MATCH (a:v) SET a.n = 1 RETURN *))",
     "MATCH (a:w) RETURN a UNION ALL MATCH (a:v) SET a.n = 1 RETURN a",
     "WITH t AS (MATCH (a:v) SET a.n = 1 RETURN *) SELECT * FROM t",

@@ -1,12 +1,11 @@
-"""None of the refused statements is ever sent: they would crash the server."""
+"""Without their guards, most of these statements would crash the server."""
 
-import json
-
+import psycopg
 import pytest
 from psycopg import sql
 from psycopg.types.json import Json, Jsonb
 
-from agensgraph_pool._values import analyse, analyse_sent, bind, check_sent
+from agensgraph_pool._values import analyse, analyse_sent, bind, check_sent, failed_map_check
 from agensgraph_pool.errors import ParameterError, UnsafeStatement
 
 WHOLE_MAP = [
@@ -19,19 +18,25 @@ WHOLE_MAP = [
     "MATCH (set) SET set += %s",
     "MATCH (n) SET (n) = %s",
     "MATCH (n) SET properties(n) = %s",
-    "MATCH (n) SET n += coalesce(n.missing, %s)",
-    "MATCH (n) SET n += CASE WHEN true THEN %s ELSE {} END",
-    "MATCH (n) SET n = {a: 1} || %s",
-    "MATCH (n) WITH n, {} AS m SET n += CASE WHEN true THEN m || %s ELSE m END",
-    "MATCH (n) SET n += to_jsonb(%s)",
-    "MATCH (n) SET n += jsonb_strip_nulls(%s)",
-    "MATCH (n) WITH n, %s AS m SET n += m",
-    'MATCH (n) WITH n, %s AS M WITH DISTINCT * WITH n, m AS "O" SET n += ("O")',
     "MERGE (n:v) ON CREATE SET n += %s ON MATCH SET n.a = 1",
     "MERGE (n:v) ON CREATE SET n.a = 1 ON MATCH SET n = %s",
     "WITH t AS (MATCH (n) SET n += %s RETURN n) SELECT * FROM t",
     "EXPLAIN (ANALYZE) MATCH (n) SET n += %s",
     "MATCH ()-[r:e*1..2 %s]->() RETURN r",
+    "MATCH ()-[r:e*1..2 = (%s)]->() RETURN r",
+]
+INDIRECT = [
+    "MATCH (n) SET n += coalesce(n.missing, %s)",
+    "MATCH (n) SET n += CASE WHEN true THEN %s ELSE {} END",
+    "MATCH (n) SET n = {a: 1} || %s",
+    "MATCH (n) SET n += to_jsonb(%s)",
+    "MATCH (n) SET n += jsonb_strip_nulls(%s)",
+    "MATCH (n) SET n += [%s][0]",
+    "MATCH (n) SET n += {a: %s}.a -- a comment",
+    "MATCH (n) WITH n, %s AS m SET n += m, n.b = 2",
+    "UNWIND [%s] AS m MATCH (n) SET n += m REMOVE n.b",
+    "UNWIND [%s] AS m MERGE (n:v) ON MATCH SET n = m ON CREATE SET n += m",
+    "WITH t AS (MATCH (n) WITH n, %s AS m SET n += m RETURN n) SELECT * FROM t",
 ]
 
 
@@ -40,6 +45,12 @@ def refuse_everywhere(query, value, error=ParameterError):
         bind(analyse(query, True), [value], None)
     with pytest.raises(error):
         check_sent(analyse_sent(query.replace("%s", "$1").encode()), [value and b"[1]"])
+
+
+def fails_its_check(db, query, params=None):
+    with pytest.raises(psycopg.Error) as caught:
+        db.run(query, params, guard=True)
+    return failed_map_check(caught.value) is not None and "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize("query", WHOLE_MAP)
@@ -85,7 +96,7 @@ def test_a_parameter_is_never_a_paths_bound(bounds):
 @pytest.mark.parametrize(
     "query",
     [
-        "MATCH (n) SET n += %s.properties",
+        "MATCH ()-[r:e*1..2 = coalesce(%s, NULL)]->() RETURN r",
         "UNWIND %s AS z MATCH ()-[r:e*1..2 {k: z}]->() RETURN r",
     ],
 )
@@ -118,37 +129,59 @@ def test_a_json_literal_is_a_map(db):
 
 
 @pytest.mark.cypher
-def test_a_parameter_in_a_subquery_is_judged_as_psycopg_dumps_it(db):
+def test_a_parameter_in_a_subquery_is_checked(db):
     query = "CREATE (n:v) SET n += (SELECT %s::jsonb) RETURN n"
     for value in None, "[1]", Jsonb(None):
-        with pytest.raises(ParameterError, match="must be a dict"):
-            bind(analyse(query, True), [value], None)
+        assert fails_its_check(db, query, [value])
     assert db.value(query, [Jsonb({"a": 1})]).properties == {"a": 1}
 
 
+@pytest.mark.cypher
+@pytest.mark.parametrize("query", INDIRECT)
+def test_a_parameter_that_an_expression_passes_on_is_checked(db, query):
+    db.run("CREATE (:v {k: 0})")
+    for value in None, "hunter2", [], ["hunter2"], 1:
+        assert fails_its_check(db, query, [value]), value
+    assert db.value("MATCH (n) RETURN n").properties == {"k": 0}
+    db.run(query, [{"k": 1}], guard=True)
+    assert db.value("MATCH (n) RETURN n.k") == 1
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("sign", ["=", "+="])
+def test_an_operand_from_the_data_is_checked(db, sign):
+    db.run("CREATE (:v {text: 'hunter2', map: {k: 1}})-[:e {k: 2}]->(:w {k: 3})")
+    query = f"MATCH (n:v)-[r]->(m) OPTIONAL MATCH (m)-[]->(absent) SET n {sign} %s RETURN n.k"
+    for operand in (
+        "absent",
+        "properties(absent)",
+        "n.missing",
+        "n.text",
+        "[][0]",
+    ):
+        assert fails_its_check(db, query % operand), operand
+    for operand, k in ("n.map", 1), ("r", 2), ("m", 3), ("coalesce(absent, m)", 3):
+        assert db.run(query % operand, guard=True).records == [(k,)]
+
+
+@pytest.mark.cypher
 @pytest.mark.parametrize(
     ("clauses", "bad"),
     [
         ("SET n += row", None),
         ("SET n = row", "hunter2"),
-        ("SET n += coalesce(row, {})", None),
         ("SET n += row.props", {"hunter2": {}}),
         ("SET n += row.props", {"props": None}),
         ("SET n += row.Props", {"Props": {}}),
         ("SET n += coalesce(row.props, {})", {"props": ["hunter2"]}),
-        ("WITH n, row.props AS props SET n += props", {}),
-        ("WHERE row.props IS NOT NULL OR true SET n += row.props", {}),
         ("UNWIND row.more AS one SET n += one", {"more": [{}, 1]}),
     ],
 )
-def test_every_row_of_a_batch_must_give_a_map(clauses, bad):
-    query = f"UNWIND %s AS row MATCH (n) {clauses}"
-    rows = [{"props": {}}, bad]
-    with pytest.raises(ParameterError, match=r"parameter 1 .* at \[\*\]") as caught:
-        bind(analyse(query, True), [rows], None)
-    assert "hunter2" not in str(caught.value)
-    with pytest.raises(ParameterError):
-        check_sent(analyse_sent(query.replace("%s", "$1").encode()), [json.dumps(rows).encode()])
+def test_one_bad_row_undoes_its_batch(db, clauses, bad):
+    db.run("CREATE VLABEL v")
+    query = f"UNWIND %s AS row CREATE (n:v) WITH n, row {clauses}"
+    assert fails_its_check(db, query, [[{"props": {}}, bad]])
+    assert db.column("MATCH (n) RETURN n") == []
 
 
 @pytest.mark.cypher
