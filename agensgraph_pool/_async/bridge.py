@@ -15,7 +15,7 @@ from psycopg.abc import PQGen
 from psycopg.adapt import AdaptersMap
 from psycopg.sql import Composable
 
-from .._policy.effects import COMMIT, NO_STATEMENT, UNSEEN, effects_for
+from .._policy.transactions import COMMIT, NO_STATEMENT, UNSEEN, effects_for
 from .._protocol.failures import NeverRan
 from .._protocol.session import ABORTED, IDLE
 from .._protocol.shims import BorrowInfo, UnnamedStatements

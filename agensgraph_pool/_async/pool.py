@@ -66,16 +66,12 @@ class AsyncConnectionPool(AsyncLifecycle):
         holder: str | None = None,
     ) -> AsyncConnection:
         """Borrow a connection until `putconn()`."""
-        if graph is not None:
-            check_graph_name(graph)
         return await self._borrow(timeout, deadline, graph, holder or _caller())
 
     def try_getconn(
         self, deadline: Deadline, graph: str | None = None, *, holder: str | None = None
     ) -> AsyncConnection | None:
         """Like `getconn()`, but None unless a connection can be lent with no waiting or I/O."""
-        if graph is not None:
-            check_graph_name(graph)
         return self._borrow_at_once(deadline, graph, holder or _caller())
 
     async def putconn(self, conn: AsyncConnection) -> None:
@@ -97,8 +93,6 @@ class AsyncConnectionPool(AsyncLifecycle):
         graph: str | None = None,
     ) -> Result:
         """Borrow, run one statement, commit and return."""
-        if graph is not None:
-            check_graph_name(graph)
         async with AsyncBorrow(self, None, deadline, graph, _caller()) as conn:
             link = conn._link
             assert link
@@ -123,8 +117,6 @@ class AsyncConnectionPool(AsyncLifecycle):
         the pool's `timeout`.
         """
         self._check_function(work, "the function given to run_transaction()")
-        if graph is not None:
-            check_graph_name(graph)
         retrying = deadline or Deadline(self.timeout or DEFAULT_TIMEOUT)
         holder, failures = _caller(), 0
         while True:
@@ -152,6 +144,8 @@ class AsyncConnectionPool(AsyncLifecycle):
     def _borrow_at_once(
         self, deadline: Deadline, graph: str | None, holder: Holder
     ) -> AsyncConnection | None:
+        if graph is not None:
+            check_graph_name(graph)
         lender, now = self._lender, monotonic()
         if lender is None or lender.loop is not runtime.current_loop() or self.setup:
             return None

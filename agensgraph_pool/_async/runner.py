@@ -8,8 +8,8 @@ import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGresult
 
-from .._policy.effects import effects_for
 from .._policy.options import DEFAULT_TIMEOUT
+from .._policy.transactions import effects_for
 from .._protocol.failures import NeverRan, is_stale_plan
 from .._protocol.session import IDLE
 from .._protocol.wire import Arguments

@@ -43,7 +43,7 @@ class Connection(Runner):
                 raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
             arguments = bind(statement, params, self)
             result = self._run(link, statement, arguments, self.prepare_threshold)
-            if self.pgconn.parameter_status(b"client_encoding") != b"UTF8" and result.ntuples:
+            if not (self._link or link).speaks_utf8 and result.ntuples:
                 raise psycopg.NotSupportedError(CHANGED_ENCODING)
             return load(result, self)
         finally:

@@ -67,16 +67,12 @@ class ConnectionPool(Lifecycle):
         holder: str | None = None,
     ) -> Connection:
         """Borrow a connection until `putconn()`."""
-        if graph is not None:
-            check_graph_name(graph)
         return self._borrow(timeout, deadline, graph, holder or _caller())
 
     def try_getconn(
         self, deadline: Deadline, graph: str | None = None, *, holder: str | None = None
     ) -> Connection | None:
         """Like `getconn()`, but None unless a connection can be lent with no waiting or I/O."""
-        if graph is not None:
-            check_graph_name(graph)
         return self._borrow_at_once(deadline, graph, holder or _caller())
 
     def putconn(self, conn: Connection) -> None:
@@ -98,8 +94,6 @@ class ConnectionPool(Lifecycle):
         graph: str | None = None,
     ) -> Result:
         """Borrow, run one statement, commit and return."""
-        if graph is not None:
-            check_graph_name(graph)
         with Borrow(self, None, deadline, graph, _caller()) as conn:
             link = conn._link
             assert link
@@ -124,8 +118,6 @@ class ConnectionPool(Lifecycle):
         the pool's `timeout`.
         """
         self._check_function(work, "the function given to run_transaction()")
-        if graph is not None:
-            check_graph_name(graph)
         retrying = deadline or Deadline(self.timeout or DEFAULT_TIMEOUT)
         holder, failures = _caller(), 0
         while True:
@@ -153,6 +145,8 @@ class ConnectionPool(Lifecycle):
     def _borrow_at_once(
         self, deadline: Deadline, graph: str | None, holder: Holder
     ) -> Connection | None:
+        if graph is not None:
+            check_graph_name(graph)
         lender, now = self._lender, monotonic()
         if lender is None or lender.loop is not runtime.current_loop() or self.setup:
             return None

@@ -1,7 +1,7 @@
 """Values and statements: everything between Python and the wire that needs no I/O."""
 
 from .adapters import register_graph_types
-from .analysis import analyse, analyse_sent
+from .analysis import analyse, analyse_sent, commands_of
 from .binding import Params, bind, check_sent
 from .conflicts import is_conflict
 from .graph import Edge, GraphId, Path, Result, Vertex
@@ -25,6 +25,7 @@ __all__ = [
     "bind",
     "check_graph_name",
     "check_sent",
+    "commands_of",
     "failed_map_check",
     "is_conflict",
     "load",

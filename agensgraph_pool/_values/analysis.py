@@ -64,6 +64,12 @@ def analyse_sent(sql: bytes) -> Statement:
     return statement
 
 
+def commands_of(statement: Statement) -> list[tuple[Kind, list[bytes]]]:
+    """The kind and the words of each command in a statement's text."""
+    tokens = Tokens(statement.text)
+    return [(effects_of(tokens, a, b).kind, tokens.words[a:b]) for a, b in split_statements(tokens)]
+
+
 def _literals_are_inert(tokens: Tokens) -> bool:
     """Whether every quote delimits a string, and no string's content bears on the analysis."""
     strings = [tokens.source(n) for n, word in enumerate(tokens.words) if word == STRING]

@@ -170,7 +170,7 @@ def test_the_installed_command_prints_tables_and_fails_a_plan_that_is_too_big(sm
     [
         (["doctor", "{dsn} password=hunter2wrong"], "password authentication failed"),
         (["doctor", "{dsn} dbname=missing"], '"missing" does not exist'),
-        (["doctor", "{dsn} password=a hunter2"], "quote a value"),
+        (["doctor", "{dsn} password=a hunter2"], "single quotes"),
         (["doctor", "postgresql://app:a@hunter2@{host}:{port}/films"], "percent-encode"),
         (["doctor", "postgresql://{host}:hunter2/a@{host}:{port}/films"], "percent-encode"),
         (["doctor", "postgresql://app:hunter2%@{host}:{port}/films"], "percent-encode"),

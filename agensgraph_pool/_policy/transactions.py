@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-from .._values import Kind, Statement
-from .._values.effects import effects_of, split_statements
-from .._values.tokens import Tokens
+from .._values import Kind, Statement, commands_of
 
 _ROLLBACKS = (b"rollback", b"abort")
 
 
-class Effects(NamedTuple):
+class TransactionEffects(NamedTuple):
     writes: bool = False
     commits: bool = False
     rolls_back: bool = False
@@ -19,18 +17,17 @@ class Effects(NamedTuple):
     spoils_prepared: bool = False
 
 
-NO_STATEMENT = Effects(rolls_back=True)
-COMMIT = Effects(commits=True, ends=True)
-UNSEEN = Effects(writes=True, commits=True, rolls_back=True, spoils_prepared=True)
+NO_STATEMENT = TransactionEffects(rolls_back=True)
+COMMIT = TransactionEffects(commits=True, ends=True)
+UNSEEN = TransactionEffects(writes=True, commits=True, rolls_back=True, spoils_prepared=True)
 
 
-def effects_for(statement: Statement) -> Effects:
+def effects_for(statement: Statement) -> TransactionEffects:
     if statement.kind is Kind.QUERY:
-        return Effects(writes=not statement.reads_only)
-    tokens = Tokens(statement.text)
-    parts = [(tokens[a], effects_of(tokens, a, b).kind) for a, b in split_statements(tokens)]
+        return TransactionEffects(writes=not statement.reads_only)
+    parts = [(words[0], kind) for kind, words in commands_of(statement)]
     endings = [word for word, kind in parts if kind is Kind.END]
-    return Effects(
+    return TransactionEffects(
         writes=not statement.reads_only,
         commits=any(word not in _ROLLBACKS for word in endings),
         rolls_back=any(word in _ROLLBACKS for word, _ in parts),
