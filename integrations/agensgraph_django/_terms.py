@@ -32,6 +32,21 @@ class Terms:
 
     def __init__(self, wrapper: "DatabaseWrapper") -> None:
         self._wrapper = wrapper
+        self.before_tests: dict[object, tuple[Deadline, str | None]] = {}
+        """For the `atomic()` of each running test or test class, the terms that it began with."""
+
+    def keep_to_test(self) -> None:
+        """A TestCase holds one connection for all its tests, so its end must be looked for."""
+        tests = [it for it in self._wrapper.atomic_blocks if getattr(it, "_from_testcase", False)]
+        if tests and self.request is None:
+            self.before_tests.setdefault(tests[-1], (self.deadline, self.graph))
+
+    def leave_ended_tests(self) -> None:
+        for test in reversed([*self.before_tests]):
+            if test not in self._wrapper.atomic_blocks:
+                deadline, graph = self.before_tests.pop(test)
+                self.set_deadline(deadline)
+                self.restore_graph(graph)
 
     def join(self, request: Request, seconds: float | None) -> None:
         """A test's borrow is older than its requests, and gets its own terms back after each."""

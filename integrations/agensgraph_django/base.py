@@ -9,6 +9,7 @@ from typing import Any
 
 import psycopg
 from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.postgresql import base as postgresql
@@ -98,6 +99,7 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
     def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:
         """A new budget from now, for the rest of the request or, under `with`, for the block."""
         self._join_request()
+        self._terms.keep_to_test()
         undo = _undoing(self._terms.set_deadline, self._terms.deadline)
         self._terms.set_deadline(Deadline(seconds))
         return undo
@@ -108,6 +110,7 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
         self._borrow()
         with self.wrap_database_errors:
             self.connection.graph(name)
+        self._terms.keep_to_test()
         undo = _undoing(self._terms.restore_graph, self._terms.graph)
         self._terms.note_graph(name, is_due=False)
         return undo
@@ -182,6 +185,8 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
             self._has_borrowed = True
             _threads.watch(self)
             _requests.notice_running_request()
+        if self._terms.before_tests:
+            self._terms.leave_ended_tests()
         request = _requests.in_thread()
         if self._terms.request is not None:
             return
@@ -262,9 +267,24 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
             with self.wrap_database_errors:
                 if not self.connection.info.parameter_status("agversion"):
                     raise GraphNotFound.named(graph, on_agensgraph=False)
-                create = sql.SQL("CREATE GRAPH IF NOT EXISTS {}").format(sql.Identifier(graph))
-                self.connection.execute(create)
+                self._create_graph(graph)
             self._borrow()
+
+    def _create_graph(self, graph: str) -> None:
+        """A graph is a schema. Over an existing one, IF NOT EXISTS would damage the catalog."""
+        conn: Connection = self.connection
+        with conn.transaction():
+            try:
+                conn.execute(sql.SQL("CREATE GRAPH {}").format(sql.Identifier(graph)))
+                clashes = conn.execute_query("SELECT current_schema()").records == [(graph,)]
+            except psycopg.errors.DuplicateSchema:
+                clashes = True
+            if clashes:
+                raise ImproperlyConfigured(
+                    f"the graph cannot be named {graph!r}: that is an existing schema, or the one "
+                    "that Django's tables would go in, as a schema named like the user is. Choose "
+                    f'another name in DATABASES[{self.alias!r}]["OPTIONS"]["graph"]'
+                )
 
     def _nodb_cursor(self) -> AbstractContextManager[Any]:
         """Creating and dropping databases needs no pool, and must leave none behind."""

@@ -107,3 +107,11 @@ def test_migrate_takes_the_graph_s_name_exactly_and_flush_empties_it(project):
     assert ask(project.dsn, vertices) == 2
     project.manage("flush", "--noinput")
     assert ask(project.dsn, vertices) == 0
+
+
+@pytest.mark.cypher
+def test_a_graph_that_would_take_the_place_of_the_tables_schema_is_not_made(project):
+    for name in "public", ask(project.dsn, "SELECT current_user"):
+        project.options["graph"] = name
+        assert "cannot be named" in project.manage("migrate", fails=True)
+    assert ask(project.dsn, "SELECT count(*) FROM ag_graph") == 0

@@ -34,3 +34,8 @@ def test_tests_start_clean_and_never_touch_the_real_database(migrated, graph, ru
 @pytest.mark.cypher
 def test_serialized_rollback_restores_what_migrations_put_in_the_graph(project):
     assert "Ran 2 tests" in project.manage("test", "cases.rollback_cases")
+
+
+@pytest.mark.cypher
+def test_a_test_s_graph_and_deadline_end_with_it(project):
+    assert "Ran 3 tests" in project.manage("test", "cases.terms_cases")
