@@ -6,7 +6,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any, Self, overload
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 ID_PATTERN = r"^[0-9]{1,5}\.[0-9]{1,15}$"
 _ID = re.compile(ID_PATTERN)
@@ -94,10 +94,7 @@ def printed_ids(texts: Iterable[str]) -> Iterator[GraphId]:
 
 
 class _Record(Struct, _PydanticHooks, frozen=True):
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        # FastAPI's jsonable_encoder reads an object it does not know through vars().
-        return structs.asdict(self)
+    pass
 
 
 class _Element(_Record, frozen=True, eq=False, gc=False):

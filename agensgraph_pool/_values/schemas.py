@@ -4,10 +4,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from msgspec.structs import asdict
 from pydantic_core import CoreSchema, SchemaSerializer
 from pydantic_core import core_schema as cs
 
+from .decoding import parse_json
 from .graph import ID_PATTERN, Edge, GraphId, Path, Result, Vertex
+from .web import to_json
 
 
 def schema_of(cls: type) -> CoreSchema:
@@ -19,7 +22,7 @@ def schema_of(cls: type) -> CoreSchema:
 
     fields = {name: cs.typed_dict_field(schema) for name, schema in _fields(cls).items()}
     as_dict = cs.typed_dict_schema(fields)
-    dump = cs.plain_serializer_function_ser_schema(lambda obj: vars(obj), return_schema=as_dict)
+    dump = cs.plain_serializer_function_ser_schema(lambda obj: asdict(obj), return_schema=as_dict)
     return cs.no_info_wrap_validator_function(validate, as_dict, serialization=dump)
 
 
@@ -30,7 +33,13 @@ def serializer_of(cls: type) -> SchemaSerializer:
 
 def _fields(cls: type) -> dict[str, CoreSchema]:
     if issubclass(cls, Result):
-        records = cs.list_schema(_tuple_of(cs.any_schema()))
+        # Pydantic has its own ideas about bytes, ranges and intervals.
+        as_json = cs.plain_serializer_function_ser_schema(
+            lambda rows: parse_json(to_json(rows)),
+            return_schema=cs.list_schema(cs.list_schema()),
+            when_used="json",
+        )
+        records = cs.list_schema(_tuple_of(cs.any_schema()), serialization=as_json)
         return {"records": records, "keys": cs.list_schema(cs.str_schema())}
     if issubclass(cls, Path):
         return {"vertices": _tuple_of(schema_of(Vertex)), "edges": _tuple_of(schema_of(Edge))}

@@ -7,6 +7,7 @@ if find_spec("fastapi") is None:
 
 from agensgraph_starlette import GraphResponse, PoolMiddleware, may_have_committed, readiness
 
+from . import _values  # noqa: F401 (it registers encoders)
 from ._dependencies import (
     Conn,
     SyncConn,

@@ -1,14 +1,20 @@
 import copy
 import json
 import pickle
+from datetime import timedelta
+from decimal import Decimal
+from ipaddress import ip_address
+from math import nan
 from typing import Any
 
 import pytest
 from fastapi import FastAPI
 from fastapi.encoders import jsonable_encoder
 from fastapi.testclient import TestClient
+from psycopg.types.range import Range
 from pydantic import TypeAdapter
 
+import agensgraph_fastapi  # noqa: F401 (it registers encoders)
 from agensgraph_pool._values import Edge, GraphId, Path, Result, Vertex, to_json
 
 ADA = Vertex(GraphId("3.1"), "person", {"name": "Ada"})
@@ -89,6 +95,25 @@ def test_every_way_to_json_agrees(value, expected):
     assert json.loads(json.dumps(jsonable_encoder({"in": [value]}))) == {"in": [expected]}
     assert json.loads(TypeAdapter(type(value)).dump_json(value, warnings="error")) == expected
     assert json.loads(TypeAdapter(dict[str, Any]).dump_json({"in": [value]})) == {"in": [expected]}
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ({"_salt": 1}, {"_salt": 1}),
+        (Vertex(BO.id, "person", {"_salt": 1}), BO_JSON | {"properties": {"_salt": 1}}),
+        (Decimal("1234567890123456789.90"), "1234567890123456789.90"),
+        (b"\xff\xff", "//8="),
+        (nan, None),
+        (timedelta(days=32), "P32D"),
+        (ip_address("127.0.0.1"), "127.0.0.1"),
+        (Range(1, 5), "[1, 5)"),
+    ],
+)
+def test_every_way_to_json_agrees_on_a_cell(cell, expected):
+    test_every_way_to_json_agrees(
+        Result([(cell,)], ["c"]), {"records": [[expected]], "keys": ["c"]}
+    )
 
 
 def test_pydantic_reads_a_path_back():
