@@ -6,30 +6,32 @@ from typing import Any, cast, overload
 from psycopg import sql
 from psycopg.abc import Params
 from sqlalchemy import Connection
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
-from sqlalchemy.orm import Session
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session
 
 from agensgraph_pool import Result
 
 from ._dialect import IN_PLACE, Dialect
 
 Query = str | sql.Composable
+Blocking = Connection | Session | scoped_session[Any]
+Awaiting = AsyncConnection | AsyncSession | async_scoped_session[Any]
 
 
 @overload
-def execute_query(
-    on: Connection | Session, query: Query, params: Params | None = None
-) -> Result: ...
+def execute_query(on: Blocking, query: Query, params: Params | None = None) -> Result: ...
 @overload
 def execute_query(
-    on: AsyncConnection | AsyncSession, query: Query, params: Params | None = None
+    on: Awaiting, query: Query, params: Params | None = None
 ) -> Coroutine[Any, Any, Result]: ...
 def execute_query(
-    on: Connection | Session | AsyncConnection | AsyncSession,
+    on: Blocking | Awaiting,
     query: Query,
     params: Params | None = None,
 ) -> Result | Coroutine[Any, Any, Result]:
     """Run Cypher in the transaction of `on`. Await it where `on` is awaiting."""
+    if isinstance(on, scoped_session | async_scoped_session):
+        on = on()
     if isinstance(on, AsyncConnection | AsyncSession):
         return on.run_sync(_execute, query, params)
     return _execute(on, query, params)

@@ -18,7 +18,14 @@ from psycopg.rows import dict_row
 from sqlalchemy import event, exc, func, insert, literal, select, text
 from sqlalchemy.dialects.postgresql import HSTORE, INET, JSONB
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Mapped,
+    Session,
+    mapped_column,
+    scoped_session,
+    sessionmaker,
+)
 
 from agensgraph_fastapi import pool_lifespan
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
@@ -459,3 +466,9 @@ def test_a_forked_child_needs_no_dispose(dsn):
         assert os.waitpid(child, 0)[1] == 0
         with engine.connect() as conn:
             assert conn.scalar(PID) == parents
+
+
+def test_a_scoped_session_is_a_session(stack, dsn):
+    session = scoped_session(sessionmaker(stack.engine(stack.pool(dsn))))
+    assert execute_query(session, "SELECT 1").records == [(1,)]
+    session.remove()
