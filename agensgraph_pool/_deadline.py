@@ -40,4 +40,13 @@ class Deadline:
         return f"<Deadline {self.remaining():.3f} s left of {self.total:g}>"
 
 
+def check_deadline(given: object) -> Deadline:
+    if not isinstance(given, Deadline):
+        raise TypeError(
+            f"a deadline must be a Deadline, got {type(given).__name__}: write Deadline(seconds), "
+            "or Deadline(None) for no limit"
+        )
+    return given
+
+
 UNLIMITED = Deadline(None)

@@ -153,8 +153,17 @@ class AsyncPlainCursor(_AsyncBorrowed):
                 async for row in rows:
                     yield row
                     self._conn._check_live()
+            except GeneratorExit:
+                # psycopg would cancel the statement, and the write would be lost with no error.
+                if not self._conn.closed and analyse_sent(self._sent_text()).writes:
+                    async for _ in rows:
+                        pass
+                raise
             finally:
                 await rows.aclose()
+
+    def _sent_text(self) -> bytes:
+        return self._query.query if self._query else b""
 
 
 class AsyncNamedCursor(psycopg.AsyncServerCursor[Any], _AsyncBorrowed):

@@ -7,7 +7,7 @@ from math import inf
 from random import uniform
 from threading import RLock
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psycopg
 
@@ -16,6 +16,7 @@ from .._policy.conninfo import Target, parse_target
 from .._policy.framing import Pooling
 from .._policy.greeting import Greeting
 from .._policy.options import DEFAULT_TIMEOUT
+from .._runtime import Expired
 from .._runtime import awaiting as runtime
 from ..errors import ConfigurationError, GraphNotFound
 from .hosts import AsyncHosts
@@ -30,6 +31,10 @@ logger = logging.getLogger("agensgraph_pool")
 
 _RETRY_PAUSE = (0.04, 0.12)
 _UNHURRIED_PAUSE = 1.0
+
+
+async def _resolve_each(given: list[Any]) -> None:
+    given[:] = [await runtime.resolve(each) for each in given]
 
 
 class AsyncDialer:
@@ -110,7 +115,7 @@ class AsyncDialer:
     async def connect(self, deadline: Deadline, require_graph: str | None = None) -> AsyncLink:
         """One round of attempts, over every host. The error never holds the password."""
         began = monotonic()
-        target = await self._target()
+        target = await self._target(deadline)
         try:
             link, greeting = await self._hosts.reach(
                 target, require_graph, deadline, self._failures
@@ -129,16 +134,20 @@ class AsyncDialer:
             return link
         raise failure
 
-    async def _target(self) -> Target:
-        pool = self._pool
+    async def _target(self, deadline: Deadline) -> Target:
+        given = [self._pool.conninfo, self._pool.kwargs]
         try:
-            conninfo = await runtime.resolve(pool.conninfo)
-            kwargs = await runtime.resolve(pool.kwargs)
+            if any(map(callable, given)):
+                await runtime.within(deadline.expires_at, _resolve_each, given)
+        except Expired:
+            raise ConfigurationError(
+                f"the function given as conninfo or kwargs took more than {deadline.total:g} s"
+            ) from None
         except Exception as error:
             raise ConfigurationError(
                 f"the function given as conninfo or kwargs raised {type(error).__name__}"
             ) from error
-        return parse_target(conninfo, kwargs)
+        return parse_target(*given)
 
     async def _make_ready(
         self, link: AsyncLink, greeting: Greeting, target: Target, deadline: Deadline

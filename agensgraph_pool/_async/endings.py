@@ -1,7 +1,5 @@
 """Ending a transaction. A commit that returns has committed, and a rollback cannot fail."""
 
-from time import monotonic
-
 import psycopg
 from psycopg.abc import PQGen
 
@@ -11,10 +9,9 @@ from ..errors import (
     DeadlineExceeded,
     TransactionAborted,
 )
+from . import carrying
 from .handle import AsyncHandle
 from .link import AsyncLink
-
-_ROLLBACK_GRACE = 0.05
 
 
 class AsyncEndings(AsyncHandle):
@@ -55,6 +52,8 @@ class AsyncEndings(AsyncHandle):
         self._deferred = ()
         if link.status == IDLE:
             return
+        if self._detached and self.changed_settings and link.status != ABORTED:
+            await carrying.remember(self, link)
         wrote, self._wrote = self._wrote, False
         if link.status == ABORTED:
             await self._roll_back(link)
@@ -72,6 +71,11 @@ class AsyncEndings(AsyncHandle):
         if wrote:
             self._note_commit()
 
+    async def _after_statement(self, link: AsyncLink) -> None:
+        """A detached handle is about to give up the link."""
+        if self.changed_settings and link.status == IDLE:
+            await carrying.remember(self, link)
+
     async def _roll_back(self, link: AsyncLink, text: bytes | None = None) -> None:
         self._deferred, self._wrote = (), False
         if link.status != IDLE:
@@ -84,7 +88,7 @@ class AsyncEndings(AsyncHandle):
         if link.broken:
             return
         try:
-            await link.drive(steps, max(self.deadline.expires_at, monotonic() + _ROLLBACK_GRACE))
+            await link.drive(steps, self._wind_up_by())
         except (Expired, psycopg.Error):
             link.failed = True
             link.slot.watcher.hang_up()

@@ -16,13 +16,14 @@ from psycopg.adapt import AdaptersMap
 from psycopg.rows import TupleRow
 
 from .. import http
-from .._deadline import Deadline
+from .._deadline import Deadline, check_deadline
+from .._policy.baseline import Settings
 from .._policy.holders import Holder
 from .._protocol.failures import NeverRan
 from .._protocol.session import BAD, IDLE
 from .._runtime import Expired
 from .._runtime import awaiting as runtime
-from .._values import Kind, Statement
+from .._values import Kind, Statement, settings_named
 from ..errors import (
     CommitTimeout,
     CommitUnknown,
@@ -38,7 +39,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _QUERY = Kind.QUERY
+_GRACE = 0.05
 _NO_ANSWER = "the deadline passed with no answer from the server"
+_ENDS_WITH_STATEMENT = (
+    "each statement on this connection is now a borrow of its own, so a LISTEN, a session's lock "
+    "or a temporary table would end with it. Put the work in `conn.transaction()`, or borrow from "
+    "the pool itself"
+)
 _CLIENT_STATE = (
     "_autocommit",
     "_isolation_level",
@@ -61,14 +68,25 @@ _READ_OFTEN = (
 )
 
 
+class _OnlyDeadline:
+    """Checks an assignment. With no `__get__`, a read stays a plain lookup."""
+
+    def __set__(self, handle: object, deadline: object) -> None:
+        handle.__dict__["deadline"] = check_deadline(deadline)
+
+
 class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     # Class attributes stand in for __init__, which would cost more than the rest of a borrow.
     deadline: Deadline
     """The budget in force. It may be replaced."""
+    if not TYPE_CHECKING:
+        deadline = _OnlyDeadline()
     statement_budget: float | None = None
     """When set, each statement, stream or transaction gets a new deadline of this length."""
     may_have_committed = False
     """Whether a write may be stored by now, so that repeating the work is not safe."""
+    changed_settings: frozenset[str] = frozenset()
+    """The settings that the borrower has set, whose values `detach()` has yet to read."""
     prepare_threshold: int | None = 5
     prepared_max: int | None = 100
 
@@ -80,6 +98,8 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     _graph: str | None = None
     _released = False
     _detached = False
+    _carried: Settings | None = ()
+    """What a detached handle sets on each connection. None when that could not be read."""
     _pins = 0
     """Blocks and streams that need the link to stay."""
     _streams: tuple[bytes, ...] = ()
@@ -114,8 +134,8 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
         holder: Holder = None,
     ) -> Self:
         handle = cls.__new__(cls)
-        handle.__dict__ = link.client_state.copy()
-        handle._owner, handle.deadline, handle._turns = owner, deadline, runtime.Mutex()
+        handle.__dict__ = state = link.client_state.copy()
+        handle._owner, state["deadline"], handle._turns = owner, deadline, runtime.Mutex()
         handle._graph = graph
         handle._holder = link.slot.holder = holder
         handle._hold(link)
@@ -148,6 +168,10 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     @property
     def _status(self) -> int:
         return self._link.status if self._link else IDLE
+
+    def _wind_up_by(self) -> float:
+        """Tidying gets a moment past the deadline, since giving up would cost the connection."""
+        return max(self.deadline.expires_at, monotonic() + _GRACE)
 
     def _check_live(self) -> None:
         if self._released:
@@ -209,6 +233,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
 
     def _leave_turn(self) -> None:
         if self._detached and not self._pins and self._status == IDLE:
+            self.changed_settings = frozenset()  # What was not read by now was rolled back.
             self._let_go()
         elif self._pipeline and not self.closed:
             self.pgconn.enter_pipeline_mode()  # Each exchange of ours ends by leaving it.
@@ -295,11 +320,20 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
         return graph
 
     def _admit(self, link: AsyncLink, statement: Statement, values: Any, lasts: bool) -> None:
-        if statement.kind is not _QUERY or statement.session_state or statement.sets_limit:
+        if statement.kind is not _QUERY or statement.session_state or statement.sets:
             link.used = True
             link.state.admit(statement, lasts)
+            if self._recording is None:
+                self._note_state(statement, values, lasts)
         if self._recording is not None:
             self._recording += [statement.text, *(bytes(value) for value in values or () if value)]
+
+    def _note_state(self, statement: Statement, values: Any, lasts: bool) -> None:
+        if statement.sets:
+            if statement.session_state or not self._detached:
+                self.changed_settings |= settings_named(statement.text, values)
+        elif statement.session_state and self._detached and not (lasts or self._pins):
+            raise psycopg.ProgrammingError(_ENDS_WITH_STATEMENT)
 
     def _note_commit(self) -> None:
         if self._recording is None:

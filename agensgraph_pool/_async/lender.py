@@ -166,6 +166,8 @@ class AsyncLender(AsyncWaitingLine):
         if lent and len(lent) >= self.size:
             return busy
         silence = "the server, or a busy pooler in front of it, has not answered in time"
+        if self.pool.configure or callable(self.pool.conninfo):
+            silence += ", or the function given as conninfo or configure= is slow"
         return f"{silence}; {busy}" if lent else silence
 
     def in_outage(self) -> bool:

@@ -55,6 +55,8 @@ class AsyncNullLender(AsyncLender):
         try:
             if link := await self.dialer.keep_trying(self._wants_links, self.is_urgent):
                 link = await self._ready(link)
+        except ReferenceError:
+            return  # The pool is gone.
         finally:
             with self._lock:
                 if link:

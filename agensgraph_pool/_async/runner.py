@@ -96,6 +96,8 @@ class AsyncRunner(AsyncBridge):
             self._note_write(link)
         if link.garbled and result.ntuples:
             raise psycopg.NotSupportedError(CHANGED_ENCODING)
+        if self._detached:
+            await self._after_statement(link)
         return result
 
     async def _still_alive(self, link: AsyncLink) -> AsyncLink:

@@ -23,6 +23,13 @@ POOLER_SETTINGS = (
     "standard_conforming_strings",
 )
 
+_REPLAYED_LAST = {"session_authorization": 1, "role": 2}
+# The pool sets the first three itself, and the others belong to one transaction.
+_NOT_CARRIED = {
+    *("graph_path", "statement_timeout", "client_encoding"),
+    *("transaction_isolation", "transaction_read_only", "transaction_deferrable"),
+}
+
 # DISCARD ALL in parts, without those that would drop the prepared statements and their plans.
 WIPE = (b"CLOSE ALL", b"RESET ALL", b"UNLISTEN *", b"DISCARD TEMP", b"DISCARD SEQUENCES")
 
@@ -90,8 +97,19 @@ def restore_command(settings: Settings) -> bytes:
     return b"SELECT " + b", ".join(calls)
 
 
-def set_locally(settings: Settings) -> bytes:
-    return b"SELECT " + b", ".join(_set_calls(settings, b"true"))
+def set_command(settings: Settings, *, local: bool) -> bytes:
+    return b"SELECT " + b", ".join(_set_calls(settings, b"true" if local else b"false"))
+
+
+def read_command(names: list[str]) -> bytes:
+    calls = (b"pg_catalog.current_setting(%s, true)" % literal(name) for name in names)
+    return b"SELECT " + b", ".join(calls)
+
+
+def carried_from(values: dict[str, str]) -> Settings:
+    """Those of a borrower's settings that can be replayed on another connection, in order."""
+    names = sorted(values.keys() - _NOT_CARRIED, key=lambda name: _REPLAYED_LAST.get(name, 0))
+    return tuple((name, values[name]) for name in names)
 
 
 def _set_calls(settings: Settings, is_local: bytes) -> list[bytes]:

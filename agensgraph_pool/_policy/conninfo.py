@@ -15,9 +15,12 @@ _LIBPQ_KEYS = {option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b
 # A peer that vanished is noticed after about a minute, not the system's two hours.
 _KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
 _CONNECT_TIMEOUT = 5
+# SQLAlchemy's URLs name one, as in postgresql+psycopg://.
+_DRIVER = re.compile(r"(?<=^postgresql)\+\w+://")
 _MALFORMED = (
     "the connection string is malformed (it is not shown, as it may hold a password). Write "
-    "`host=... dbname=... user=...`, with single quotes around a value that has spaces, or "
+    "`host=... dbname=... user=...`, with a number for a port and single quotes around a value "
+    "that has spaces, or "
     "`postgresql://user:password@host:5432/dbname`, with @ / # ? % in the password percent-encoded"
 )
 
@@ -42,7 +45,7 @@ def parse_target(conninfo: object, kwargs: object) -> Target:
     extra = dict(kwargs or {})
     client = {key: extra.pop(key) for key in _CLIENT_KEYS if key in extra}
     client["autocommit"] = flag_from(client.get("autocommit", False), "autocommit")
-    libpq = _KEEPALIVES | _parse(conninfo.strip()) | _checked_keys(extra)
+    libpq = _KEEPALIVES | _parse(_DRIVER.sub("://", conninfo.strip())) | _checked_keys(extra)
     if not os.environ.get("PGCONNECT_TIMEOUT"):
         libpq.setdefault("connect_timeout", _CONNECT_TIMEOUT)
     # Cypher's values travel as UTF-8; the server converts to the database's encoding.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .._values import Kind, Statement, commands_of
 from ..errors import PoolerLimit
-from .baseline import NO_LIMIT, WIPE, Baseline, Settings, literal, set_locally
+from .baseline import NO_LIMIT, WIPE, Baseline, Settings, literal, set_command
 from .framing import DIRECT, Framing
 
 _UNKNOWN_LIMIT = NO_LIMIT + 1
@@ -92,7 +92,7 @@ class SessionState:
             commands.append(b"DISCARD PLANS")
             self.plans_for = None if self._strayed else graph
         if self._locals_due and needs >= SETTINGS:
-            commands.append(set_locally(self.local_settings))
+            commands.append(set_command(self.local_settings, local=True))
             self._locals_due = False
         if not self.borrower_owns_limit:
             remaining, ceiling = expires_at - now, self.ceiling
@@ -138,6 +138,10 @@ class SessionState:
         if self._set_limit:
             self.limit = _UNKNOWN_LIMIT
         self._locals_due = bool(self.local_settings)
+
+    def add_local_settings(self, settings: Settings) -> None:
+        self.local_settings += settings
+        self._locals_due = True
 
     def forgive_lost_state(self) -> None:
         self._left_state = self.lost_state = False

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutinefunction
 from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -38,8 +38,10 @@ def spawn(work: Callable[[], Coroutine[Any, Any, object]], name: str) -> None:
 
 
 async def resolve(value: Any) -> Any:
-    result = value() if callable(value) else value
-    return await result if isawaitable(result) else result
+    """A plain function runs in a thread, since one that fetches a secret would stall the loop."""
+    if callable(value):
+        value = value() if iscoroutinefunction(value) else await asyncio.to_thread(value)
+    return await value if isawaitable(value) else value
 
 
 async def within(

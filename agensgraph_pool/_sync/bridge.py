@@ -29,6 +29,7 @@ from .link import CLOSED, Link
 T = TypeVar("T")
 
 _ACTIVE = pq.TransactionStatus.ACTIVE
+_PIPELINE_ABORTED = pq.PipelineStatus.ABORTED
 _PLACEHOLDER = re.compile(rb"%(?:\([^()]*\))?[sbt]")
 _ENDS_ELSEWHERE = (
     "behind a pooler in transaction mode, or under rolled_back(), the pool has to end each "
@@ -41,6 +42,8 @@ class Bridge(Endings):
     _effects = NO_STATEMENT
     _lone_transaction = False
     """Whether a transaction is open only to carry a statement of psycopg's through a pooler."""
+    _pipeline_wrote = _pipeline_lost_write = False
+    """In autocommit, an error also undoes the statements since the pipeline's last sync."""
 
     @property
     def adapters(self) -> AdaptersMap:
@@ -131,6 +134,7 @@ class Bridge(Endings):
             self._admit(link, statement, values, link.status != IDLE and not self._lone_transaction)
             if (effects := effects_for(statement)).ends:
                 self._check_can_end(link, effects.commits and not effects.rolls_back)
+            self._pipeline_wrote |= effects.writes
             self._effects = effects._replace(writes=True) if self._pipeline else effects
 
     def _check_can_end(self, link: Link, commits: bool) -> None:
@@ -172,6 +176,8 @@ class Bridge(Endings):
         except psycopg.Error as error:
             _abandon(gen)
             link.state.lose_track()
+            if self._pipeline and link.pgconn.pipeline_status == _PIPELINE_ABORTED:
+                self._pipeline_lost_write |= self._pipeline_wrote and link.status == IDLE
             self._raise(link, link.explain(error), commits)
         except BaseException as error:
             if link.pgconn.transaction_status == _ACTIVE or self._pipeline:
@@ -221,6 +227,8 @@ class Bridge(Endings):
             (self._commit(link) if succeeded else self._roll_back(link))
         elif link.status == IDLE:
             link.state.committed()
+        if self._detached and succeeded:
+            self._after_statement(link)
 
 
 def _abandon(steps: PQGen[Any]) -> None:
@@ -247,6 +255,8 @@ class _Turn:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            self._handle._after_psycopg(error_type is None)
+            # A stream that is closed early has not failed, unless closing it aborted something.
+            closed = error_type is GeneratorExit and self._handle._status != ABORTED
+            self._handle._after_psycopg(error_type is None or closed)
         finally:
             self._handle._leave_turn()

@@ -11,13 +11,18 @@ from psycopg.abc import Params, PQGen
 
 from .._protocol.session import IDLE
 from .._values import Kind, Result, analyse, bind, check_graph_name, load
-from ..errors import GraphNotFound, TransactionAborted
+from ..errors import CommitUnknown, GraphNotFound, TransactionAborted
+from . import carrying
 from .cursor import make_cursor
 from .runner import CHANGED_ENCODING, Runner
 from .stream import open_stream
 from .transaction import Transaction
 
 _SCRIPT = Kind.SCRIPT
+_UNFINISHED = (
+    "notifies(), or a cursor's stream() or copy(), was left unfinished. Finish or close it inside "
+    "the block"
+)
 _GRAPH_EXISTS = analyse("SELECT FROM pg_catalog.ag_graph WHERE graphname = %s", True)
 
 
@@ -109,11 +114,18 @@ class Connection(Runner):
     def pipeline(self) -> Iterator[psycopg.Pipeline]:
         with self._pinned():
             scopes = self._open_scope()
+            if not self._pipeline:
+                self._pipeline_wrote = self._pipeline_lost_write = False
             try:
                 with super().pipeline() as pipeline:
                     yield pipeline
             finally:
                 self._close_scope(scopes)
+            if self._pipeline_lost_write and not self._pipeline:
+                raise TransactionAborted(
+                    "an error in this pipeline was swallowed, and it also undid the statements "
+                    "since the sync before it. Call sync() after a write that must stand alone"
+                )
 
     def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None
@@ -161,33 +173,50 @@ class Connection(Runner):
     def detach(self, *, commit: bool = True) -> None:
         """End the transaction and give the connection back, but stay usable.
 
-        From here on each statement, stream or `transaction()` is a borrow of its own.
+        From here on each statement, stream or `transaction()` is a borrow of its own, with the
+        settings and the role that the borrower has set.
         """
         self._check_may_end("detach")
         if self._recording is not None:
             raise psycopg.ProgrammingError("a hook cannot detach() the connection it is setting up")
         try:
+            if self.changed_settings:
+                self._remember_settings()
             self._end_transaction(commit)
         finally:
             self._detached = self._autocommit = True
             self._pins += 1
             self._unpin()
 
+    def _remember_settings(self) -> None:
+        try:
+            self._take_turn()
+        except BaseException:
+            self._carried = None
+            raise
+        try:
+            if self._link:
+                carrying.remember(self, self._link)
+        finally:
+            self._leave_turn()
+
     def _finish(self) -> None:
         """Commit at the end of a borrow's block."""
         link = self._link
-        if link is None or (link.status == IDLE and not (link.busy or self._tpc)):
+        if link is None or (link.status == IDLE and not (self._turns.locked() or self._tpc)):
             return self._check_live()
         if self._turns.locked() and (self._listening or not link.busy):
-            if link.status == IDLE:
-                return None
-            raise TransactionAborted(
-                "nothing was committed: notifies(), or a cursor's stream() or copy(), was left "
-                "unfinished. Finish or close it inside the block"
-            )
+            return self._refuse_unfinished(link.status != IDLE)
         link.dead_cursors += self._streams
         self._check_may_end("commit")
         return self._end_transaction(commit=True)
+
+    def _refuse_unfinished(self, in_transaction: bool) -> None:
+        if in_transaction:
+            raise TransactionAborted(f"nothing was committed: {_UNFINISHED}")
+        if self._effects.writes:
+            self._note_commit()
+            raise CommitUnknown(f"the last statement may not be stored: {_UNFINISHED}")
 
     def register_vectors(self) -> None:
         """Adapt the types of the pgvector extension. Call it from `configure=`."""

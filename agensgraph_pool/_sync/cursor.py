@@ -154,8 +154,17 @@ class PlainCursor(_Borrowed):
                 for row in rows:
                     yield row
                     self._conn._check_live()
+            except GeneratorExit:
+                # psycopg would cancel the statement, and the write would be lost with no error.
+                if not self._conn.closed and analyse_sent(self._sent_text()).writes:
+                    for _ in rows:
+                        pass
+                raise
             finally:
                 rows.close()
+
+    def _sent_text(self) -> bytes:
+        return self._query.query if self._query else b""
 
 
 class NamedCursor(psycopg.ServerCursor[Any], _Borrowed):

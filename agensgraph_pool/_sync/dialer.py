@@ -8,7 +8,7 @@ from math import inf
 from random import uniform
 from threading import RLock
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psycopg
 
@@ -17,6 +17,7 @@ from .._policy.conninfo import Target, parse_target
 from .._policy.framing import Pooling
 from .._policy.greeting import Greeting
 from .._policy.options import DEFAULT_TIMEOUT
+from .._runtime import Expired
 from .._runtime import blocking as runtime
 from ..errors import ConfigurationError, GraphNotFound
 from .hosts import Hosts
@@ -31,6 +32,10 @@ logger = logging.getLogger("agensgraph_pool")
 
 _RETRY_PAUSE = (0.04, 0.12)
 _UNHURRIED_PAUSE = 1.0
+
+
+def _resolve_each(given: list[Any]) -> None:
+    given[:] = [runtime.resolve(each) for each in given]
 
 
 class Dialer:
@@ -109,7 +114,7 @@ class Dialer:
     def connect(self, deadline: Deadline, require_graph: str | None = None) -> Link:
         """One round of attempts, over every host. The error never holds the password."""
         began = monotonic()
-        target = self._target()
+        target = self._target(deadline)
         try:
             link, greeting = self._hosts.reach(target, require_graph, deadline, self._failures)
         except psycopg.Error as error:
@@ -126,16 +131,20 @@ class Dialer:
             return link
         raise failure
 
-    def _target(self) -> Target:
-        pool = self._pool
+    def _target(self, deadline: Deadline) -> Target:
+        given = [self._pool.conninfo, self._pool.kwargs]
         try:
-            conninfo = runtime.resolve(pool.conninfo)
-            kwargs = runtime.resolve(pool.kwargs)
+            if any(map(callable, given)):
+                runtime.within(deadline.expires_at, _resolve_each, given)
+        except Expired:
+            raise ConfigurationError(
+                f"the function given as conninfo or kwargs took more than {deadline.total:g} s"
+            ) from None
         except Exception as error:
             raise ConfigurationError(
                 f"the function given as conninfo or kwargs raised {type(error).__name__}"
             ) from error
-        return parse_target(conninfo, kwargs)
+        return parse_target(*given)
 
     def _make_ready(
         self, link: Link, greeting: Greeting, target: Target, deadline: Deadline

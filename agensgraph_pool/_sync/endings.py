@@ -1,8 +1,6 @@
 # Generated from _async/endings.py by `make sync`. Edit that file, not this one.
 """Ending a transaction. A commit that returns has committed, and a rollback cannot fail."""
 
-from time import monotonic
-
 import psycopg
 from psycopg.abc import PQGen
 
@@ -12,10 +10,9 @@ from ..errors import (
     DeadlineExceeded,
     TransactionAborted,
 )
+from . import carrying
 from .handle import Handle
 from .link import Link
-
-_ROLLBACK_GRACE = 0.05
 
 
 class Endings(Handle):
@@ -56,6 +53,8 @@ class Endings(Handle):
         self._deferred = ()
         if link.status == IDLE:
             return
+        if self._detached and self.changed_settings and link.status != ABORTED:
+            carrying.remember(self, link)
         wrote, self._wrote = self._wrote, False
         if link.status == ABORTED:
             self._roll_back(link)
@@ -73,6 +72,11 @@ class Endings(Handle):
         if wrote:
             self._note_commit()
 
+    def _after_statement(self, link: Link) -> None:
+        """A detached handle is about to give up the link."""
+        if self.changed_settings and link.status == IDLE:
+            carrying.remember(self, link)
+
     def _roll_back(self, link: Link, text: bytes | None = None) -> None:
         self._deferred, self._wrote = (), False
         if link.status != IDLE:
@@ -85,7 +89,7 @@ class Endings(Handle):
         if link.broken:
             return
         try:
-            link.drive(steps, max(self.deadline.expires_at, monotonic() + _ROLLBACK_GRACE))
+            link.drive(steps, self._wind_up_by())
         except (Expired, psycopg.Error):
             link.failed = True
             link.slot.watcher.hang_up()

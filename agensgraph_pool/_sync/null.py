@@ -56,6 +56,8 @@ class NullLender(Lender):
         try:
             if link := self.dialer.keep_trying(self._wants_links, self.is_urgent):
                 link = self._ready(link)
+        except ReferenceError:
+            return  # The pool is gone.
         finally:
             with self._lock:
                 if link:

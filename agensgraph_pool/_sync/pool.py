@@ -13,7 +13,7 @@ import psycopg
 from psycopg import sql
 from psycopg.abc import Params
 
-from .._deadline import UNLIMITED, Deadline, seconds_from
+from .._deadline import UNLIMITED, Deadline, check_deadline, seconds_from
 from .._policy import discards
 from .._policy.holders import Holder
 from .._policy.options import DEFAULT_TIMEOUT
@@ -22,7 +22,7 @@ from .._runtime import blocking as runtime
 from .._values import Result, check_graph_name, is_conflict
 from ..errors import BorrowTimeout, PoolTimeout, ReleasedConnection, TooManyRequests
 from ..http import describe, is_connection_loss
-from . import hooks
+from . import carrying, hooks
 from .borrow import Borrow, wait_for_reset
 from .connection import Connection
 from .handle import Handle
@@ -209,12 +209,17 @@ class ConnectionPool(Lifecycle):
     def _attach(self, handle: Handle) -> Link:
         """Give a live handle a new link. Its turn is taken, so the hooks get another handle."""
         lent = self._borrow(None, handle.deadline, handle._graph, handle._holder)
-        if lent._status != IDLE and handle._autocommit and not handle._num_transactions:
+        try:
+            if lent._status != IDLE and handle._autocommit and not handle._num_transactions:
+                raise psycopg.ProgrammingError(
+                    "setup= used SET LOCAL, which cannot last into a statement in autocommit. Use "
+                    "SET: the pool undoes it when the connection is returned"
+                )
+            if handle._carried != ():
+                carrying.restore(handle, lent)
+        except BaseException:
             self._end(lent)
-            raise psycopg.ProgrammingError(
-                "setup= used SET LOCAL, which cannot last into a statement in autocommit. Use SET: "
-                "the pool undoes it when the connection is returned"
-            )
+            raise
         link = lent._kill()
         assert link
         if handle._released:
@@ -271,11 +276,8 @@ class NullConnectionPool(ConnectionPool):
 
 
 def _budget(timeout: float | None, deadline: Deadline | None) -> Deadline:
-    if not isinstance(deadline, Deadline | None):
-        raise TypeError(
-            f"deadline= takes a Deadline, got {type(deadline).__name__}: "
-            "write deadline=Deadline(seconds), or timeout=seconds"
-        )
+    if deadline is not None:
+        check_deadline(deadline)
     if timeout is None:
         return deadline or UNLIMITED
     own = Deadline(timeout)

@@ -97,6 +97,8 @@ class Runner(Bridge):
             self._note_write(link)
         if link.garbled and result.ntuples:
             raise psycopg.NotSupportedError(CHANGED_ENCODING)
+        if self._detached:
+            self._after_statement(link)
         return result
 
     def _still_alive(self, link: Link) -> Link:

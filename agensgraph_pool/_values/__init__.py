@@ -8,6 +8,7 @@ from .graph import Edge, GraphId, Path, Result, Vertex
 from .hazards import failed_map_check
 from .names import check_graph_name
 from .rows import load
+from .settings import settings_named
 from .statement import Kind, Statement
 from .web import to_json
 
@@ -30,5 +31,6 @@ __all__ = [
     "is_conflict",
     "load",
     "register_graph_types",
+    "settings_named",
     "to_json",
 ]

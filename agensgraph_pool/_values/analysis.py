@@ -109,6 +109,7 @@ def _describe(tokens: Tokens) -> Statement:
         reads_only=all(part.reads_only for part in parts),
         writes=any(part.writes for part in parts),
         session_state=any(part.session_state for part in parts),
+        sets=any(part.sets for part in parts),
         sets_limit=any(part.sets_limit for part in parts),
         hazards=find_hazards(tokens, queries),
         guard=_guard(tokens, parts, checks),

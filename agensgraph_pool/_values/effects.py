@@ -52,6 +52,7 @@ class Effects:
     writes: bool = False
     locks_rows: bool = False
     session_state: bool = False
+    sets: bool = False
     sets_limit: bool = False
     runs: bool = True
     """False for an EXPLAIN that only plans."""
@@ -147,6 +148,7 @@ def _scan_command(words: list[bytes], effects: Effects) -> None:
             effects.kind, effects.reads_only = Kind.LIGHT, True
         case [b"load", *_]:
             effects.session_state = True
+    effects.sets = words[:1] in ([b"set"], [b"reset"])
     names = {word.strip(b'"') for word in words[1:3]}
     effects.sets_limit = words in ([b"reset", b"all"], [b"discard", b"all"]) or (
         words[:1] in ([b"set"], [b"reset"]) and b"statement_timeout" in names
@@ -191,6 +193,7 @@ def _scan_call(tokens: Tokens, name: int, effects: Effects) -> None:
     if function in _SESSION_LOCKS:
         effects.session_state = True
     elif function == b"set_config" and (end := tokens.partners[name + 1]) > name + 2:
+        effects.sets = True
         *_, (is_local, _) = tokens.split(name + 2, end)
         effects.session_state |= tokens[is_local] == b"false" or (
             tokens[is_local] == b"'" and tokens.source(is_local)[1:2] in b"fFnN0"

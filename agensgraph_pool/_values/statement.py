@@ -54,6 +54,8 @@ class Statement(Struct, frozen=True):
     """Visibly writes."""
     session_state: bool = False
     """Visibly leaves something that outlives the transaction."""
+    sets: bool = False
+    """Visibly changes a setting or the role, if only for the transaction."""
     sets_limit: bool = False
     """May change `statement_timeout`."""
     placeholders: Placeholders = Placeholders()

@@ -122,7 +122,7 @@ class BlockingSource(Source):
             self._submit(self.pool.putconn, lending.result())
 
     async def detach(self, conn: Connection, commit: bool) -> None:
-        if conn.idle:
+        if conn.idle and not conn.changed_settings:
             conn.detach(commit=commit)
         else:
             await self.call(conn.detach, commit=commit)

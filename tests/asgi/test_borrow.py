@@ -437,3 +437,25 @@ async def test_a_read_pool_on_a_standby_serves_beside_a_write_pool(own_server):
 
     async with serving(app) as client:
         assert (await client.get("/")).json() == [False, True]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+async def test_a_request_s_role_holds_for_its_stream_and_its_tasks(service, autocommit):
+    s, seen = service(kwargs={"autocommit": autocommit}), []
+
+    async def note(conn):
+        seen.append(await run(conn, "SELECT current_user"))
+
+    @s.app.get("/")
+    async def route(tasks: BackgroundTasks, conn=s.conn):
+        async def body():
+            await note(conn)
+            yield b""
+
+        await run(conn, "SET ROLE pg_monitor")
+        tasks.add_task(note, conn)
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        await client.get("/")
+    assert seen == ["pg_monitor"] * 2

@@ -367,3 +367,39 @@ def test_rolled_back_undoes_everything_and_keeps_transactions_apart(pools, dsn, 
         assert pool.execute_query("SELECT n FROM t").records == [(1,), (2,)]
     pool.execute_query(INSERT, (1,))
     assert stored() == [1]
+
+
+MANY = "INSERT INTO t SELECT generate_series(1, 20000) RETURNING n, repeat('x', 1000)"
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("bounced", [False, True])
+def test_a_write_streamed_by_a_cursor_is_stored_though_the_loop_ends_early(
+    server, dsn, stored, bounced, autocommit
+):
+    with PgBouncer(server, "transaction") as bouncer:
+        route = bouncer.dsn_for(dsn) if bounced else dsn
+        with ConnectionPool(route, min_size=1, kwargs={"autocommit": autocommit}) as pool:
+            with pool.connection() as conn:
+                assert next(conn.cursor().stream(MANY))[0] == 1
+    assert len(stored()) == 20000
+
+
+def test_a_block_that_leaves_a_streamed_write_unfinished_raises(dsn, stored):
+    with ConnectionPool(dsn, min_size=1, kwargs={"autocommit": True}) as pool:
+        with pytest.raises(errors.CommitUnknown, match="unfinished"), pool.connection() as conn:
+            rows = conn.cursor().stream(MANY)
+            next(rows)
+        with contextlib.suppress(psycopg.Error):
+            rows.close()
+
+
+def test_an_error_swallowed_in_a_pipeline_does_not_hide_a_lost_write(keeping, dsn, stored):
+    with keeping.open(dsn, autocommit=True).connection() as conn:
+        with pytest.raises(errors.TransactionAborted, match="pipeline"), conn.pipeline():
+            assert value(conn, INSERT + " RETURNING n", (1,)) == 1
+            with contextlib.suppress(psycopg.DataError):
+                value(conn, "SELECT 1 / 0")
+        with conn.pipeline():
+            conn.execute(INSERT, (2,))
+    assert stored() == [2]

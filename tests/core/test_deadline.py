@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 from contextlib import contextmanager
 
@@ -158,3 +159,25 @@ def test_a_timeout_around_a_statement_stops_it_and_closes_its_connection(dsn):
 
     assert asyncio.run(main()) == 1
     eventually(lambda: not backends(dsn))
+
+
+def test_a_slow_conninfo_function_holds_no_borrower_past_the_deadline(pools, dsn):
+    def conninfo():
+        if calls:
+            done.wait(10)
+        calls.append(1)
+        return dsn
+
+    calls, done = [], threading.Event()
+    pool = pools.make(conninfo, min_size=0, max_size=1)
+    pool.open()
+    began = time.monotonic()
+    with pytest.raises(errors.BorrowTimeout, match="conninfo"):
+        pool.getconn(deadline=Deadline(0.2))
+    assert time.monotonic() - began < 5
+    done.set()
+
+
+def test_open_names_a_conninfo_function_that_spent_its_time(pools, dsn):
+    with pytest.raises(errors.ConfigurationError, match="took more than"):
+        pools.make(lambda: time.sleep(0.3) or dsn).open(timeout=0.1)

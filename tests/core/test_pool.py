@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlencode
 
 import psycopg
 import psycopg_pool
@@ -290,3 +291,9 @@ def test_the_blocking_code_is_generated_from_the_present_awaiting_code(tmp_path)
         return {file.name: file.read_text() for file in folder.glob("*.py")}
 
     assert texts(tmp_path) == texts(root / "agensgraph_pool/_sync"), "run `make sync`"
+
+
+def test_a_url_may_name_a_driver_as_sqlalchemy_does(pools, dsn):
+    given = psycopg.conninfo.conninfo_to_dict(dsn)
+    pool = pools.open(f"postgresql+psycopg://?{urlencode(given)}")
+    assert pool.execute_query("SELECT current_database()").records == [(given["dbname"],)]
