@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import repeat
 from math import isfinite
 from typing import Any, cast
 
@@ -25,8 +26,7 @@ _MAX_LABEL = 63
 _ID = r"([0-9]++\.[0-9]++)"
 _IDS = rf"\[{_ID}\](?:\[{_ID},{_ID}\])?(?=\{{)"
 _ANY_IDS = re.compile(_IDS)
-_VERTEX_HEAD = re.compile(rf"\0([^\[\0]*+)\[{_ID}\](?=\{{)")
-_EDGE_HEAD = re.compile(rf"\0([^\[\0]*+)\[{_ID}\]\[{_ID},{_ID}\](?=\{{)")
+_VERTEX_HEAD = re.compile(rf"([^\[]*+)\[{_ID}\](?=\{{)")
 _NEXT_HEAD = re.compile(rf'\}},([^\[,"]{{1,{_MAX_LABEL}}}+){_IDS}')
 
 _decode = msgspec.json.Decoder().decode
@@ -55,32 +55,41 @@ def _maps(pieces: list[str], closing: str = "") -> list[Any]:
         return []
 
 
+def _columns(texts: Sequence[bytes], width: int) -> list[list[Any]] | None:
+    """The labels, each of the ids and the properties, unless a label or a string has brackets."""
+    parts = b"\0".join(texts).decode().replace("]{", "\0{").split("\0")
+    heads = "[".join(parts[::2])
+    fields = (heads if width == 2 else heads.replace(",", "[")).split("[")
+    if len(parts) != 2 * len(texts) or len(fields) != width * len(texts):
+        return None
+    maps = _maps(parts[1::2])
+    return [*(fields[n::width] for n in range(width)), maps] if maps else None
+
+
 def parse_vertices(texts: Sequence[bytes]) -> Sequence[Element]:
     """Parse a whole column."""
-    parts = _VERTEX_HEAD.split(b"\0".join([b"", *texts]).decode())
-    maps = _maps(parts[3::3])
-    if len(maps) != len(texts):
-        return [_search(f"[{text.decode()}]", [Vertex], alone=True)[0] for text in texts]
-    return list(map(Vertex, printed_ids(parts[2::3]), parts[1::3], maps))
+    if not (columns := _columns(texts, 2)):
+        return [*map(parse_vertex, texts)]
+    labels, ids, maps = columns
+    return [*map(Vertex, printed_ids(ids), labels, maps)]
 
 
 def parse_edges(texts: Sequence[bytes]) -> Sequence[Element]:
     """Parse a whole column."""
-    parts = _EDGE_HEAD.split(b"\0".join([b"", *texts]).decode())
-    maps = _maps(parts[5::5])
-    if len(maps) != len(texts):
+    if not (columns := _columns(texts, 4)):
         return [_search(f"[{text.decode()}]", [Edge], alone=True)[0] for text in texts]
-    ids, starts, ends = (printed_ids(parts[n::5]) for n in (2, 3, 4))
-    return list(map(Edge, ids, parts[1::5], starts, ends, maps))
+    labels, closed_ids, *ends_ids, maps = columns
+    own, starts, ends = map(printed_ids, [map(str.rstrip, closed_ids, repeat("]")), *ends_ids])
+    return [*map(Edge, own, labels, starts, ends, maps)]
 
 
 def parse_vertex(data: bytes) -> Element:
-    if head := _VERTEX_HEAD.match(text := "\0" + data.decode()):
+    if head := _VERTEX_HEAD.match(text := data.decode()):
         try:
             return Vertex(printed_id(head[2]), head[1], _decode(text[head.end() :]))
         except msgspec.DecodeError:
             pass
-    return _search(f"[{text[1:]}]", [Vertex], alone=True)[0]
+    return _search(f"[{text}]", [Vertex], alone=True)[0]
 
 
 def parse_edge(data: bytes) -> Element:

@@ -1,13 +1,15 @@
+import json
 from datetime import date
 from decimal import Decimal
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from psycopg import ClientCursor, sql
 from psycopg.types.string import TextLoader
 
 from agensgraph_pool._values import GraphId, Path, Result, check_graph_name
+from agensgraph_pool._values.decoding import parse_edges, parse_vertices
 
 PIECES = ["[", "]", "{", "}", ",", '"', "\\", "\n", " ", ":", "é", "NULL", "[1.1]", "[1.1,1.2]"]
 awkward = st.lists(st.sampled_from([*PIECES, '{"a": "', "},x[1.1]{"]), max_size=6).map("".join)
@@ -154,3 +156,15 @@ def test_a_graph_name_stays_a_name(db, name):
 def test_a_name_the_server_would_alter_is_refused(name):
     with pytest.raises((ValueError, TypeError)):
         check_graph_name(name)
+
+
+SYNTAX = st.text('[]{},"\\a1.', min_size=1, max_size=4)
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(SYNTAX, st.dictionaries(SYNTAX, SYNTAX, max_size=1)), max_size=3))
+def test_a_column_is_read_whatever_its_labels_and_properties(elements):
+    for parse, ids in (parse_vertices, "[3.10]"), (parse_edges, "[3.10][4.1,4.2]"):
+        found = parse([f"{label}{ids}{json.dumps(map_)}".encode() for label, map_ in elements])
+        assert [*map(parts, found)] == elements
+        assert all(element.id == "3.10" for element in found)
