@@ -21,7 +21,7 @@ from .._protocol.session import ABORTED, IDLE
 from .._protocol.shims import BorrowInfo, UnnamedStatements
 from .._runtime import Expired
 from .._values import Statement, analyse_sent
-from ..errors import PoolerLimit, TransactionAborted, UnsafeStatement
+from ..errors import CommitUnknown, PoolerLimit, TransactionAborted, UnsafeStatement
 from .endings import AsyncEndings
 from .link import CLOSED, AsyncLink
 
@@ -40,7 +40,8 @@ _ENDS_ELSEWHERE = (
 class AsyncBridge(AsyncEndings):
     _effects = NO_STATEMENT
     _lone_transaction = False
-    """Whether a transaction is open only to carry a statement of psycopg's through a pooler."""
+    """Whether a transaction is open only to carry one statement of psycopg's."""
+    _wraps_next = False
     _pipeline_wrote = _pipeline_lost_write = False
     """In autocommit, an error also undoes the statements since the pipeline's last sync."""
 
@@ -99,7 +100,8 @@ class AsyncBridge(AsyncEndings):
         assert link
         self._refuse_unguarded(sys._getframe(1).f_locals)
         opening = self._opening(link)
-        if not opening and link.status == IDLE and link.framing.wraps:
+        wraps, self._wraps_next = self._wraps_next or link.framing.wraps, False
+        if not opening and link.status == IDLE and wraps:
             opening, self._lone_transaction = (b"BEGIN",), True
         self._prepared.forget()
         commands = link.preamble(opening, self._graph_for(link), self.deadline.expires_at)
@@ -221,6 +223,8 @@ class AsyncBridge(AsyncEndings):
         self._effects = NO_STATEMENT
         if link.pgconn.transaction_status == _ACTIVE and not link.interrupted:
             self._interrupt(link)  # A COPY was left half read.
+            if succeeded and effects.writes and link.status == IDLE:
+                raise CommitUnknown("this COPY's write may not be stored: read it to its end")
         if self._lone_transaction:
             self._lone_transaction = False
             await (self._commit(link) if succeeded else self._roll_back(link))

@@ -15,7 +15,14 @@ from .link import AsyncLink
 
 
 class AsyncEndings(AsyncHandle):
+    _unreported: psycopg.Error | None = None
+    """The failure of a write that the borrower was no longer watching, for the next commit."""
+
     async def _end_transaction(self, commit: bool) -> None:
+        unreported, self._unreported = self._unreported, None
+        if unreported and commit:
+            await self._end_transaction(commit=False)
+            raise unreported
         if not self._turns.try_acquire():
             await self._wait_for_turn()
         elif self._scope and self._scope.excludes_caller():

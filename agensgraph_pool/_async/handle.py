@@ -42,9 +42,9 @@ _QUERY = Kind.QUERY
 _GRACE = 0.05
 _NO_ANSWER = "the deadline passed with no answer from the server"
 _ENDS_WITH_STATEMENT = (
-    "each statement on this connection is now a borrow of its own, so a LISTEN, a session's lock "
-    "or a temporary table would end with it. Put the work in `conn.transaction()`, or borrow from "
-    "the pool itself"
+    "each statement on this connection is a borrow of its own, as on a WebSocket or after the "
+    "status line, so a local setting, a LISTEN, a session's lock or a temporary table would end "
+    "with it. Use SET or setup=, put the work in `conn.transaction()`, or borrow from the pool"
 )
 _CLIENT_STATE = (
     "_autocommit",
@@ -329,10 +329,11 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
             self._recording += [statement.text, *(bytes(value) for value in values or () if value)]
 
     def _note_state(self, statement: Statement, values: Any, lasts: bool) -> None:
-        if statement.sets:
-            if statement.session_state or not self._detached:
-                self.changed_settings |= settings_named(statement.text, values)
-        elif statement.session_state and self._detached and not (lasts or self._pins):
+        ends_at_once = self._detached and not (lasts or self._pins)
+        only_local = statement.sets and statement.kind in (_QUERY, Kind.LIGHT)
+        if statement.sets and (statement.session_state or not self._detached):
+            self.changed_settings |= settings_named(statement.text, values)
+        elif ends_at_once and (statement.session_state or only_local):
             raise psycopg.ProgrammingError(_ENDS_WITH_STATEMENT)
 
     def _note_commit(self) -> None:

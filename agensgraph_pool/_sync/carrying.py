@@ -13,6 +13,7 @@ import psycopg
 from .._policy.baseline import carried_from, read_command, set_command
 from .._protocol.session import ABORTED, IDLE
 from .._runtime import Expired
+from .._values import UNKNOWN_SETTING
 from .link import Link
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 _NOT_READ = (
     "the settings or the role that were set on this connection could not be kept when it went back "
-    "to the pool, because its transaction had failed or ended: borrow anew, and set them again"
+    "to the pool, because its transaction had failed or ended, or a setting's name was not plain "
+    "to see. Name each in a SET or a set_config(), or borrow anew and set them again"
 )
 
 
@@ -30,7 +32,7 @@ def remember(conn: "Handle", link: Link) -> None:
     known, conn._carried = conn._carried, None
     changed, conn.changed_settings = conn.changed_settings, frozenset()
     unreadable = link.broken or link.status == ABORTED or conn._pipeline or not link.speaks_utf8
-    if known is None or unreadable:
+    if known is None or unreadable or UNKNOWN_SETTING in changed:
         return
     if link.state.shared and link.status == IDLE:  # They ended with their transaction.
         conn._carried = None if link.state.lost_state else known

@@ -203,10 +203,12 @@ class Connection(Runner):
     def _finish(self) -> None:
         """Commit at the end of a borrow's block."""
         link = self._link
+        if self._unreported:
+            return self._end_transaction(commit=True)
         if link is None or (link.status == IDLE and not (self._turns.locked() or self._tpc)):
             return self._check_live()
         if self._turns.locked() and (self._listening or not link.busy):
-            return self._refuse_unfinished(link.status != IDLE)
+            return self._refuse_unfinished(link.status != IDLE and not self._lone_transaction)
         link.dead_cursors += self._streams
         self._check_may_end("commit")
         return self._end_transaction(commit=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import psycopg
 from psycopg import pq
 from psycopg._queries import PostgresClientQuery, PostgresQuery
-from psycopg.abc import Buffer, Params, Query
+from psycopg.abc import Buffer, Params, PQGen, Query
 from psycopg.adapt import Transformer
 from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGconn, PGresult
@@ -72,30 +72,26 @@ class _Borrowed(psycopg.Cursor[Any]):
         converted, statement = self._inspect(query, params)
         conn = self._conn
         conn._see(statement, _values(converted))
-        if statement.cypher:
-            converted = _Guarded.of(converted, statement, conn._guards_updates)
+        if statement.cypher or statement.sets:
+            return _Guarded(converted, statement, conn)  # type: ignore[return-value]
         return converted
 
 
 class _Guarded:
-    """executemany() converts once and then only dumps, so each dump must be checked."""
+    """executemany() converts once and then only dumps, so each dump must be looked at."""
 
-    def __init__(self, converted: PostgresQuery, guards_updates: bool) -> None:
-        self._converted, self._guards_updates = converted, guards_updates
-
-    @classmethod
-    def of(cls, converted: PostgresQuery, statement: Statement, guards_updates: bool) -> Any:
-        guarded = cls(converted, guards_updates)
-        guarded._guard(statement)
-        return guarded
+    def __init__(self, converted: PostgresQuery, statement: Statement, conn: "Runner") -> None:
+        self._converted, self._conn = converted, conn
+        self._guard(statement)
 
     def _guard(self, statement: Statement) -> None:
-        self.query = (self._guards_updates and statement.guarded) or statement.text
+        self.query = (self._conn._guards_updates and statement.guarded) or statement.text
 
     def dump(self, params: Params | None) -> None:
         self._converted.dump(params)
         statement = analyse_sent(self._converted.query)
         check_sent(statement, _values(self._converted))
+        self._conn._see(statement, _values(self._converted))
         self._guard(statement)
 
     def __getattr__(self, name: str) -> Any:
@@ -148,23 +144,32 @@ class PlainCursor(_Borrowed):
             conn._leave_turn()
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with self._conn._pinned():
+        conn = self._conn
+        with conn._pinned():
             rows: Any = super().stream(*args, **kwargs)
             try:
                 for row in rows:
                     yield row
-                    self._conn._check_live()
+                    conn._check_live()
             except GeneratorExit:
-                # psycopg would cancel the statement, and the write would be lost with no error.
-                if not self._conn.closed and analyse_sent(self._sent_text()).writes:
-                    for _ in rows:
-                        pass
+                if conn._effects.writes and not conn.closed:
+                    self._read_to_end(rows)
                 raise
             finally:
                 rows.close()
 
-    def _sent_text(self) -> bytes:
-        return self._query.query if self._query else b""
+    def _stream_send_gen(self, *args: Any, **kwargs: Any) -> PQGen[None]:
+        # In autocommit psycopg would not notice a commit that fails after the last row.
+        self._conn._wraps_next = True
+        return super()._stream_send_gen(*args, **kwargs)
+
+    def _read_to_end(self, rows: Iterator[Any]) -> None:
+        """psycopg would cancel the statement, and its write would be lost with no error."""
+        try:
+            for _ in rows:
+                pass
+        except psycopg.Error as error:
+            self._conn._unreported = error  # A generator's finalizer has nobody to raise to.
 
 
 class NamedCursor(psycopg.ServerCursor[Any], _Borrowed):

@@ -16,7 +16,14 @@ from .link import Link
 
 
 class Endings(Handle):
+    _unreported: psycopg.Error | None = None
+    """The failure of a write that the borrower was no longer watching, for the next commit."""
+
     def _end_transaction(self, commit: bool) -> None:
+        unreported, self._unreported = self._unreported, None
+        if unreported and commit:
+            self._end_transaction(commit=False)
+            raise unreported
         if not self._turns.try_acquire():
             self._wait_for_turn()
         elif self._scope and self._scope.excludes_caller():

@@ -72,7 +72,13 @@ class _Cursor:
 
     def _command(self, text: bytes) -> Statement:
         query = self._statement
-        return Statement(text, Kind.LIGHT, reads_only=query.reads_only, sets_limit=query.sets_limit)
+        return Statement(
+            text,
+            Kind.LIGHT,
+            reads_only=query.reads_only,
+            sets=query.sets,
+            sets_limit=query.sets_limit,
+        )
 
     def _declare(self) -> None:
         conn, statement = self._conn, self._statement

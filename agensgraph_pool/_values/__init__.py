@@ -8,11 +8,12 @@ from .graph import Edge, GraphId, Path, Result, Vertex
 from .hazards import failed_map_check
 from .names import check_graph_name
 from .rows import load
-from .settings import settings_named
+from .settings import UNKNOWN_SETTING, settings_named
 from .statement import Kind, Statement
 from .web import to_json
 
 __all__ = [
+    "UNKNOWN_SETTING",
     "Edge",
     "GraphId",
     "Kind",

@@ -78,6 +78,7 @@ def _literals_are_inert(tokens: Tokens) -> bool:
         quotes == tokens.text.count(b"'")
         and quotes % 2 == 0
         and not any(string.startswith(b"$") for string in strings)
+        and b"do" not in tokens.words
         and b"set_config" not in tokens.text.lower()
     )
 

@@ -1,5 +1,6 @@
 """What kind of statement a text is, and what it visibly does."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,6 +22,7 @@ _SQL_WRITES = {(b"insert", b"into"), (b"delete", b"from"), (b"merge", b"into")}
 _SESSION_LOCKS = word_set(
     "pg_advisory_lock pg_advisory_lock_shared pg_try_advisory_lock pg_try_advisory_lock_shared"
 )
+_SETS_IN_BODY = re.compile(rb"\bset_config\b|\bset\s+(?:local|session|role)\b", re.IGNORECASE)
 # Words that a parenthesis may follow without anything being written. None has a digit, since
 # texts that differ only in digits share one analysis.
 _PURE = word_set(
@@ -111,13 +113,17 @@ def _plain(tokens: Tokens, start: int, stop: int) -> Effects:
         _scan_query(tokens, start + 1, stop, effects)
         outer = [tokens[n] for n in tokens.level(start, stop)]
         if command == b"copy":
-            effects.kind, effects.reads_only = Kind.SCRIPT, False
+            effects.kind = Kind.SCRIPT
             effects.writes |= b"from" in outer
+            of_table = tokens[start + 1] != b"("
+            to_client = b"stdout" in outer and not effects.writes
+            effects.reads_only = to_client and (effects.reads_only or of_table)
         else:
             effects.kind = Kind.LIGHT
             effects.session_state |= (b"with", b"hold") in pairwise(outer)
     elif command in _WRITING_COMMANDS:
         effects.writes = True
+        effects.sets = command == b"do" and bool(_SETS_IN_BODY.search(tokens.text))
         effects.cypher |= _is_graph_ddl(tokens, start)
         effects.session_state = command == b"create" and _is_temporary(tokens, start, stop)
     else:

@@ -22,7 +22,8 @@ def schema_of(cls: type) -> CoreSchema:
 
     fields = {name: cs.typed_dict_field(schema) for name, schema in _fields(cls).items()}
     as_dict = cs.typed_dict_schema(fields)
-    dump = cs.plain_serializer_function_ser_schema(lambda obj: asdict(obj), return_schema=as_dict)
+    # Unlike a plain serializer, this kind passes on a route's response_model_exclude.
+    dump = cs.wrap_serializer_function_ser_schema(lambda obj, go: go(asdict(obj)), schema=as_dict)
     return cs.no_info_wrap_validator_function(validate, as_dict, serialization=dump)
 
 

@@ -8,6 +8,8 @@ from psycopg.abc import Buffer
 from .effects import split_statements
 from .tokens import STRING, Tokens
 
+UNKNOWN_SETTING = ""
+
 _SPELLINGS = {
     b"time": [b"timezone"],
     b"schema": [b"search_path"],
@@ -19,9 +21,10 @@ _SPELLINGS = {
 
 
 def settings_named(text: bytes, values: Sequence[Buffer | None] | None) -> set[str]:
+    """A name that only the server can work out is given as `UNKNOWN_SETTING`."""
     given = dict(enumerate(values or ()))
     names = (given.get(each) if isinstance(each, int) else each for each in _names(text))
-    return {bytes(name).decode(errors="replace").lower() for name in names if name}
+    return {bytes(name or b"").decode(errors="replace").lower() for name in names}
 
 
 @lru_cache(maxsize=64)
@@ -34,6 +37,8 @@ def _names(text: bytes) -> tuple[bytes | int, ...]:
 
 
 def _of_command(tokens: Tokens, start: int) -> list[bytes]:
+    if tokens[start] == b"do":
+        return [b""]
     if tokens[start] not in (b"set", b"reset"):
         return []
     first = start + 1
@@ -49,7 +54,10 @@ def _of_command(tokens: Tokens, start: int) -> list[bytes]:
 def _of_calls(tokens: Tokens) -> Iterator[bytes | int]:
     for index, word in enumerate(tokens.words):
         if word.strip(b'"') == b"set_config" and tokens[index + 1] == b"(":
-            if (position := tokens.parameter(index + 2)) is not None:
+            alone = tokens[index + 5 if tokens[index + 3] == b"::" else index + 3] == b","
+            if alone and (position := tokens.parameter(index + 2)) is not None:
                 yield position
-            elif tokens[index + 2] == STRING:
+            elif alone and tokens[index + 2] == STRING:
                 yield tokens.source(index + 2).partition(b"'")[2][:-1]
+            else:
+                yield b""

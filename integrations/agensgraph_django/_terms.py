@@ -1,8 +1,10 @@
 """The deadline and the graph that one of Django's connections works under."""
 
+import sys
 from math import inf
 from typing import TYPE_CHECKING
 
+from django.core import mail
 from psycopg.pq import TransactionStatus
 
 from agensgraph_pool import Deadline
@@ -11,11 +13,16 @@ from agensgraph_pool.errors import GraphNotFound
 from ._errors import graph_is_missing
 from ._requests import Request
 from ._sources import Source
+from ._threads import locals_of
 
 if TYPE_CHECKING:
     from .base import DatabaseWrapper
 
 _UNLIMITED = Deadline(None)
+
+
+def under_test() -> bool:
+    return hasattr(mail, "outbox") or "pytest_django" in sys.modules
 
 
 class Terms:
@@ -37,16 +44,19 @@ class Terms:
 
     def keep_to_test(self) -> None:
         """A TestCase holds one connection for all its tests, so its end must be looked for."""
-        tests = [it for it in self._wrapper.atomic_blocks if getattr(it, "_from_testcase", False)]
-        if tests and self.request is None:
-            self.before_tests.setdefault(tests[-1], (self.deadline, self.graph))
+        if self.request is None and under_test():
+            blocks = reversed(self._wrapper.atomic_blocks)
+            test = next((it for it in blocks if getattr(it, "_from_testcase", False)), None)
+            self.before_tests.setdefault(test, (self.deadline, self.graph))
 
     def leave_ended_tests(self) -> None:
         for test in reversed([*self.before_tests]):
-            if test not in self._wrapper.atomic_blocks:
+            if test is not None and test not in self._wrapper.atomic_blocks:
                 deadline, graph = self.before_tests.pop(test)
                 self.set_deadline(deadline)
                 self.restore_graph(graph)
+        if self.deadline.total < inf and locals_of("TransactionTestCase._post_teardown"):
+            self.set_deadline(_UNLIMITED)  # Or cleaning up would fail, and the next test with it.
 
     def join(self, request: Request, seconds: float | None) -> None:
         """A test's borrow is older than its requests, and gets its own terms back after each."""

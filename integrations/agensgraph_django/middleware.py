@@ -7,7 +7,6 @@ from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django import db
-from django.core import mail
 from django.core.signals import got_request_exception
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
@@ -16,6 +15,7 @@ from agensgraph_pool import http
 from . import _requests, _sources
 from ._checks import pooled_databases
 from ._errors import graph_is_missing
+from ._terms import under_test
 
 __all__ = ["PoolMiddleware"]
 
@@ -31,7 +31,8 @@ class PoolMiddleware:
         if self._awaits:
             markcoroutinefunction(self)
         got_request_exception.connect(_remember_error)
-        if not _under_test():
+        # A test client loads middleware too, perhaps while the settings name the real database.
+        if not under_test():
             _open_pools()
 
     def __call__(self, request: HttpRequest) -> Any:
@@ -62,11 +63,6 @@ class PoolMiddleware:
         return JsonResponse(
             {"detail": answer.message}, status=answer.status, headers=answer.headers
         )
-
-
-def _under_test() -> bool:
-    """A test client loads middleware too, perhaps while the settings name the real database."""
-    return hasattr(mail, "outbox") or "pytest_django" in sys.modules
 
 
 def _open_pools() -> None:

@@ -394,6 +394,31 @@ def test_a_block_that_leaves_a_streamed_write_unfinished_raises(dsn, stored):
             rows.close()
 
 
+def test_a_function_s_writes_are_stored_though_its_stream_is_closed_early(dsn, stored):
+    ask(dsn, "CREATE FUNCTION store(n int) RETURNS void LANGUAGE sql AS 'INSERT INTO t VALUES (n)'")
+    query = "SELECT store(n), repeat('x', 10000) FROM generate_series(1, 2000) AS n"
+    with ConnectionPool(dsn, min_size=1, kwargs={"autocommit": True}) as pool:
+        with pool.connection() as conn:
+            next(conn.cursor().stream(query))
+    assert len(stored()) == 2000
+
+
+@pytest.mark.parametrize("read", [next, list])
+def test_a_streamed_write_whose_commit_fails_raises(dsn, stored, read):
+    with ConnectionPool(dsn, min_size=1, kwargs={"autocommit": True}) as pool:
+        with pytest.raises(psycopg.errors.UniqueViolation), pool.connection() as conn:
+            read(conn.cursor().stream("INSERT INTO t VALUES (1), (1) RETURNING n"))
+
+
+def test_a_half_read_copy_raises_only_if_it_writes(keeping, dsn, stored):
+    pool = keeping.open(dsn, autocommit=True)
+    with pytest.raises(errors.CommitUnknown), pool.connection() as conn:
+        with conn.cursor().copy(f"COPY ({MANY}) TO STDOUT") as copy:
+            copy.read()
+    with pool.connection() as conn, conn.cursor().copy("COPY pg_proc (oid) TO STDOUT") as copy:
+        assert copy.read()
+
+
 def test_an_error_swallowed_in_a_pipeline_does_not_hide_a_lost_write(keeping, dsn, stored):
     with keeping.open(dsn, autocommit=True).connection() as conn:
         with pytest.raises(errors.TransactionAborted, match="pipeline"), conn.pipeline():

@@ -50,6 +50,15 @@ def test_settings_follow_the_handle_and_reach_nobody_else(pools, dsn, who, state
         assert list(conn.stream("SELECT current_user")) == [("pg_monitor",)]
 
 
+def test_settings_made_by_executemany_or_a_stream_follow_it(keeping, dsn, who):
+    with keeping.open(dsn).connection() as conn:
+        rows = [("app.t1", "north"), ("role", "pg_monitor")]
+        conn.cursor().executemany("SELECT set_config(%s, %s, true)", rows)
+        list(conn.stream("SELECT set_config('TimeZone', 'Asia/Seoul', true)"))
+        conn.detach()
+        assert who(conn) == "pg_monitor north Asia/Seoul"
+
+
 def test_local_settings_follow_it_through_a_pooler(keeping, server, dsn, who):
     with PgBouncer(server, "transaction", {"default_pool_size": 1}) as bouncer:
         pool = keeping.open(bouncer.dsn_for(dsn))
@@ -94,19 +103,36 @@ def test_a_graph_set_by_hand_follows_it(keeping, dsn, tenants):
         assert conn.execute_query("MATCH (n:v) RETURN n.of").records == [("b",)]
 
 
-def test_nothing_runs_without_settings_that_could_not_be_read(keeping, dsn):
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "SELECT 1 / 0",
+        "SELECT set_config('app.' || 't1', 'north', true)",
+        "SELECT set_config(key, value, true) FROM jsonb_each_text('{}')",
+        "DO $$ BEGIN SET LOCAL app.t1 = 'north'; END $$",
+    ],
+)
+def test_nothing_runs_without_settings_that_could_not_be_read(keeping, dsn, statement):
     pool = keeping.open(dsn)
     with pool.connection() as conn:
         conn.execute("SET ROLE pg_monitor")
         with contextlib.suppress(psycopg.DataError):
-            conn.execute("SELECT 1 / 0")
+            conn.execute(statement)
         conn.detach(commit=False)
         with pytest.raises(psycopg.ProgrammingError, match="could not be kept"):
             conn.execute("SELECT 1")
         assert pool.connections_lent == 0
 
 
-@pytest.mark.parametrize("statement", ["LISTEN news", "SELECT pg_advisory_lock(1)"])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "LISTEN news",
+        "SELECT pg_advisory_lock(1)",
+        "SET LOCAL ROLE pg_monitor",
+        "SELECT set_config('app.t1', 'north', true)",
+    ],
+)
 def test_state_that_would_end_with_its_statement_is_refused(keeping, dsn, statement):
     with keeping.open(dsn).connection() as conn:
         conn.detach()

@@ -116,6 +116,17 @@ def test_every_way_to_json_agrees_on_a_cell(cell, expected):
     )
 
 
+def test_a_route_can_leave_out_a_property():
+    app = FastAPI()
+
+    @app.get("/", response_model_exclude={"vertices": {"__all__": {"properties": {"name"}}}})
+    def path() -> Path:
+        return PATH
+
+    vertices = [ADA_JSON | {"properties": {}}, BO_JSON]
+    assert TestClient(app).get("/").json() == PATH_JSON | {"vertices": vertices}
+
+
 def test_pydantic_reads_a_path_back():
     path = TypeAdapter(Path).validate_json(to_json(PATH))
     assert repr(path) == repr(PATH)

@@ -1,7 +1,8 @@
 from math import inf
+from time import sleep
 
 from django.db import connection
-from django.test import TestCase
+from django.test import TestCase, TransactionTestCase
 
 from cases.helpers import value
 
@@ -23,6 +24,19 @@ class First(TestCase):
         connection.set_deadline(60)
 
     test_two = test_one
+
+
+class Late(TestCase):
+    def test_one(self):
+        self.assertEqual(value("SELECT 1"), 1)
+        connection.set_deadline(0.01)
+        sleep(0.02)
+
+    test_two = test_one
+
+
+class LateWithoutTransaction(TransactionTestCase):
+    test_one = test_two = Late.test_one
 
 
 class Second(TestCase):
