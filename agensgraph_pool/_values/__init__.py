@@ -5,8 +5,8 @@ from .analysis import analyse, analyse_sent, commands_of
 from .binding import Params, bind, check_sent
 from .conflicts import is_conflict
 from .graph import Edge, GraphId, Path, Result, Vertex
-from .hazards import failed_map_check
 from .names import check_graph_name
+from .repairs import failed_map_check
 from .rows import load
 from .settings import UNKNOWN_SETTING, settings_named
 from .statement import Kind, Statement

@@ -9,8 +9,9 @@ from ..errors import UnsafeStatement
 from . import placeholders
 from .effects import Effects, effects_of, split_statements
 from .guard import guard_edits
-from .hazards import find_hazards, map_checks
-from .statement import Kind, Statement
+from .hazards import find_hazards
+from .repairs import repairs
+from .statement import Hazards, Kind, Statement
 from .tokens import STRING, Edit, Tokens
 
 _MAX_ENTRIES = 4096
@@ -102,9 +103,10 @@ def _describe(tokens: Tokens) -> Statement:
     first = parts[0]
     kind = first.kind if len(parts) == 1 else Kind.SCRIPT
     queries = [query for part in parts for query in part.queries]
-    checks = [*map_checks(tokens, queries)]
+    repaired = [*repairs(tokens, queries)]
+    text = tokens.edited(repaired)
     return Statement(
-        tokens.edited(checks),
+        text,
         kind,
         cypher=any(part.cypher for part in parts),
         reads_only=all(part.reads_only for part in parts),
@@ -112,23 +114,25 @@ def _describe(tokens: Tokens) -> Statement:
         session_state=any(part.session_state for part in parts),
         sets=any(part.sets for part in parts),
         sets_limit=any(part.sets_limit for part in parts),
-        hazards=find_hazards(tokens, queries),
-        guard=_guard(tokens, parts, checks),
+        hazards=find_hazards(tokens, queries) or (Hazards(()) if repaired else None),
+        guard=_guard(tokens, parts, repaired),
         fits_cursor=kind is Kind.QUERY and not first.writes and not first.locks_rows,
-        cursor_source=_cursor_source(tokens, *ranges[0], first),
+        cursor_source=_cursor_source(tokens, *ranges[0], first, len(text) - len(tokens.text)),
     )
 
 
-def _guard(tokens: Tokens, parts: list[Effects], checks: list[Edit]) -> bytes | str | None:
+def _guard(tokens: Tokens, parts: list[Effects], repaired: list[Edit]) -> bytes | str | None:
     try:
         edits = [edit for part in parts if part.runs for edit in guard_edits(tokens, part.queries)]
     except UnsafeStatement as error:
         return str(error)
-    return tokens.edited(checks + edits) if edits else None
+    return tokens.edited(repaired + edits) if edits else None
 
 
-def _cursor_source(tokens: Tokens, start: int, stop: int, effects: Effects) -> slice | None:
+def _cursor_source(
+    tokens: Tokens, start: int, stop: int, effects: Effects, grown: int
+) -> slice | None:
     """DECLARE takes only SQL, so a statement that is itself Cypher has to become a subquery."""
     if effects.queries and set(tokens.words[start : effects.queries[0].start]) <= {b"("}:
-        return slice(tokens.spans[start][0], tokens.spans[stop - 1][1])
+        return slice(tokens.spans[start][0], tokens.spans[stop - 1][1] + grown)
     return None

@@ -1,31 +1,20 @@
-"""The forms of Cypher that crash the server or corrupt an element."""
+"""The forms of Cypher that visibly crash the server or corrupt its data."""
 
 from collections.abc import Iterator
-
-import psycopg
 
 from ..errors import ParameterError, UnsafeStatement
 from .cypher import Query
 from .statement import Hazards
-from .tokens import STRING, Edit, Tokens, word_set
-
-# The server keeps the operand if it is a map. Otherwise it fails on a setting that cannot exist,
-# since Cypher has no way to raise, and that error quotes no value.
-_NO_MAP = "SET needs a map"
-_CHECK_OPENS = b"coalesce(jsonb_path_query_first(("
-_CHECK_CLOSES = (
-    b""")::jsonb, 'strict $ ? (@.type() == "object")', {}, true), current_setting('%b'))"""
-    % _NO_MAP.encode()
-)
+from .tokens import STRING, Tokens, word_set
 
 _CONSTANT_WORDS = word_set("true false null and or not in is case when then else end")
 _NOT_A_MAP = (
     "the operand of `SET x =` or `SET x +=` must be a map: anything else crashes the server or "
     "corrupts the element. Write a map, or pass a dict to execute_query()"
 )
-_GAVE_NO_MAP = (
-    "the operand of `SET x =` or `SET x +=` was NULL or not a map, so the statement was undone. "
-    "For one that may be missing, write coalesce(operand, {})"
+_MAY_BE_GONE = (
+    "an edge cannot be made to a vertex that OPTIONAL MATCH may not find, or that was deleted: the "
+    "server would store a wrong edge, or crash. Use MATCH, or add `WITH ... WHERE x IS NOT NULL`"
 )
 _COMPUTED_FILTER = (
     "a computed property map on a variable-length edge can crash the server. Write a map, or "
@@ -48,53 +37,66 @@ def find_hazards(tokens: Tokens, queries: list[Query]) -> Hazards | None:
     if not queries:
         return None
     try:
-        operands = [*_whole_map_operands(tokens, queries), *_variable_length_filters(tokens)]
+        for query in queries:
+            _refuse_missing_ends(tokens, query)
+        operands = [*whole_map_operands(tokens, queries), *_variable_length_filters(tokens)]
         positions = {_parameter_of(tokens, *operand) for operand in operands}
     except (ParameterError, UnsafeStatement) as error:
         return Hazards((), (type(error), str(error)))
-    return Hazards(tuple(sorted(n for n in positions if n is not None))) if operands else None
+    maps = tuple(sorted(n for n in positions if n is not None))
+    return Hazards(maps) if maps else None
 
 
-def map_checks(tokens: Tokens, queries: list[Query]) -> Iterator[Edit]:
-    """The edits that have the server check each operand, which may come from the data."""
-    for start, stop in _whole_map_operands(tokens, queries):
-        first, last = tokens.spans[start][0], tokens.spans[stop - 1][1]
-        yield first, first, _CHECK_OPENS
-        yield last, last, _CHECK_CLOSES
+def _refuse_missing_ends(tokens: Tokens, query: Query) -> None:
+    """A variable stops being suspect once a later clause filters on it, or names it anew."""
+    bound: set[bytes] = set()
+    suspect: set[bytes] = set()
+    keywords = [b"", b"", *(clause.keyword for clause in query.clauses)]
+    for place, (keyword, start, stop) in enumerate(query.clauses):
+        level = [*tokens.level(start + 1, stop)]
+        vertices = {tokens.name(n + 1) for n in level if tokens[n] == b"("}
+        named = {tokens.name(n) for n in range(start + 1, stop) if tokens.is_name(n)}
+        if keyword in (b"create", b"merge") and vertices & suspect:
+            raise UnsafeStatement(_MAY_BE_GONE)
+        if keyword == b"match" and keywords[place + 1] == b"optional":
+            suspect |= named & vertices - bound
+        elif keyword == b"delete":
+            suspect |= {tokens.name(n) for n in level if tokens[n + 1] not in (b"(", b".", b"[")}
+        elif keyword == b"match" or (keyword == b"where" and keywords[place] != b"optional"):
+            suspect -= named
+        elif keyword in (b"with", b"unwind"):
+            items = [[*tokens.level(*item)] for item in tokens.split(start + 1, stop)]
+            suspect -= {tokens.name(n + 1) for n in level if tokens[n] == b"as"}
+            if keyword == b"with" and not any(it and tokens[it[-1]] == b"*" for it in items):
+                suspect &= {tokens.name(item[-1]) for item in items if item}
+        bound |= named
 
 
-def failed_map_check(error: psycopg.Error) -> psycopg.DataError | None:
-    """What the server's error means, if one of those checks raised it."""
-    if error.sqlstate == "42704" and _NO_MAP in (error.diag.message_primary or ""):
-        return psycopg.DataError(_GAVE_NO_MAP)
-    return None
-
-
-def _whole_map_operands(tokens: Tokens, queries: list[Query]) -> Iterator[_Range]:
+def whole_map_operands(tokens: Tokens, queries: list[Query]) -> Iterator[_Range]:
     """The right sides of the items that set all of an element's properties, but for `{...}`."""
     for clause in (each for query in queries for each in query.clauses if each.keyword == b"set"):
         for start, stop in tokens.split(clause.start + 1, clause.stop):
             sign = next((n for n in tokens.level(start, stop) if tokens[n] in (b"=", b"+=")), stop)
             whole = sign + 1 < stop and {b".", b"["}.isdisjoint(tokens.words[start:sign])
-            if whole and not _is_enclosed(tokens, sign + 1, stop, b"{"):
+            if whole and not tokens.encloses(sign + 1, stop, b"{"):
                 yield sign + 1, stop
 
 
-def _is_enclosed(tokens: Tokens, start: int, stop: int, opener: bytes) -> bool:
-    return tokens[start] == opener and tokens.partners[start] == stop - 1
+def variable_length_edges(tokens: Tokens) -> Iterator[tuple[int, int]]:
+    """The bracket and the star of each edge such as `-[r:knows*1..2]->`."""
+    for opener, word in enumerate(tokens.words):
+        if word == b"[" and tokens[opener - 1] == b"-":
+            inside = tokens.level(opener + 1, tokens.partners[opener])
+            star = next((n for n in inside if tokens[n] in b"*={"), None)
+            if star is not None and tokens[star] == b"*":
+                yield opener, star
 
 
 def _variable_length_filters(tokens: Tokens) -> Iterator[_Range]:
     """The property maps of edges such as `-[r:knows*1..2 {since: 1999}]->`."""
     checked = 0
-    for opener, word in enumerate(tokens.words):
-        if word != b"[" or tokens[opener - 1] != b"-":
-            continue
-        stop = tokens.partners[opener]
-        star = next((n for n in tokens.level(opener + 1, stop) if tokens[n] in b"*={"), None)
-        if star is None or tokens[star] != b"*":
-            continue
-        start = star + 1
+    for opener, star in variable_length_edges(tokens):
+        start, stop = star + 1, tokens.partners[opener]
         while tokens[start].isdigit() or tokens[start] == b"..":
             start += 1
         if tokens.parameter(start) is not None and not tokens[start - 1].isdigit():
@@ -104,7 +106,7 @@ def _variable_length_filters(tokens: Tokens) -> Iterator[_Range]:
                 raise UnsafeStatement(_VARIABLE_IN_EDGE)
             checked = max(checked, stop)
         start += tokens[start] == b"="
-        if start < stop and not _is_enclosed(tokens, start, stop, b"{"):
+        if start < stop and not tokens.encloses(start, stop, b"{"):
             if _parameter_of(tokens, start, stop) is not None:
                 yield start, stop
             elif tokens[start - 1] == b"=":
@@ -130,7 +132,7 @@ def _parameter_of(tokens: Tokens, start: int, stop: int) -> int | None:
         elif stop - start > 4 and tokens.words[stop - 2 : stop] == [b"[", b"]"]:
             casts.append(b"[]")
             stop -= 2
-        elif _is_enclosed(tokens, start, stop, b"("):
+        elif tokens.encloses(start, stop, b"("):
             start, stop = start + 1, stop - 1
         else:
             break
@@ -145,7 +147,7 @@ def _parameter_of(tokens: Tokens, start: int, stop: int) -> int | None:
 def _is_wrong_literal(tokens: Tokens, start: int, stop: int, casts: list[bytes]) -> bool:
     """Client-side binding turns parameters into these."""
     word = tokens[start]
-    if word == b"-" or word[:1].isdigit() or _is_enclosed(tokens, start, stop, b"["):
+    if word == b"-" or word[:1].isdigit() or tokens.encloses(start, stop, b"["):
         return True
     if stop - start != 1:
         return False

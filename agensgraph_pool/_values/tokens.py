@@ -76,6 +76,10 @@ class Tokens:
         word = self[index]
         return int(word[1:]) - 1 if word[:1] == b"$" and 1 < len(word) < 10 else None
 
+    def encloses(self, start: int, stop: int, opener: bytes) -> bool:
+        """Whether a range is one pair of such brackets, and what is in them."""
+        return self[start] == opener and self.partners[start] == stop - 1
+
     def level(self, start: int, stop: int) -> Iterator[int]:
         """The indexes of a range, without what is inside its brackets or closes them."""
         while start < stop:

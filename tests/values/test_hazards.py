@@ -202,3 +202,51 @@ def test_a_batch_that_gives_only_maps_is_let_through(db, clauses, rows):
     for batch in None, [], rows:
         db.run(f"UNWIND %s AS row MATCH (n:v) {clauses}", [batch], guard=True)
     assert db.value("MATCH (n:v) RETURN n").properties == {"a": 1}
+
+
+MAYBE = "MATCH (n:v) OPTIONAL MATCH (n)-[:e]->(m:missing) "
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        MAYBE + "CREATE (n)-[:e]->(m)",
+        MAYBE + "WHERE m.k = 1 MERGE p = (M)-[:e]->(n) RETURN p",
+        MAYBE + "WITH DISTINCT m, n WHERE n.k = 1 CREATE (:w), (n)-[:e]->(m)",
+        MAYBE + "WITH * UNWIND [1] AS x CREATE (n)-[:e]->(m)",
+        "MATCH (n:v) DETACH DELETE n CREATE (n)-[:e]->(:w)",
+    ],
+)
+def test_an_edge_to_a_vertex_that_may_be_missing_is_refused(query):
+    with pytest.raises(UnsafeStatement, match="IS NOT NULL"):
+        bind(analyse(query, False), None, None)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("clauses", "made"),
+    [
+        ("CREATE (n)-[:f {k: m.k}]->(:w)", 1),
+        ("WITH n, m WHERE m IS NOT NULL CREATE (n)-[:f]->(m)", 0),
+        ("WITH n, coalesce(m, n) AS m CREATE (n)-[:f]->(m)", 1),
+        ("WITH n, count(m) AS found CREATE (n)-[:f]->(m:w)", 1),
+        ("DETACH DELETE m CREATE (n)-[:f]->(:w)", 1),
+    ],
+)
+def test_an_edge_between_vertices_that_exist_is_let_through(db, clauses, made):
+    db.conn.execute("CREATE VLABEL missing; CREATE ELABEL e; CREATE ELABEL f; CREATE (:v)")
+    db.run(MAYBE + clauses)
+    assert db.value("MATCH ()-[r:f]->() RETURN count(r)") == made
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("function", ["head", "last"])
+@pytest.mark.parametrize("items", ["r", "relationships(p)", "tail(nodes(p))", "tail(tail(R))"])
+def test_an_empty_list_of_elements_has_no_head_and_no_last(db, function, items):
+    db.run("CREATE (:v)-[:e]->(:w)-[:e]->(:w)-[:e]->(:w)-[:e]->(:w)")
+    query = f"MATCH p = (:v)-[r:e*0..4]->() RETURN {items} AS items, {function}({items});"
+    for text in query, analyse(query, False).cursor_text.decode():
+        result = db.run(text)
+        assert (result.keys[1], len(result.records)) == (function, 5)
+        for found, picked in result.records:
+            assert picked == (found[0 if function == "head" else -1] if found else None)
