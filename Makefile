@@ -7,7 +7,7 @@ NEWEST_PYTHON ?= 3.14
 BIN := $(VENV)/bin
 PROJECT := .[fastapi,starlette,django,sqlalchemy,vector,otel]
 REQUIRE := sh scripts/require.sh
-TEST_PROGRAMS := postgresql pgbouncer chromium chromium-driver git
+TEST_PROGRAMS := postgresql pgbouncer chromium chromium-driver git wrk
 export PYTHON VENV PROJECT
 
 .PHONY: help demo test test-versions lint bench chaos sync

@@ -46,7 +46,6 @@ def test_our_pool_gives_the_right_answers_in_each_other_kind_of_case():
 
 
 @pytest.mark.cypher
-@pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
 def test_real_servers_give_the_right_answers_under_wrk():
     assert_right_answers("uvicorn gunicorn --only ours", "`uvicorn`", "`gunicorn`", "µs p50")
 

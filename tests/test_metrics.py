@@ -61,7 +61,7 @@ def test_names_kinds_and_units_are_those_of_the_conventions(collector, dsn):
     conventions = Collector()
     meter = conventions.provider.get_meter("conventions")
     if not hasattr(db_metrics, "DB_CLIENT_CONNECTION_LIMIT"):
-        pytest.skip("these conventions are older than the ones followed")
+        del ours["db.client.connection.limit"]  # Older conventions call it max.
     for name in ours:
         made = getattr(db_metrics, "create_" + name.replace(".", "_"))(meter)
         (getattr(made, "add", None) or made.record)(1)

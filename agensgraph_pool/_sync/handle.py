@@ -330,11 +330,9 @@ class Handle(psycopg.Connection[TupleRow]):
             self._recording += [statement.text, *(bytes(value) for value in values or () if value)]
 
     def _note_state(self, statement: Statement, values: Any, lasts: bool) -> None:
-        ends_at_once = self._detached and not (lasts or self._pins)
-        only_local = statement.sets and statement.kind in (_QUERY, Kind.LIGHT)
         if statement.sets and (statement.session_state or not self._detached):
             self.changed_settings |= settings_named(statement.text, values)
-        elif ends_at_once and (statement.session_state or only_local):
+        elif self._detached and not lasts and (statement.sets or statement.session_state):
             raise psycopg.ProgrammingError(_ENDS_WITH_STATEMENT)
 
     def _note_commit(self) -> None:

@@ -130,6 +130,8 @@ def test_nothing_runs_without_settings_that_could_not_be_read(keeping, dsn, stat
         "LISTEN news",
         "SELECT pg_advisory_lock(1)",
         "SET LOCAL ROLE pg_monitor",
+        "SET LOCAL ROLE pg_monitor; SET LOCAL app.t1 = 'north'",
+        "DO $$ BEGIN SET ROLE pg_monitor; END $$",
         "SELECT set_config('app.t1', 'north', true)",
     ],
 )
