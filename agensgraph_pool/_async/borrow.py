@@ -17,7 +17,7 @@ _RESET_PATIENCE = 1.0
 
 async def wait_for_reset(done: runtime.Signal, conn: AsyncConnection) -> None:
     """A quick `reset=` has run when the return ends, and a slow one holds nobody up for long."""
-    await done.wait(min(conn.deadline.expires_at, monotonic() + _RESET_PATIENCE))
+    await done.wait(min(conn._deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
 class AsyncBorrow:

@@ -61,27 +61,11 @@ _CLIENT_STATE = (
     "prepared_max",
     "_guards_updates",
 )
-_READ_OFTEN = (
-    *("_owner", "deadline", "_turns", "_graph", "_holder", "_link", "pgconn", "_released"),
-    *("_scope", "statement_budget", "prepared_max", "_pipeline", "_stream_transaction", "_tpc"),
-    *("_num_transactions", "_deferred", "_recording", "_detached", "_last_in"),
-)
-
-
-class _OnlyDeadline:
-    """Checks an assignment. With no `__get__`, a read stays a plain lookup."""
-
-    def __set__(self, handle: object, deadline: object) -> None:
-        handle.__dict__["deadline"] = check_deadline(deadline)
 
 
 class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
-    # Class attributes stand in for __init__, which would cost more than the rest of a borrow.
-    deadline: Deadline
-    """The budget in force. It may be replaced."""
-    if not TYPE_CHECKING:
-        deadline = _OnlyDeadline()
-    statement_budget: float | None = None
+    # `_lend` and class attributes stand in for __init__, which would cost more than a whole borrow.
+    statement_budget: float | None
     """When set, each statement, stream or transaction gets a new deadline of this length."""
     may_have_committed = False
     """Whether a write may be stored by now, so that repeating the work is not safe."""
@@ -91,13 +75,18 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     prepared_max: int | None = 100
 
     _owner: "AsyncConnectionPool"
+    _deadline: Deadline
     _turns: runtime.Mutex
     _base_adapters: AdaptersMap
-    _holder: Holder = None
-    _link: AsyncLink | None = None
-    _graph: str | None = None
-    _released = False
-    _detached = False
+    _holder: Holder
+    _link: AsyncLink | None
+    _graph: str | None
+    _released: bool
+    _detached: bool
+    _last_in: float
+    """The borrow's budget, when its next statement is known to be its last."""
+    _unreported: psycopg.Error | None
+    """The failure of a write that the borrower was no longer watching, for the next commit."""
     _carried: Settings | None = ()
     """What a detached handle sets on each connection. None when that could not be read."""
     _pins = 0
@@ -105,20 +94,17 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     _streams: tuple[bytes, ...] = ()
     _wrote = False
     _guards_updates = True
-    _deferred: Sequence[bytes] = ()
+    _deferred: Sequence[bytes]
     """Savepoint commands that will travel with the next statement."""
-    _scope: runtime.Scope | None = None
-    _stream_transaction = False
+    _scope: runtime.Scope | None
+    _stream_transaction: bool
     """Whether a transaction is open only to carry a stream."""
     _ended_by: tuple[type[Exception], str] | None = None
-    _recording: list[bytes] | None = None
+    _recording: list[bytes] | None
 
     _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.
     _closed = False
     _adapters: AdaptersMap | None = None
-    _pipeline = None
-    _tpc = None
-    _num_transactions = 0
     _isolation_level = _read_only = _deferrable = None
     _begin_statement = b""
     _notice_handlers: Any = ()
@@ -134,9 +120,15 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
         holder: Holder = None,
     ) -> Self:
         handle = cls.__new__(cls)
-        handle.__dict__ = state = link.client_state.copy()
-        handle._owner, state["deadline"], handle._turns = owner, deadline, runtime.Mutex()
-        handle._graph = graph
+        # What each borrow reads goes on the object, where the interpreter finds it fastest. That
+        # holds for thirty attributes at most, and only while nothing asks for `__dict__`.
+        handle._owner, handle._deadline, handle._turns = owner, deadline, runtime.Mutex()
+        handle._released = handle._detached = handle._stream_transaction = False
+        handle._scope = handle._pipeline = handle._tpc = None
+        handle._recording = handle._unreported = handle.statement_budget = None
+        handle._graph, handle._deferred, handle._num_transactions, handle._last_in = graph, (), 0, 0
+        for name, value in link.client_state:
+            setattr(handle, name, value)
         handle._holder = link.slot.holder = holder
         handle._hold(link)
         return handle
@@ -144,17 +136,22 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     def _hold(self, link: AsyncLink) -> None:
         self._link, self.pgconn, link.slot.handle = link, link.pgconn, ref(self)
 
-    def _client_state(self) -> dict[str, Any]:
-        state = {name: self.__dict__[name] for name in _CLIENT_STATE if name in self.__dict__}
-        return self._template(state | {"_base_adapters": self._adapters or self._base_adapters})
-
-    @classmethod
-    def _template(cls, state: dict[str, Any]) -> dict[str, Any]:
-        """The interpreter reads an object's own attributes much faster than its class's."""
-        return {name: getattr(cls, name, None) for name in _READ_OFTEN} | state
+    def _client_state(self) -> tuple[tuple[str, Any], ...]:
+        """What `configure=` changed on this handle, for later ones to start with."""
+        state = {name: value for name, value in vars(self).items() if name in _CLIENT_STATE}
+        return *state.items(), ("_base_adapters", self._adapters or self._base_adapters)
 
     def __del__(self, __warn: Any = None) -> None:
         pass  # The link's finalizer reclaims a dropped borrow.
+
+    @property
+    def deadline(self) -> Deadline:
+        """The budget in force. It may be replaced."""
+        return self._deadline
+
+    @deadline.setter
+    def deadline(self, deadline: Deadline) -> None:
+        self._deadline = check_deadline(deadline)
 
     @property
     def closed(self) -> bool:
@@ -171,7 +168,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
 
     def _wind_up_by(self) -> float:
         """Tidying gets a moment past the deadline, since giving up would cost the connection."""
-        return max(self.deadline.expires_at, monotonic() + _GRACE)
+        return max(self._deadline.expires_at, monotonic() + _GRACE)
 
     def _check_live(self) -> None:
         if self._released:
@@ -197,7 +194,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
             await self._wait_for_turn()
         try:
             if self.statement_budget and not self._pins and self._status == IDLE:
-                self.deadline = Deadline(self.statement_budget)
+                self._deadline = Deadline(self.statement_budget)
             link = self._link
             if link is None or link.interrupted or link.failed or self.pgconn.status == BAD:
                 return await self._attach()
@@ -213,7 +210,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
                 "this thread has not finished a cursor's stream() or copy(), or notifies(), on "
                 "this connection, or was interrupted in a statement: finish it, or borrow anew"
             )
-        expires_at = max(self.deadline.expires_at, monotonic() + (self.statement_budget or 0))
+        expires_at = max(self._deadline.expires_at, monotonic() + (self.statement_budget or 0))
         try:
             while True:
                 await self._turns.acquire(expires_at)
@@ -253,7 +250,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     def _let_go(self) -> None:
         link, self._link = self._link, None
         if link:
-            self._owner._take_back(link, self.deadline.total)
+            self._owner._take_back(link, self._deadline.total)
 
     async def _replace_link(self) -> AsyncLink:
         """The link failed before anything of this borrow could take effect on it."""
@@ -278,7 +275,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
 
     async def _exchange(self, link: AsyncLink, steps: PQGen[T], commits: bool = False) -> T:
         try:
-            return await link.drive(steps, self.deadline.expires_at)
+            return await link.drive(steps, self._deadline.expires_at)
         except (Expired, psycopg.Error) as error:
             self._raise(link, error, commits)
         except BaseException:

@@ -29,7 +29,7 @@ _LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
 
 async def call(conn: AsyncConnection, hook: Hook, name: str) -> None:
     try:
-        await runtime.within(conn.deadline.expires_at, hook, conn)
+        await runtime.within(conn._deadline.expires_at, hook, conn)
     except Expired:
         raise DeadlineExceeded(f"the deadline passed in {name}=") from None
 

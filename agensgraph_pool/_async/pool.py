@@ -102,7 +102,7 @@ class AsyncConnectionPool(AsyncLifecycle):
             # The reset can follow at once, unless a waiter will carry it, reset= must come first,
             # or a retry of the statement would miss what a hook set up.
             if not (self.reset or self.setup or link.reconfigures or link.lender.waiters):
-                conn._last_in = conn.deadline.total
+                conn._last_in = conn._deadline.total
             return await conn.execute_query(query, params)
 
     async def run_transaction(
@@ -207,7 +207,7 @@ class AsyncConnectionPool(AsyncLifecycle):
 
     async def _attach(self, handle: AsyncHandle) -> AsyncLink:
         """Give a live handle a new link. Its turn is taken, so the hooks get another handle."""
-        lent = await self._borrow(None, handle.deadline, handle._graph, handle._holder)
+        lent = await self._borrow(None, handle._deadline, handle._graph, handle._holder)
         try:
             if lent._status != IDLE and handle._autocommit and not handle._num_transactions:
                 raise psycopg.ProgrammingError(
@@ -230,7 +230,7 @@ class AsyncConnectionPool(AsyncLifecycle):
     def _end(self, conn: AsyncConnection) -> runtime.Signal | None:
         """End a borrow without suspending. Gives what to wait on for `reset=` to finish."""
         link = conn._kill()
-        return self._take_back(link, conn.deadline.total) if link else None
+        return self._take_back(link, conn._deadline.total) if link else None
 
     def _take_back(self, link: AsyncLink, budget: float) -> runtime.Signal | None:
         if self.on_timing:

@@ -42,7 +42,7 @@ def prepare(
     link.slot.forward_messages()
 
 
-def _client_state(options: dict[str, Any], guards_updates: bool) -> dict[str, Any]:
+def _client_state(options: dict[str, Any], guards_updates: bool) -> tuple[tuple[str, Any], ...]:
     adapters = AdaptersMap((options.get("context") or psycopg.adapters).adapters)
     register_graph_types(adapters)
     state = {
@@ -54,7 +54,7 @@ def _client_state(options: dict[str, Any], guards_updates: bool) -> dict[str, An
         "cursor_factory": options.get("cursor_factory") or psycopg.AsyncCursor,
         "server_cursor_factory": psycopg.AsyncServerCursor,
     }
-    return AsyncConnection._template(state)
+    return tuple(state.items())
 
 
 async def configure(

@@ -18,7 +18,7 @@ _RESET_PATIENCE = 1.0
 
 def wait_for_reset(done: runtime.Signal, conn: Connection) -> None:
     """A quick `reset=` has run when the return ends, and a slow one holds nobody up for long."""
-    done.wait(min(conn.deadline.expires_at, monotonic() + _RESET_PATIENCE))
+    done.wait(min(conn._deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
 class Borrow:

@@ -105,7 +105,7 @@ class Bridge(Endings):
         if not opening and link.status == IDLE and wraps:
             opening, self._lone_transaction = (b"BEGIN",), True
         self._prepared.forget()
-        commands = link.preamble(opening, self._graph_for(link), self.deadline.expires_at)
+        commands = link.preamble(opening, self._graph_for(link), self._deadline.expires_at)
         self._deferred = ()
         link.state.plans_for = None  # Nothing will show whether this statement switches graph.
         for command in commands:
@@ -169,7 +169,7 @@ class Bridge(Endings):
         link = self._link  # Read first, since another thread may end the borrow at any moment.
         self._check_connection_ok()
         assert link
-        expires_at = self.deadline.expires_at
+        expires_at = self._deadline.expires_at
         gives_up_at = expires_at if timeout is None else monotonic() + max(timeout, 0.001)
         commits = self._effects.commits or (self._effects.writes and link.status == IDLE)
         link.busy = True

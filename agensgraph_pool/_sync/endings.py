@@ -16,9 +16,6 @@ from .link import Link
 
 
 class Endings(Handle):
-    _unreported: psycopg.Error | None = None
-    """The failure of a write that the borrower was no longer watching, for the next commit."""
-
     def _end_transaction(self, commit: bool) -> None:
         unreported, self._unreported = self._unreported, None
         if unreported and commit:
@@ -70,7 +67,7 @@ class Endings(Handle):
             link.status = IDLE
             cause = "a statement was interrupted" if link.interrupted else "the connection was lost"
             raise psycopg.OperationalError(f"nothing was committed: {cause} first")
-        if self.deadline.expired:
+        if self._deadline.expired:
             self._roll_back(link)
             raise DeadlineExceeded("nothing was committed: the deadline had passed")
         if link.watcher.readable():

@@ -30,7 +30,7 @@ _LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
 
 def call(conn: Connection, hook: Hook, name: str) -> None:
     try:
-        runtime.within(conn.deadline.expires_at, hook, conn)
+        runtime.within(conn._deadline.expires_at, hook, conn)
     except Expired:
         raise DeadlineExceeded(f"the deadline passed in {name}=") from None
 

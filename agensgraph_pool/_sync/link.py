@@ -126,7 +126,7 @@ class Link(StatementSession):
         self.interrupted = False
         self.cancels = 0
         """Cancel requests on their way, which must not meet the next borrower's statement."""
-        self.client_state: dict[str, Any] = {}
+        self.client_state: tuple[tuple[str, Any], ...] = ()
         """The attributes that each handle starts with."""
         self.needs_configure = False
         self.reconfigures = False

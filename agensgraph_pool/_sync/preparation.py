@@ -43,7 +43,7 @@ def prepare(
     link.slot.forward_messages()
 
 
-def _client_state(options: dict[str, Any], guards_updates: bool) -> dict[str, Any]:
+def _client_state(options: dict[str, Any], guards_updates: bool) -> tuple[tuple[str, Any], ...]:
     adapters = AdaptersMap((options.get("context") or psycopg.adapters).adapters)
     register_graph_types(adapters)
     state = {
@@ -55,7 +55,7 @@ def _client_state(options: dict[str, Any], guards_updates: bool) -> dict[str, An
         "cursor_factory": options.get("cursor_factory") or psycopg.Cursor,
         "server_cursor_factory": psycopg.ServerCursor,
     }
-    return Connection._template(state)
+    return tuple(state.items())
 
 
 def configure(

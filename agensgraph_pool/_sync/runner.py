@@ -35,9 +35,6 @@ def pause_after(conflicts: int) -> float:
 
 
 class Runner(Bridge):
-    _last_in = 0.0
-    """The borrow's budget, when its next statement is known to be its last."""
-
     def _run(
         self,
         link: Link,
@@ -66,7 +63,7 @@ class Runner(Bridge):
             self._admit(link, statement, arguments[0], not alone)
             if alone and statement.kind is _BEGIN and link.framing.wraps:
                 opening, text = (text,), b""
-            graph, expires_at = self._graph_for(link), self.deadline.expires_at
+            graph, expires_at = self._graph_for(link), self._deadline.expires_at
             sending = (threshold, self.prepared_max, result_format)
             steps = link.run(
                 statement, text, arguments, opening, graph, expires_at, sending, self._last_in
@@ -128,9 +125,9 @@ class Runner(Bridge):
             return failures == 1
         if not (statement.cypher and self._guards_updates and is_conflict(error)):
             return False
-        if self.deadline.total == inf:
+        if self._deadline.total == inf:
             return monotonic() - began < (self._owner.timeout or DEFAULT_TIMEOUT)
-        return self.deadline.remaining() > min(0.06, self.deadline.total / 4)
+        return self._deadline.remaining() > min(0.06, self._deadline.total / 4)
 
     def _prepare_retry(self, link: Link, retries: int) -> None:
         savepoints = self._deferred
