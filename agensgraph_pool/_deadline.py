@@ -21,8 +21,9 @@ class Deadline:
     __slots__ = ("expires_at", "total")
 
     def __init__(self, seconds: float | str | None) -> None:
-        self.total = inf if seconds is None else seconds_from(seconds, "a budget")
-        self.expires_at = monotonic() + self.total
+        if type(seconds) is not float or not seconds > 0:
+            seconds = inf if seconds is None else seconds_from(seconds, "a budget")
+        self.total, self.expires_at = seconds, monotonic() + seconds
 
     def remaining(self) -> float:
         """The seconds left: never negative, and `math.inf` when there is no limit."""

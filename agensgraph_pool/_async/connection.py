@@ -45,11 +45,11 @@ class AsyncConnection(AsyncRunner):
             return await self._execute_script(query, params)
         link = await self._enter_turn()
         try:
-            if link.state.reports_stale and not link.speaks_utf8:
+            if link.state.reports_stale and not link.speaks_utf8():
                 raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
             arguments = bind(statement, params, self)
             result = await self._run(link, statement, arguments, self.prepare_threshold)
-            if not (self._link or link).speaks_utf8 and result.ntuples:
+            if not (self._link or link).speaks_utf8() and result.ntuples:
                 raise psycopg.NotSupportedError(CHANGED_ENCODING)
             return load(result, self)
         finally:

@@ -134,7 +134,7 @@ class AsyncKeepingLender(AsyncLender):
             self.slots.discard(link.slot)  # psycopg-pool closes what a resize() left over.
             self._rest_soon(link)
         else:
-            super().offer(link, held_for)
+            AsyncLender.offer(self, link, held_for)  # super() is slow before Python 3.12.
 
     def on_rest(self) -> None:
         if not self._ticking:

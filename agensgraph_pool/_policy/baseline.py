@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from psycopg import sql
 from psycopg.pq.abc import PGconn
@@ -65,7 +65,7 @@ UNION SELECT 'an advisory lock' FROM pg_catalog.pg_locks
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Baseline:
     graph: str
     """Empty when there is none."""
@@ -74,7 +74,6 @@ class Baseline:
     settings: Settings = ()
     """In an order that can be replayed: the role, which may lack the right to set, is last."""
 
-    @cached_property
     def restore(self) -> bytes:
         """What follows WIPE. Its parameter is the next borrower's limit."""
         graph = (("graph_path", self.graph),) if self.graph else ()

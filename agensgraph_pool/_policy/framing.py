@@ -1,7 +1,7 @@
 """How a borrower's transaction is begun and ended on each kind of connection."""
 
+from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 
 class Pooling(Enum):
@@ -12,7 +12,8 @@ class Pooling(Enum):
     STATEMENT = "statement"
 
 
-class Framing(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Framing:
     wraps: bool
     """Whether a lone statement gets a transaction around it."""
     begin: bytes | None

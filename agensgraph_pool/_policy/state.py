@@ -8,8 +8,8 @@ Invariants:
 - The limit in force ends a statement before the deadline, and is never above the baseline's.
 """
 
+from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
 
 from .._values import Kind, Statement, commands_of
 from ..errors import PoolerLimit
@@ -39,7 +39,8 @@ def needs_of(statement: Statement) -> int:
     return SETTINGS if words[0] in (b"set", b"show", b"lock") else PLANS
 
 
-class Wipe(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Wipe:
     """The reset of a session, for a next borrower with a given budget."""
 
     budget: float
@@ -50,16 +51,14 @@ class Wipe(NamedTuple):
 
 
 def plan_wipe(baseline: Baseline, framing: Framing, budget: float) -> Wipe:
-    limit = min(
-        limit_for(budget - min(0.0005, budget / 2)), baseline.limit
-    )  # Lending takes a little.
-    commands: tuple[bytes, ...] = (*WIPE, baseline.restore)
+    after_lending = budget - min(0.0005, budget / 2)
+    limit = min(limit_for(after_lending), baseline.limit)
+    restore = baseline.restore()
+    commands: tuple[bytes, ...] = (*WIPE, restore)
     if framing is DIRECT:
         # Without its own COMMIT, an error in the next statement would undo the reset.
         commands = (b"BEGIN", *commands, b"COMMIT")
-    values = tuple(
-        [b"%d" % (limit % NO_LIMIT)] if c is baseline.restore else None for c in commands
-    )
+    values = tuple([b"%d" % (limit % NO_LIMIT)] if c is restore else None for c in commands)
     return Wipe(budget, framing, commands, values, limit)
 
 

@@ -58,7 +58,6 @@ class Session:
         self._wipe = Wipe(0.0, DIRECT, (), (), 0)
         self._asked_graph = ""
 
-    @property
     def speaks_utf8(self) -> bool:
         return self.pgconn.parameter_status(b"client_encoding") == b"UTF8"
 
@@ -232,7 +231,7 @@ class Session:
     def send_reset(self, budget: float) -> None:
         """Queue the clean-up for the next borrower, whose budget is guessed to be the same."""
         wire, state = self.wire, self.state
-        if state.reports_stale or not self.speaks_utf8:
+        if state.reports_stale or not self.speaks_utf8():
             self.suspect = True
         if self.dead_cursors:
             self.dead_cursors.clear()

@@ -31,7 +31,7 @@ def remember(conn: "Handle", link: Link) -> None:
     """Read, during a turn, the values of what the borrower has set."""
     known, conn._carried = conn._carried, None
     changed, conn.changed_settings = conn.changed_settings, frozenset()
-    unreadable = link.broken or link.status == ABORTED or conn._pipeline or not link.speaks_utf8
+    unreadable = link.broken or link.status == ABORTED or conn._pipeline or not link.speaks_utf8()
     if known is None or unreadable or UNKNOWN_SETTING in changed:
         return
     if link.state.shared and link.status == IDLE:  # They ended with their transaction.

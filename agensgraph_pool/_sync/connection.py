@@ -44,11 +44,11 @@ class Connection(Runner):
             return self._execute_script(query, params)
         link = self._enter_turn()
         try:
-            if link.state.reports_stale and not link.speaks_utf8:
+            if link.state.reports_stale and not link.speaks_utf8():
                 raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
             arguments = bind(statement, params, self)
             result = self._run(link, statement, arguments, self.prepare_threshold)
-            if not (self._link or link).speaks_utf8 and result.ntuples:
+            if not (self._link or link).speaks_utf8() and result.ntuples:
                 raise psycopg.NotSupportedError(CHANGED_ENCODING)
             return load(result, self)
         finally:

@@ -37,11 +37,15 @@ _BATCH = 500
 
 def load(pgresult: PGresult, context: AdaptContext | None) -> Result:
     """Decode a text result. `context` is consulted only for types other than jsonb and graphs."""
-    columns = range(pgresult.nfields)
-    keys = [*map(bytes.decode, map(pgresult.fname, columns))]  # type: ignore[arg-type]
-    oids = [*map(pgresult.ftype, columns)]
-    if pgresult.ntuples == 1:
-        cells: list[Any] = [*map(pgresult.get_value, repeat(0), columns)]
+    single = pgresult.ntuples == 1
+    keys, oids = [], []
+    cells: list[Any] = []
+    for column in range(pgresult.nfields):
+        keys.append(pgresult.fname(column).decode())  # type: ignore[union-attr]
+        oids.append(pgresult.ftype(column))
+        if single:
+            cells.append(pgresult.get_value(0, column))
+    if single:
         if oids.count(adapters.JSONB) == len(oids) and None not in cells:
             return Result([tuple(decoding.parse_json(b"[%b]" % b",".join(cells)))], keys)
         pairs = zip(_parsers(oids, context), cells, strict=True)
