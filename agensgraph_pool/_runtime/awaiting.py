@@ -9,6 +9,7 @@ from contextlib import suppress
 from contextvars import Context, ContextVar
 from inspect import isawaitable, iscoroutinefunction
 from math import inf
+from select import POLLERR, POLLHUP
 from time import monotonic
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -81,6 +82,8 @@ class Watcher(BaseWatcher):
         super().__init__(pgconn)
         self._loop = current_loop()
         self._future: Future[int] | None = None
+        # On a connection reset uvloop calls a reader once more, and then drops it without a word.
+        self._drops_readers = not isinstance(self._loop, asyncio.BaseEventLoop)
         self._reading = False
         self._sends = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -122,9 +125,13 @@ class Watcher(BaseWatcher):
             # Nobody is waiting: leave the bytes where the next liveness poll will see them.
             self._stop_reading()
             return
-        if not self.receive():
+        if not self.receive() or (self._drops_readers and self._is_reset()):
             self._stop_reading()
         future.set_result(_READY_TO_READ)
+
+    def _is_reset(self) -> bool:
+        events = self._poller.poll(0)
+        return bool(events and events[0][1] & (POLLERR | POLLHUP))
 
     def _arm(self) -> None:
         if self._timer:

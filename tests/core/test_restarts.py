@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+import uvloop
 from psycopg.conninfo import make_conninfo
 
-from agensgraph_pool import ConnectionPool, Deadline, errors
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
 from agensgraph_pool.testing import Proxy, Server
 from tests.driving import ask, backends, eventually
 
@@ -177,3 +178,18 @@ def test_one_silent_host_does_not_use_up_the_budget(pools, dsn):
 def test_a_slow_host_among_several_still_gets_its_chance(keeping, dsn):
     with Proxy(dsn, delay=0.2) as slow, Proxy(dsn, delay=0.2) as other:
         assert one(keeping.open(hosts(slow, other))) == 1
+
+
+def test_a_connection_reset_under_uvloop_is_noticed_at_once(dsn):
+    """On a reset uvloop calls a reader one last time, which may not get to the end of the data."""
+
+    async def main():
+        pool = AsyncConnectionPool(dsn, min_size=1, max_size=1, kwargs={"autocommit": True})
+        async with pool, pool.connection(timeout=20) as conn:
+            [(pid,)] = (await conn.execute_query("SELECT pg_backend_pid()")).records
+            ask(dsn, "SELECT pg_terminate_backend(%s, 10000)", (pid,))
+            with pytest.raises(psycopg.OperationalError) as caught:
+                await conn.execute_query("SELECT 1")
+        assert not isinstance(caught.value, TimeoutError)
+
+    uvloop.run(main())
