@@ -62,6 +62,7 @@ def _parse(conninfo: str) -> dict[str, Any]:
     if (
         params is None
         or re.search(r"[^,]@", str(params.get("host", "")))
+        or re.match(r"\w+://[^?]*[@/][^?]*@", conninfo)
         or re.search(r"[^\d, ]", str(params.get("port", "")))
         or ("://" in conninfo and "@" in str(params.get("dbname", "")) and "%40" not in conninfo)
     ):

@@ -173,6 +173,7 @@ def test_the_installed_command_prints_tables_and_fails_a_plan_that_is_too_big(sm
         (["doctor", "{dsn} password=a hunter2"], "single quotes"),
         (["doctor", "postgresql://app:a@hunter2@{host}:{port}/films"], "percent-encode"),
         (["doctor", "postgresql://{host}:hunter2/a@{host}:{port}/films"], "percent-encode"),
+        (["doctor", "postgresql://{host}:{port}/hunter2%40a@{host}/films"], "percent-encode"),
         (["doctor", "postgresql://app:hunter2%@{host}:{port}/films"], "percent-encode"),
         (["doctor", "host={host}", "port={port}", "password=hunter2"], "in quotes"),
         (["{dsn}"], "the command is 'doctor'"),
