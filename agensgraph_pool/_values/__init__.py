@@ -10,6 +10,7 @@ from .repairs import failed_map_check
 from .rows import load
 from .settings import UNKNOWN_SETTING, settings_named
 from .statement import Kind, Statement
+from .tokens import Tokens
 from .web import to_json
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Path",
     "Result",
     "Statement",
+    "Tokens",
     "Vertex",
     "analyse",
     "analyse_sent",

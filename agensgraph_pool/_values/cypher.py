@@ -49,6 +49,12 @@ def find_queries(tokens: Tokens, start: int, stop: int) -> list[Query]:
     ]
 
 
+def has_star(tokens: Tokens, clause: Clause) -> bool:
+    """Whether a WITH or a RETURN passes on every variable."""
+    first = clause.start + (2 if tokens[clause.start + 1] == b"distinct" else 1)
+    return any(tokens[start] == b"*" for start, _ in tokens.split(first, clause.stop))
+
+
 def _may_follow(tokens: Tokens, index: int) -> bool:
     """Whether a query can begin after this token."""
     if tokens[index] in (b"all", b"distinct"):

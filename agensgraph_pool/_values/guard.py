@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from ..errors import UnsafeStatement
-from .cypher import PATH_FINDERS, Clause, Query
+from .cypher import PATH_FINDERS, Clause, Query, has_star
 from .tokens import Edit, Tokens
 
 # count(*) turns no rows into the one row that the query proper starts from.
@@ -64,14 +64,9 @@ def _target(tokens: Tokens, clause: Clause) -> bytes | None:
 def _returns_everything(tokens: Tokens, query: Query) -> bool:
     """Whether the guard's column would reach the result."""
     for clause in query.clauses:
-        if clause.keyword in (b"with", b"return") and not _has_star(tokens, clause):
+        if clause.keyword in (b"with", b"return") and not has_star(tokens, clause):
             return False
     return any(clause.keyword == b"return" for clause in query.clauses)
-
-
-def _has_star(tokens: Tokens, clause: Clause) -> bool:
-    first = clause.start + (2 if tokens[clause.start + 1] == b"distinct" else 1)
-    return any(tokens[start] == b"*" for start, _ in tokens.split(first, clause.stop))
 
 
 def _drop_guard_column(tokens: Tokens, query: Query) -> Edit | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..errors import ParameterError, UnsafeStatement
-from .cypher import Query
+from .cypher import Query, has_star
 from .statement import Hazards
 from .tokens import STRING, Tokens, word_set
 
@@ -52,7 +52,8 @@ def _refuse_missing_ends(tokens: Tokens, query: Query) -> None:
     bound: set[bytes] = set()
     suspect: set[bytes] = set()
     keywords = [b"", b"", *(clause.keyword for clause in query.clauses)]
-    for place, (keyword, start, stop) in enumerate(query.clauses):
+    for place, clause in enumerate(query.clauses):
+        keyword, start, stop = clause
         level = [*tokens.level(start + 1, stop)]
         vertices = {tokens.name(n + 1) for n in level if tokens[n] == b"("}
         named = {tokens.name(n) for n in range(start + 1, stop) if tokens.is_name(n)}
@@ -65,9 +66,9 @@ def _refuse_missing_ends(tokens: Tokens, query: Query) -> None:
         elif keyword == b"match" or (keyword == b"where" and keywords[place] != b"optional"):
             suspect -= named
         elif keyword in (b"with", b"unwind"):
-            items = [[*tokens.level(*item)] for item in tokens.split(start + 1, stop)]
             suspect -= {tokens.name(n + 1) for n in level if tokens[n] == b"as"}
-            if keyword == b"with" and not any(it and tokens[it[-1]] == b"*" for it in items):
+            if keyword == b"with" and not has_star(tokens, clause):
+                items = ([*tokens.level(*item)] for item in tokens.split(start + 1, stop))
                 suspect &= {tokens.name(item[-1]) for item in items if item}
         bound |= named
 
