@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.14
 
 BIN := $(VENV)/bin
-PROJECT := .[fastapi,starlette,django,sqlalchemy,vector,otel]
+PROJECT := .[fastapi,starlette,django,flask,sqlalchemy,vector,otel]
 REQUIRE := sh scripts/require.sh
 TEST_PROGRAMS := postgresql pgbouncer chromium chromium-driver git wrk
 export PYTHON VENV PROJECT
@@ -22,7 +22,7 @@ demo: $(VENV)/group-demo
 	@exec $(BIN)/python -m example_apps.demo $(ARGS)
 
 ## test           lint, then test on a throwaway server
-test: lint
+test: lint $(VENV)/group-ecosystem
 	@$(REQUIRE) $(TEST_PROGRAMS)
 	sh scripts/pytest.sh $(VENV) $(ARGS)
 
