@@ -1,10 +1,16 @@
 import os
+import sys
 
 import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
 
 from agensgraph_pool.testing import Server
+
+# Many tests start Python. Where bytecode is turned off, as in most containers, each of them
+# would spend seconds compiling its libraries again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded",
