@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 # What psycopg.connect() takes for itself; every other key is libpq's.
 _CLIENT_KEYS = ("autocommit", "prepare_threshold", "context", "row_factory", "cursor_factory")
-_LIBPQ_KEYS = {option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")}
+LIBPQ_KEYS = {option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")}
 # A peer that vanished is noticed after about a minute, not the system's two hours.
 _KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
 _CONNECT_TIMEOUT = 5
@@ -71,7 +71,7 @@ def _parse(conninfo: str) -> dict[str, Any]:
 
 
 def _checked_keys(extra: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(extra.keys() - _LIBPQ_KEYS):
+    if unknown := sorted(extra.keys() - LIBPQ_KEYS):
         raise ValueError(f"unknown connection option {unknown[0]!r}: check its spelling")
     return {key: value for key, value in extra.items() if value is not None}
 

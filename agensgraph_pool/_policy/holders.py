@@ -1,19 +1,28 @@
 """Naming who holds the connections of a busy pool."""
 
+import sys
 from collections.abc import Iterable
-from types import CodeType
+from types import CodeType, FrameType
 
-Holder = str | tuple[CodeType, int] | None
-"""A label such as a route, or the borrowing code and its offset: a line number costs too much."""
+Holder = object
+"""Anything with a `str()`, or the borrowing code and its offset: a line number costs too much."""
 
 _MOST_NAMED = 5
+
+
+def calling_line(skip: tuple[str, ...], frame: FrameType | None = None) -> Holder:
+    """A `holder=` for the nearest caller whose module's name begins with none of `skip`."""
+    frame = frame or sys._getframe(1)  # noqa: SLF001 (documented, despite its name)
+    while frame and frame.f_globals.get("__name__", "").startswith(skip):
+        frame = frame.f_back
+    return (frame.f_code, frame.f_lasti) if frame else None
 
 
 def describe_holders(holds: Iterable[tuple[Holder, float]]) -> str:
     """The longest holders first, from pairs of a holder and its seconds."""
     by_name: dict[str, list[float]] = {}
     for holder, seconds in sorted(holds, key=lambda hold: -hold[1]):
-        by_name.setdefault(_name(holder), []).append(seconds)
+        by_name.setdefault(name_of(holder), []).append(seconds)
     parts = [
         f"{name} for {times[0]:.1f} s" + (f" (and {len(times) - 1} more)" if times[1:] else "")
         for name, times in by_name.items()
@@ -21,9 +30,10 @@ def describe_holders(holds: Iterable[tuple[Holder, float]]) -> str:
     return ", ".join(parts[:_MOST_NAMED] + ["others"] * (len(parts) > _MOST_NAMED))
 
 
-def _name(holder: Holder) -> str:
+def name_of(holder: Holder) -> str:
     if not isinstance(holder, tuple):
         return str(holder)
+    code: CodeType
     code, offset = holder
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{line} in {code.co_name}"
