@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import psycopg
 
-from ._values import is_conflict
+from ._query import is_conflict
 from .errors import CommitUnknown, DeadlineExceeded, PoolClosed, PoolTimeout, TooManyRequests
 
 __all__ = ["Answer", "Witness", "answer_for", "commits", "describe", "is_connection_loss"]

@@ -21,9 +21,9 @@ from .._policy.baseline import Settings
 from .._policy.holders import Holder
 from .._protocol.failures import NeverRan
 from .._protocol.session import BAD, IDLE
+from .._query import Dialect, Kind, Statement, dialect_for, settings_named
 from .._runtime import Expired
 from .._runtime import awaiting as runtime
-from .._values import Kind, Statement, settings_named
 from ..errors import (
     CommitTimeout,
     CommitUnknown,
@@ -94,6 +94,13 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
     _streams: tuple[bytes, ...] = ()
     _wrote = False
     _guards_updates = True
+
+    @property
+    def _dialect(self) -> Dialect:
+        return dialect_for(
+            "2.15", frozenset(), guard_updates=self._guards_updates, standard_strings=True
+        )
+
     _deferred: Sequence[bytes]
     """Savepoint commands that will travel with the next statement."""
     _scope: runtime.Scope | None
@@ -327,7 +334,7 @@ class AsyncHandle(psycopg.AsyncConnection[TupleRow]):
 
     def _note_state(self, statement: Statement, values: Any, lasts: bool) -> None:
         if statement.sets and (statement.session_state or not self._detached):
-            self.changed_settings |= settings_named(statement.text, values)
+            self.changed_settings |= settings_named(statement, values)
         elif self._detached and not lasts and (statement.sets or statement.session_state):
             raise psycopg.ProgrammingError(_ENDS_WITH_STATEMENT)
 

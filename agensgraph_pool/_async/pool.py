@@ -17,8 +17,9 @@ from .._policy import discards
 from .._policy.holders import Holder
 from .._policy.options import DEFAULT_TIMEOUT
 from .._protocol.session import IDLE
+from .._query import is_conflict
 from .._runtime import awaiting as runtime
-from .._values import Result, check_graph_name, is_conflict
+from .._values import Result, check_graph_name
 from ..errors import BorrowTimeout, PoolTimeout, ReleasedConnection, TooManyRequests
 from ..http import describe, is_connection_loss
 from . import carrying, hooks

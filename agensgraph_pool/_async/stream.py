@@ -14,7 +14,8 @@ from psycopg.abc import Params
 
 from .._protocol.session import IDLE
 from .._protocol.wire import NO_ARGUMENTS
-from .._values import Kind, Statement, analyse, bind, load
+from .._query import Kind, Statement, bind
+from .._values import load
 from ..errors import PoolerLimit
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ def open_stream(
 ) -> AsyncGenerator[Row]:
     if not (isinstance(size, int) and 0 < size < 2**31):
         raise ValueError(f"size must be a positive number of rows, got {size!r}")
-    statement = analyse(query, params is not None)
+    statement = conn._dialect.analyse(query, params is not None)
+    if statement.specialise:
+        statement = statement.specialise(params)
     if statement.cursor_text is None:
         return _all_at_once(conn, query, params)
     cursor = _AsyncCursor(conn, statement, params, size)

@@ -11,7 +11,7 @@ Invariants:
 from dataclasses import dataclass
 from math import inf
 
-from .._values import Kind, Statement, Tokens
+from .._query import Kind, Statement
 from ..errors import PoolerLimit
 from .baseline import NO_LIMIT, WIPE, Baseline, Settings, literal, set_command
 from .framing import DIRECT, Framing
@@ -33,10 +33,10 @@ def limit_for(remaining: float) -> int:
 def needs_of(statement: Statement) -> int:
     if statement.kind not in (Kind.BEGIN, Kind.LIGHT, Kind.SETTING):
         return PLANS
-    tokens = Tokens(statement.text)
-    if statement.kind is Kind.BEGIN or b"transaction" in (tokens[1], tokens[2]):
+    words = statement.commands[0].words if statement.commands else (b"",)
+    if statement.kind is Kind.BEGIN or b"transaction" in words[1:3]:
         return NOTHING
-    return SETTINGS if tokens[0] in (b"set", b"show", b"lock") else PLANS
+    return SETTINGS if words[0] in (b"set", b"show", b"lock") else PLANS
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._values import Kind, Statement, commands_of
+from .._query import Kind, Statement
 
 _ROLLBACKS = (b"rollback", b"abort")
 
@@ -25,7 +25,7 @@ UNSEEN = TransactionEffects(writes=True, commits=True, rolls_back=True, spoils_p
 def effects_for(statement: Statement) -> TransactionEffects:
     if statement.kind is Kind.QUERY:
         return TransactionEffects(writes=not statement.reads_only)
-    parts = [(words[0], kind) for kind, words in commands_of(statement)]
+    parts = [(words[0], kind) for kind, words in statement.commands]
     endings = [word for word, kind in parts if kind is Kind.END]
     return TransactionEffects(
         writes=not statement.reads_only,

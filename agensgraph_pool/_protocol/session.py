@@ -17,7 +17,7 @@ from .._policy.baseline import NO_LIMIT, WIPE, Baseline, pooler_settings, restor
 from .._policy.framing import DIRECT, NESTED, SHARED, Pooling
 from .._policy.restarts import IDENTITY_COLUMNS, Identity, identity_from
 from .._policy.state import SessionState, Wipe, plan_wipe
-from .._values import failed_map_check
+from .._query import explain_error
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .failures import NeverRan, from_server, is_stale_plan, pooler_had_no_server
 from .wire import Wire
@@ -156,7 +156,7 @@ class Session:
             self.retires = self.for_want_of_a_primary  # And one may have come up since.
         elif is_stale_plan(error):
             self.distrust_prepared()
-        return failed_map_check(error) or error
+        return explain_error(error) or error
 
     def distrust_prepared(self) -> None:
         """DDL, PREPARE and DEALLOCATE spoil prepared statements: all go at the return."""

@@ -8,7 +8,7 @@ from psycopg.pq.abc import PGresult
 
 from .._policy.framing import Pooling
 from .._policy.state import PLANS, needs_of
-from .._values import Kind, Statement
+from .._query import Kind, Statement
 from ..errors import DeadlineExceeded, PoolerLimit
 from .failures import from_server
 from .session import ABORTED, IDLE, IN_TRANSACTION, Session

@@ -20,8 +20,8 @@ from .._policy.transactions import COMMIT, NO_STATEMENT, UNSEEN, effects_for
 from .._protocol.failures import NeverRan
 from .._protocol.session import ABORTED, IDLE
 from .._protocol.shims import BorrowInfo, UnnamedStatements
+from .._query import Statement
 from .._runtime import Expired
-from .._values import Statement, analyse_sent
 from ..errors import CommitUnknown, PoolerLimit, TransactionAborted, UnsafeStatement
 from .endings import Endings
 from .link import CLOSED, Link
@@ -123,7 +123,7 @@ class Bridge(Endings):
             return
         text = query.as_bytes(self) if isinstance(query, Composable) else query
         text = _PLACEHOLDER.sub(b"$1", text.encode() if isinstance(text, str) else text)
-        if (statement := analyse_sent(text)).hazards or (self._guards_updates and statement.guard):
+        if (statement := self._dialect.analyse_sent(text)).hazards or statement.rewritten:
             raise UnsafeStatement(
                 "a cursor made by calling its class bypasses the guards that this Cypher needs: "
                 "make it with conn.cursor(), and choose the class with conn.cursor_factory"

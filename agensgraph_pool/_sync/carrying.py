@@ -12,8 +12,8 @@ import psycopg
 
 from .._policy.baseline import carried_from, read_command, set_command
 from .._protocol.session import ABORTED, IDLE
+from .._query import UNKNOWN_SETTING
 from .._runtime import Expired
-from .._values import UNKNOWN_SETTING
 from .link import Link
 
 if TYPE_CHECKING:

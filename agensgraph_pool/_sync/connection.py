@@ -10,7 +10,8 @@ from psycopg import sql
 from psycopg.abc import Params, PQGen
 
 from .._protocol.session import IDLE
-from .._values import Kind, Result, analyse, bind, check_graph_name, load
+from .._query import Kind, Statement, bind
+from .._values import Result, check_graph_name, load
 from ..errors import CommitUnknown, GraphNotFound, TransactionAborted
 from . import carrying
 from .cursor import make_cursor
@@ -23,7 +24,9 @@ _UNFINISHED = (
     "notifies(), or a cursor's stream() or copy(), was left unfinished. Finish or close it inside "
     "the block"
 )
-_GRAPH_EXISTS = analyse("SELECT FROM pg_catalog.ag_graph WHERE graphname = %s", True)
+_GRAPH_EXISTS = Statement(
+    b"SELECT FROM pg_catalog.ag_graph WHERE graphname = $1", Kind.QUERY, reads_only=True
+)
 
 
 def _as_text(query: str | sql.Composable) -> str:
@@ -39,7 +42,9 @@ class Connection(Runner):
         """Run Cypher, or SQL, and give all its rows."""
         if type(query) is not str:
             query = _as_text(query)
-        statement = analyse(query, params is not None)
+        statement = self._dialect.analyse(query, params is not None)
+        if statement.specialise:
+            statement = statement.specialise(params)
         if statement.kind is _SCRIPT:
             return self._execute_script(query, params)
         link = self._enter_turn()

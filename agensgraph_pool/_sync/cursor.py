@@ -13,7 +13,7 @@ from psycopg.adapt import Transformer
 from psycopg.client_cursor import ClientCursorMixin
 from psycopg.pq.abc import PGconn, PGresult
 
-from .._values import Kind, Statement, analyse_sent, check_sent
+from .._query import Kind, Statement, check_sent
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -62,9 +62,9 @@ class _Borrowed(psycopg.Cursor[Any]):
 
     def _inspect(self, query: Query, params: Params | None) -> tuple[PostgresQuery, Statement]:
         converted = super()._convert_query(query, params)
-        statement = analyse_sent(converted.query)
+        statement = self._conn._dialect.analyse_sent(converted.query)
         if statement.cypher:
-            check_sent(statement, _values(converted))
+            check_sent(statement, _values(converted), converted.types)
         return converted, statement
 
     def _convert_query(self, query: Query, params: Params | None = None) -> PostgresQuery:
@@ -85,12 +85,12 @@ class _Guarded:
         self._guard(statement)
 
     def _guard(self, statement: Statement) -> None:
-        self.query = (self._conn._guards_updates and statement.guarded) or statement.text
+        self.query = statement.text
 
     def dump(self, params: Params | None) -> None:
         self._converted.dump(params)
-        statement = analyse_sent(self._converted.query)
-        check_sent(statement, _values(self._converted))
+        statement = self._conn._dialect.analyse_sent(self._converted.query)
+        check_sent(statement, _values(self._converted), self._converted.types)
         self._conn._see(statement, _values(self._converted))
         self._guard(statement)
 

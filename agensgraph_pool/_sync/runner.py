@@ -14,9 +14,9 @@ from .._policy.transactions import effects_for
 from .._protocol.failures import NeverRan, is_stale_plan
 from .._protocol.session import IDLE
 from .._protocol.wire import Arguments
+from .._query import Kind, Statement, is_conflict
 from .._runtime import Expired
 from .._runtime import blocking as runtime
-from .._values import Kind, Statement, is_conflict
 from ..errors import PoolerLimit
 from ..http import is_connection_loss
 from .bridge import Bridge
@@ -55,8 +55,6 @@ class Runner(Bridge):
             link = self._still_alive(link)
         while True:
             text = statement.text
-            if statement.guard and self._guards_updates:
-                text = statement.guarded or text
             untouched, first = not link.used, link.status == IDLE
             opening = self._opening(link) if opens else ()
             alone = first and not opening

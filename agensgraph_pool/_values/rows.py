@@ -1,6 +1,6 @@
 """A result from libpq, as rows of Python values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -55,7 +55,21 @@ def load(pgresult: PGresult, context: AdaptContext | None) -> Result:
     parsers = _parsers(oids, context)
     if not parsers:
         return Result([()] * pgresult.ntuples, keys)
-    return Result(_records(pgresult, parsers), keys)
+    records: list[tuple[Any, ...]] = []
+    for batch in _batches(pgresult, parsers):
+        records += batch
+    return Result(records, keys)
+
+
+def load_batches(pgresult: PGresult, context: AdaptContext | None) -> Iterator[Result]:
+    """Decode a large result in short steps. Each gives the next rows, and there is at least one."""
+    columns = range(pgresult.nfields)
+    if not columns or not pgresult.ntuples:
+        yield load(pgresult, context)
+        return
+    keys = [(pgresult.fname(column) or b"").decode() for column in columns]
+    for batch in _batches(pgresult, _parsers([*map(pgresult.ftype, columns)], context)):
+        yield Result(batch, keys)
 
 
 def _parsers(oids: list[int], context: AdaptContext | None) -> list[Parser]:
@@ -66,13 +80,11 @@ def _parsers(oids: list[int], context: AdaptContext | None) -> list[Parser]:
     return [_PARSERS.get(oid) or loader(oid, Format.TEXT).load for oid in oids]
 
 
-def _records(pgresult: PGresult, parsers: list[Parser]) -> list[tuple[Any, ...]]:
-    records: list[tuple[Any, ...]] = []
+def _batches(pgresult: PGresult, parsers: list[Parser]) -> Iterator[list[tuple[Any, ...]]]:
     for first in range(0, pgresult.ntuples, _BATCH):
         rows = range(first, min(first + _BATCH, pgresult.ntuples))
         columns = [_column(pgresult, rows, n, parse) for n, parse in enumerate(parsers)]
-        records += zip(*columns, strict=True)
-    return records
+        yield [*zip(*columns, strict=True)]
 
 
 def _column(pgresult: PGresult, rows: range, column: int, parse: Parser) -> Sequence[Any]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from psycopg import ClientCursor, sql
 from psycopg.types.string import TextLoader
 
-from agensgraph_pool._values import GraphId, Path, Result, check_graph_name
+from agensgraph_pool._values import GraphId, Path, Result, check_graph_name, load_batches
 from agensgraph_pool._values.decoding import parse_edges, parse_vertices
 
 PIECES = ["[", "]", "{", "}", ",", '"', "\\", "\n", " ", ":", "é", "NULL", "[1.1]", "[1.1,1.2]"]
@@ -168,3 +168,14 @@ def test_a_column_is_read_whatever_its_labels_and_properties(elements):
         found = parse([f"{label}{ids}{json.dumps(map_)}".encode() for label, map_ in elements])
         assert [*map(parts, found)] == elements
         assert all(element.id == "3.10" for element in found)
+
+
+@pytest.mark.parametrize(
+    "query", ["SELECT n, to_jsonb(n) FROM generate_series(1, 2001) n", "SELECT 1 LIMIT 0", "SELECT"]
+)
+def test_batches_add_up_to_the_whole_result(db, query):
+    pgresult = db.conn.pgconn.exec_(query.encode())
+    batches = list(load_batches(pgresult, db.conn))
+    rows = [row for batch in batches for row in batch.records]
+    assert Result(rows, batches[0].keys) == db.run(query)
+    assert max(len(batch.records) for batch in batches) <= 500

@@ -31,7 +31,7 @@ def repairs(tokens: Tokens, queries: list[Query]) -> Iterator[Edit]:
         yield from _around(tokens, start, stop, b"CASE WHEN length(%b) > 0 THEN " % text, b" END")
 
 
-def failed_map_check(error: psycopg.Error) -> psycopg.DataError | None:
+def explain_error(error: psycopg.Error) -> psycopg.Error | None:
     """What the server's error means, if a check of ours raised it."""
     if error.sqlstate == "42704" and _NO_MAP in (error.diag.message_primary or ""):
         return psycopg.DataError(_GAVE_NO_MAP)

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from psycopg.adapt import PyFormat
 
-from ..errors import UnsafeStatement
-
 
 class Kind(Enum):
     QUERY = auto()
@@ -22,6 +20,12 @@ class Kind(Enum):
     OTHER = auto()
     SCRIPT = auto()
     """Several statements, or COPY."""
+
+
+class Command(NamedTuple):
+    kind: Kind
+    words: tuple[bytes, ...]
+    """The first four, in lower case."""
 
 
 class Placeholders(Struct, frozen=True):
@@ -60,18 +64,22 @@ class Statement(Struct, frozen=True):
     """May change `statement_timeout`."""
     placeholders: Placeholders = Placeholders()
     hazards: Hazards | None = None
-    guard: bytes | str | None = None
-    """The guarded text, or why there can be none."""
+    rewritten: bool = False
+    """The text differs from what was given to `analyse_sent`."""
+    checked: bool = False
+    """`check_sent` has something to look at."""
+    refused_read_only: bool = False
+    """A Cypher write that this server would let through in a READ ONLY transaction."""
+    calls: tuple[str, ...] = ()
+    """The called functions and procedures that are not known to be pure."""
+    commands: tuple[Command, ...] = ()
+    """Empty for a QUERY."""
+    merges: bool = False
+    specialise: "Callable[[Any], Statement] | None" = None
+    """Where the text depends on the parameters: gives the statement to bind them to."""
     cursor_source: slice | None = None
     """The part of the text that a cursor must select from, when it cannot run it directly."""
     fits_cursor: bool = False
-
-    @property
-    def guarded(self) -> bytes | None:
-        """The text that raises 40001 where this one could lose an update; None if it cannot."""
-        if isinstance(self.guard, str):
-            raise UnsafeStatement(self.guard)
-        return self.guard
 
     @property
     def cursor_text(self) -> bytes | None:

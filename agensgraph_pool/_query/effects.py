@@ -56,6 +56,7 @@ class Effects:
     session_state: bool = False
     sets: bool = False
     sets_limit: bool = False
+    calls: tuple[str, ...] = ()
     runs: bool = True
     """False for an EXPLAIN that only plans."""
 
@@ -196,6 +197,8 @@ def _scan_keyword(tokens: Tokens, index: int, stop: int, effects: Effects) -> No
 
 def _scan_call(tokens: Tokens, name: int, effects: Effects) -> None:
     function = tokens[name].strip(b'"')
+    if tokens[name - 1] not in (b"into", b"::"):
+        effects.calls += (tokens.name(name).decode(errors="replace"),)
     if function in _SESSION_LOCKS:
         effects.session_state = True
     elif function == b"set_config" and (end := tokens.partners[name + 1]) > name + 2:

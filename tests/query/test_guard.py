@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from agensgraph_pool._values import analyse, analyse_sent, is_conflict
+from agensgraph_pool._query import bind, is_conflict
 from agensgraph_pool.errors import UnsafeStatement
+from tests.query.client import analyse, analyse_sent
 
 GRAPH = """
     CREATE (a:v {k: 1, n: 0})-[:e {n: 0}]->(b:v {k: 2, n: 0})-[:e {n: 5}]->(:w {k: 3}), (:v {k: 4});
@@ -76,7 +77,7 @@ def race(connect, first, second):
 def test_a_guarded_statement_has_the_same_results_and_effects(db):
     db.conn.execute(GRAPH)
     for query in GUARDED:
-        assert analyse(query, False).guarded, query
+        assert b"_update_guard" in analyse(query, False).text, query
         assert outcome(db, query, guard=True) == outcome(db, query, guard=False), query
 
 
@@ -175,7 +176,7 @@ def test_the_guard_needs_no_privilege_of_its_own(db):
 def test_each_statement_of_a_script_is_guarded(db):
     db.conn.execute(GRAPH)
     script = b"MATCH (a:w) SET a.n = 1; PREPARE p AS MATCH (a:w) SET a.n = a.n + 1; EXECUTE p"
-    guarded = analyse_sent(script).guarded
+    guarded = analyse_sent(script).text
     db.conn.execute(guarded)
     assert guarded.count(b"_update_guard") == db.value("MATCH (a:w) RETURN a.n") == 2
 
@@ -191,7 +192,7 @@ def test_each_statement_of_a_script_is_guarded(db):
     ],
 )
 def test_a_statement_that_loses_no_update_is_left_alone(query):
-    assert analyse(query, False).guarded is None
+    assert analyse(query, False).text == query.encode()
 
 
 @pytest.mark.parametrize(
@@ -205,4 +206,4 @@ def test_a_statement_that_loses_no_update_is_left_alone(query):
 def test_a_statement_that_cannot_be_guarded_says_how_to_write_it(query):
     statement = analyse(query, False)
     with pytest.raises(UnsafeStatement, match="guard_updates=False"):
-        _ = statement.guarded
+        bind(statement, None, None)

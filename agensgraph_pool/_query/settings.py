@@ -6,6 +6,7 @@ from functools import lru_cache
 from psycopg.abc import Buffer
 
 from .effects import split_statements
+from .statement import Statement
 from .tokens import STRING, Tokens
 
 UNKNOWN_SETTING = ""
@@ -20,10 +21,10 @@ _SPELLINGS = {
 }
 
 
-def settings_named(text: bytes, values: Sequence[Buffer | None] | None) -> set[str]:
+def settings_named(statement: Statement, values: Sequence[Buffer | None] | None) -> set[str]:
     """A name that only the server can work out is given as `UNKNOWN_SETTING`."""
     given = dict(enumerate(values or ()))
-    names = (given.get(each) if isinstance(each, int) else each for each in _names(text))
+    names = (given.get(each) if isinstance(each, int) else each for each in _names(statement.text))
     return {bytes(name or b"").decode(errors="replace").lower() for name in names}
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agensgraph_pool._values import analyse, analyse_sent
+from tests.query.client import analyse, analyse_sent
 
 FLAGS = ["cypher", "reads_only", "writes", "session_state", "sets_limit"]
 CASES = {
@@ -146,7 +146,7 @@ WORDS = """match ( ) [ ] { } n set = += %s $1 , ; ' " -- /* */ \n return * with 
 def test_malformed_text_is_left_for_the_server_to_reject(start, rest):
     text = start + rest
     statement = analyse_sent(text.encode())
-    assert statement.text == text.encode() or statement.hazards
+    assert statement.text == text.encode() or statement.rewritten
     with contextlib.suppress(psycopg.ProgrammingError):
         analyse(text, True)
 

@@ -5,8 +5,9 @@ import pytest
 from psycopg import sql
 from psycopg.types.json import Json, Jsonb
 
-from agensgraph_pool._values import analyse, analyse_sent, bind, check_sent, failed_map_check
+from agensgraph_pool._query import bind, check_sent, explain_error
 from agensgraph_pool.errors import ParameterError, UnsafeStatement
+from tests.query.client import analyse, analyse_sent
 
 WHOLE_MAP = [
     "MATCH (n) SET n = %s",
@@ -44,13 +45,13 @@ def refuse_everywhere(query, value, error=ParameterError):
     with pytest.raises(error):
         bind(analyse(query, True), [value], None)
     with pytest.raises(error):
-        check_sent(analyse_sent(query.replace("%s", "$1").encode()), [value and b"[1]"])
+        check_sent(analyse_sent(query.replace("%s", "$1").encode()), [value and b"[1]"], [3802])
 
 
 def fails_its_check(db, query, params=None):
     with pytest.raises(psycopg.Error) as caught:
         db.run(query, params, guard=True)
-    return failed_map_check(caught.value) is not None and "hunter2" not in str(caught.value)
+    return explain_error(caught.value) is not None and "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize("query", WHOLE_MAP)
@@ -72,7 +73,7 @@ def test_each_of_those_statements_runs_with_a_map(db):
 def test_a_literal_from_client_side_binding_is_refused(value, operand):
     text = sql.SQL(f"MATCH (n) SET n += {operand}").format(value).as_bytes()
     with pytest.raises(ParameterError, match="must be a map"):
-        check_sent(analyse_sent(text), None)
+        check_sent(analyse_sent(text), None, ())
 
 
 @pytest.mark.parametrize(
@@ -82,10 +83,10 @@ def test_a_literal_from_client_side_binding_is_refused(value, operand):
 def test_a_cursors_value_is_judged_as_psycopg_dumped_it(dumped, fits):
     statement = analyse_sent(b"MATCH (n {k: $1}) SET n += $2")
     if fits:
-        assert check_sent(statement, [None, dumped]) is None
+        assert check_sent(statement, [None, dumped], [3802, 3802]) is None
     else:
         with pytest.raises(ParameterError, match="parameter 2"):
-            check_sent(statement, [b"{}", dumped])
+            check_sent(statement, [b"{}", dumped], [3802, 3802])
 
 
 @pytest.mark.parametrize("bounds", ["*%s", "*1..%s", "* .. /* up to */ %s", "*%s..3"])

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from pgvector import Vector
 from psycopg.types.json import Jsonb
 
-from agensgraph_pool._values import GraphId, Vertex, analyse, bind
+from agensgraph_pool._query import bind
+from agensgraph_pool._values import GraphId, Vertex
 from agensgraph_pool.errors import ParameterError
+from tests.query.client import prepared
 
 
 class Colour(enum.Enum):
@@ -68,7 +70,7 @@ values = st.recursive(
 
 
 def bound(query, params):
-    return bind(analyse(query, True), params, None)
+    return bind(prepared(query, params), params, None)
 
 
 def nested(depth):
@@ -201,7 +203,9 @@ def test_each_language_in_a_statement_has_its_own_rules(db):
 
 
 @pytest.mark.cypher
-def test_a_vector_is_a_list_that_can_be_cast(connect, vector_dsn):
+def test_a_vector_is_a_list_that_can_be_cast(connect, vector_server, vector_dsn):
+    if not vector_server.has_cypher:
+        pytest.skip("this AgensGraph has no pgvector")
     db = connect(vector_dsn)
     db.run("CREATE (:v {at: %s})", [numpy.array([0, 0], numpy.float32)])
     assert db.value("MATCH (n:v) RETURN n.at::vector <-> %s::vector", [Vector([3, 4])]) == 5

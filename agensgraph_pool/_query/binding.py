@@ -8,8 +8,8 @@ from psycopg import DataError, ProgrammingError
 from psycopg.abc import AdaptContext, Buffer
 from psycopg.adapt import Transformer
 
+from .._values.encoding import Unencodable
 from ..errors import ParameterError
-from .encoding import Unencodable
 from .placeholders import describe
 from .statement import Hazards, Placeholders, Statement
 
@@ -53,9 +53,11 @@ def bind(statement: Statement, params: Params | None, context: AdaptContext | No
     return bound
 
 
-def check_sent(statement: Statement, params: Sequence[Buffer | None] | None) -> None:
+def check_sent(
+    statement: Statement, values: Sequence[Buffer | None] | None, types: Sequence[int]
+) -> None:
     """Refuse a cursor's statement that would do harm with these values, as psycopg dumped them."""
-    if statement.hazards and (misfit := _misfit(statement.hazards, params or ())) is not None:
+    if statement.hazards and (misfit := _misfit(statement.hazards, values or ())) is not None:
         raise ParameterError(f"{describe(misfit)} {_MUST_BE_MAP}")
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from psycopg import ProgrammingError
 from psycopg.adapt import PyFormat
 
-from . import encoding
-from .adapters import GRAPHID, INT4, INT8, JSONB
+from .._values import encoding
+from .._values.adapters import GRAPHID, INT4, INT8, JSONB
 from .cypher import Query
 from .effects import effects_of, split_statements
 from .statement import Placeholders

@@ -1,0 +1,24 @@
+"""Statements: what a text does, how its parameters are sent, and the server's faults. No I/O."""
+
+from .analysis import Dialect, dialect_for, fault_probes
+from .binding import Params, bind, check_sent
+from .conflicts import is_conflict
+from .repairs import explain_error
+from .settings import UNKNOWN_SETTING, settings_named
+from .statement import Command, Kind, Statement
+
+__all__ = [
+    "UNKNOWN_SETTING",
+    "Command",
+    "Dialect",
+    "Kind",
+    "Params",
+    "Statement",
+    "bind",
+    "check_sent",
+    "dialect_for",
+    "explain_error",
+    "fault_probes",
+    "is_conflict",
+    "settings_named",
+]

@@ -1,0 +1,52 @@
+"""The layers for statements and values on a bare connection, with no pool in between."""
+
+import psycopg
+
+from agensgraph_pool._query import bind, dialect_for, fault_probes
+from agensgraph_pool._values import load, register_graph_types
+
+
+def dialect(version="2.15.0", absent=(), guard=True, standard_strings=True):
+    return dialect_for(
+        version, frozenset(absent), guard_updates=guard, standard_strings=standard_strings
+    )
+
+
+analyse, analyse_sent = dialect().analyse, dialect().analyse_sent
+
+
+def prepared(query, params=None, using=None):
+    statement = (using or dialect()).analyse(query, params is not None)
+    return statement.specialise(params) if statement.specialise else statement
+
+
+class Client:
+    def __init__(self, dsn, graph):
+        self.conn = psycopg.connect(dsn, autocommit=True)
+        register_graph_types(self.conn.adapters)
+        if graph:
+            self.conn.execute("SELECT set_config('graph_path', %s, false)", [graph])
+        self.version = self.conn.info.parameter_status("agversion")
+        probes = fault_probes(self.version).items()
+        self.absent = {name for name, probe in probes if self.conn.execute(probe).fetchone()[0]}
+
+    def run(self, query, params=None, *, guard=True):
+        statement = prepared(query, params, dialect(self.version, self.absent, guard))
+        return self._send(statement.text, *bind(statement, params, self.conn))
+
+    def bare(self, query):
+        """Send the text as it is."""
+        return self._send(query.encode(), [])
+
+    def _send(self, *arguments):
+        result = self.conn.pgconn.exec_params(*arguments)
+        if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(result)
+        return load(result, self.conn)
+
+    def column(self, query, params=None):
+        return [record[0] for record in self.run(query, params).records]
+
+    def value(self, query, params=None):
+        [value] = self.column(query, params)
+        return value
