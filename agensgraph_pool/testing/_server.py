@@ -14,6 +14,7 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from ._cluster import SUPERUSER, create_cluster
 from ._process import HOST, PATIENCE, Process, ServerError
 from ._programs import find_server_programs
 from ._throwaway import Throwaway
@@ -38,7 +39,7 @@ class Server(Throwaway):
     `settings` is its postgresql.conf, read at each start. With no `password` it trusts every role.
     """
 
-    user = "postgres"
+    user = SUPERUSER
 
     def __init__(
         self,
@@ -93,7 +94,10 @@ class Server(Throwaway):
                 "put AgensGraph's bin directory (with ag_ctl) on PATH"
             )
         name = f"test_{uuid.uuid4().hex[:12]}"
-        self._execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+        with self._connect() as conn:
+            # Copying files takes half the time of the default since PostgreSQL 15, which logs them.
+            strategy = sql.SQL("STRATEGY FILE_COPY" if conn.info.server_version >= 150000 else "")
+            conn.execute(sql.SQL("CREATE DATABASE {} {}").format(sql.Identifier(name), strategy))
         if graph is not None:
             with self._connect(name) as conn:
                 conn.execute(sql.SQL("CREATE GRAPH {}").format(sql.Identifier(graph)))
@@ -141,16 +145,9 @@ class Server(Throwaway):
 
     def _launch(self, process: Process) -> None:
         if not (process.directory / "data").exists():
-            self._make_cluster(process)
+            create_cluster(process, self.programs, self.password)
         process.write("data/postgresql.conf", self._configuration())
         process.start(self.programs / "postgres", "-D", "data", ready=self._accepts_connections)
-
-    def _make_cluster(self, process: Process) -> None:
-        options = ["--pgdata=data", "--encoding=UTF8", "--no-locale", "--no-sync", "--auth=trust"]
-        if self.password:
-            password_file = process.write("password", self.password)
-            options += ["--auth=scram-sha-256", f"--pwfile={password_file}"]
-        process.run(self.programs / "initdb", *options, "--username", self.user)
 
     def _configuration(self) -> str:
         settings = {**_DEFAULTS, **self.settings, "port": self.port}
