@@ -7,10 +7,9 @@ NEWEST_PYTHON ?= 3.14
 BIN := $(VENV)/bin
 PROJECT := .[fastapi,starlette,django,flask,sqlalchemy,vector,otel]
 REQUIRE := sh scripts/require.sh
-TEST_PROGRAMS := postgresql pgbouncer chromium chromium-driver git wrk
 export PYTHON VENV PROJECT
 
-.PHONY: help demo test test-versions lint bench chaos sync
+.PHONY: help demo test test-versions test-programs lint bench chaos sync
 .NOTPARALLEL:
 
 help:
@@ -22,17 +21,20 @@ demo: $(VENV)/group-demo
 	@exec $(BIN)/python -m example_apps.demo $(ARGS)
 
 ## test           lint, then test on a throwaway server
-test: lint $(VENV)/group-ecosystem
-	@$(REQUIRE) $(TEST_PROGRAMS)
+test: lint test-programs $(VENV)/group-ecosystem
 	sh scripts/pytest.sh $(VENV) $(ARGS)
 
 ## test-versions  test on the oldest and on the newest Python and dependencies
-test-versions: $(BIN)/uv
-	@$(REQUIRE) $(TEST_PROGRAMS)
+test-versions: test-programs $(BIN)/uv
 	sh scripts/make_environment.sh $(VENV)-oldest $(OLDEST_PYTHON) lowest-direct
-	sh scripts/pytest.sh $(VENV)-oldest $(ARGS)
+	sh scripts/pytest.sh $(VENV)-oldest -m 'not tooling' $(ARGS)
 	sh scripts/make_environment.sh $(VENV)-newest $(NEWEST_PYTHON) highest
-	sh scripts/pytest.sh $(VENV)-newest $(ARGS)
+	sh scripts/pytest.sh $(VENV)-newest -m 'not tooling' $(ARGS)
+
+test-programs:
+	@$(REQUIRE) postgresql pgbouncer git
+	@$(REQUIRE) chromium chromium-driver wrk || { \
+		test -z "$(NO_SKIPS)" && echo "Going on without them: their tests will be skipped." >&2; }
 
 ## lint           check style, types and the direction of imports
 lint: $(VENV)/group-lint $(VENV)/group-test
@@ -51,7 +53,7 @@ chaos: $(VENV)/group-test
 	@$(REQUIRE) postgresql pgbouncer
 	@exec $(BIN)/python -m tests.chaos $(ARGS)
 
-## sync           generate the blocking code from the awaiting code
+## sync           generate the sync code from the async code
 sync: $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/python scripts/generate_sync.py $(ARGS)
 

@@ -9,4 +9,4 @@ unset AGENSGRAPH_DSN
 PGVECTOR_BIN=${PGVECTOR_BIN:-$(sh "$(dirname "$0")/pgvector.sh" "$venv")}
 PATH=$(cd "$venv/bin" && pwd):$PATH
 export PGVECTOR_BIN PATH
-exec "$venv/bin/python" -m pytest "$@"
+exec "$venv/bin/python" -m pytest --numprocesses auto --dist loadgroup "$@"

@@ -23,7 +23,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers():
+    """Most tests spend most of their time waiting, so a core keeps several workers busy."""
+    return min(3 * os.cpu_count(), 8)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    skip_cypher_on_postgresql(items)
+    keep_module_fixtures_on_one_worker(items)
+
+
+def keep_module_fixtures_on_one_worker(items):
+    """Otherwise each worker would build its own copy of them."""
+    for item in items:
+        fixtures = item._fixtureinfo.name2fixturedefs.values()
+        if any(definitions[-1].scope == "module" for definitions in fixtures):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def skip_cypher_on_postgresql(items):
     needing_cypher = [item for item in items if item.get_closest_marker("cypher")]
     if needing_cypher and not Server().has_cypher:
         for item in needing_cypher:

@@ -12,6 +12,8 @@ from benchmarks import drivers, harness, jobs, publish, report
 from benchmarks.clients import async_graph_pool, graph_pool
 from benchmarks.harness import Case, Contender, Lab, Score
 
+pytestmark = pytest.mark.tooling
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -46,6 +48,7 @@ def test_our_pool_gives_the_right_answers_in_each_other_kind_of_case():
 
 
 @pytest.mark.cypher
+@pytest.mark.skipif(not shutil.which("wrk"), reason="needs the package wrk")
 def test_real_servers_give_the_right_answers_under_wrk():
     assert_right_answers("uvicorn gunicorn --only ours", "`uvicorn`", "`gunicorn`", "µs p50")
 

@@ -47,6 +47,7 @@ def test_a_short_run_through_faults_keeps_every_promise():
     assert {Outcome.ACKNOWLEDGED, Outcome.FAILED} <= {w.outcome for w in trial.ledger.writes}
 
 
+@pytest.mark.tooling
 @pytest.mark.parametrize(
     ("error", "copies", "faults"),
     [
@@ -67,22 +68,26 @@ def test_a_write_must_be_stored_as_often_as_its_author_was_told(books, error, co
     assert books.faults() == faults
 
 
+@pytest.mark.tooling
 def test_half_of_a_transaction_is_noticed(books):
     books.run("add", books.tell(errors.CommitUnknown, entries=2)[0], 0)
     assert books.faults() == {Fault.TORN}
 
 
+@pytest.mark.tooling
 def test_a_row_in_another_tenants_graph_is_noticed(books):
     [key] = books.tell(errors.CommitUnknown)
     books.run("add", key, 0, tenant=1)
     assert books.faults() == {Fault.FOREIGN}
 
 
+@pytest.mark.tooling
 def test_a_read_of_another_tenants_row_is_noticed(books):
     books.ledger.saw(0, [0, 1], "a test")
     assert books.faults() == {Fault.FOREIGN}
 
 
+@pytest.mark.tooling
 @pytest.mark.parametrize(("increments", "right"), [(0, False), (1, True), (2, True), (3, False)])
 def test_a_counter_must_lie_between_what_is_certain_and_what_is_possible(books, increments, right):
     for error in (None, errors.CommitUnknown, errors.DeadlineExceeded):
@@ -92,12 +97,14 @@ def test_a_counter_must_lie_between_what_is_certain_and_what_is_possible(books, 
     assert books.faults() == (set() if right else {Fault.MISCOUNTED})
 
 
+@pytest.mark.tooling
 def test_an_increment_lost_from_a_stored_transaction_is_noticed(books):
     [key] = books.tell(errors.CommitUnknown, counter=WITNESSED)
     books.run("add", key, 0)
     assert books.faults() == {Fault.MISCOUNTED}
 
 
+@pytest.mark.tooling
 def test_a_late_ending_and_a_strange_error_are_noticed():
     ledger, overrun = Ledger(), Deadline(60)
     overrun.extend(-61 - ALLOWED_LATENESS)
@@ -107,6 +114,7 @@ def test_a_late_ending_and_a_strange_error_are_noticed():
     assert [fault for fault, _ in ledger.violations] == [Fault.LATE, Fault.UNDOCUMENTED]
 
 
+@pytest.mark.tooling
 def test_a_violation_is_printed_and_fails_the_command(books, monkeypatch, capsys):
     books.tell()
     books.faults()

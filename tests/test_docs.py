@@ -52,6 +52,7 @@ a fragment
 """
 
 
+@pytest.mark.tooling
 @pytest.mark.parametrize(
     ("block", "passes"),
     [

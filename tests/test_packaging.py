@@ -11,9 +11,11 @@ import httpx
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
+pytestmark = pytest.mark.tooling
+
 ROOT = Path(__file__).parent.parent
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-FRAMEWORKS = ["django", "fastapi", "sqlalchemy", "starlette"]
+FRAMEWORKS = ["django", "fastapi", "flask", "sqlalchemy", "starlette"]
 PACKAGES = ["agensgraph_pool", *(f"agensgraph_{name}" for name in FRAMEWORKS)]
 UV = [sys.executable, "-m", "uv", "--quiet"]
 # Nothing may lead an installed package back to the checkout, or git to the checkout's repository.
@@ -47,25 +49,40 @@ def install(directory, *requirements):
     return python
 
 
-@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
-def source(request, sources):
-    return sources[request.param]
-
-
 @pytest.fixture(scope="module")
-def core(source, tmp_path_factory):
-    """A directory whose `venv` has the project and no extra."""
-    directory = tmp_path_factory.mktemp("core")
-    install(directory, f"agensgraph-pool @ {source}")
-    return directory
+def cores(sources, tmp_path_factory):
+    """For each source, a directory whose `venv` has the project and no extra."""
+    directories = {name: tmp_path_factory.mktemp(name) for name in sources}
+    for name, directory in directories.items():
+        install(directory, f"agensgraph-pool @ {sources[name]}")
+    return directories
 
 
-def test_the_install_holds_the_five_packages_each_with_py_typed(core):
-    (site,) = core.glob("venv/lib/*/site-packages")
-    (record,) = site.glob("agensgraph_pool-*.dist-info/RECORD")
-    installed = {line.split("/")[0] for line in record.read_text().splitlines()}
-    assert installed - {"..", record.parent.name} == set(PACKAGES)
-    assert [name for name in PACKAGES if not (site / name / "py.typed").exists()] == []
+@pytest.fixture(params=["wheel", "sdist", "git"])
+def core(request, cores):
+    return cores[request.param]
+
+
+def installed_files(directory):
+    """The content of each file that the project installed, without the installer's own notes."""
+    (site,) = directory.glob("venv/lib/*/site-packages")
+    (info,) = site.glob("agensgraph_pool-*.dist-info")
+    names = [line.split(",")[0] for line in (info / "RECORD").read_text().splitlines()]
+    names = [name for name in names if not name.startswith(("..", info.name))]
+    metadata = {name: (info / name).read_bytes() for name in ("METADATA", "entry_points.txt")}
+    return {name: (site / name).read_bytes() for name in names}, metadata
+
+
+def test_the_install_holds_each_package_with_py_typed(core):
+    files, _ = installed_files(core)
+    assert {name.split("/")[0] for name in files} == set(PACKAGES)
+    assert [name for name in PACKAGES if f"{name}/py.typed" not in files] == []
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_each_source_installs_the_same_files_and_extras_as_the_wheel(cores, source):
+    """So the extras need only be tried from the wheel."""
+    assert installed_files(cores[source]) == installed_files(cores["wheel"])
 
 
 def test_the_core_installs_no_framework_and_works_without_one(core):
@@ -85,12 +102,12 @@ def test_an_adapter_without_its_framework_names_the_extra(core, framework):
 
 
 @pytest.mark.parametrize("extra", ["core", *EXTRAS])
-def test_a_clean_install_serves_a_request(request, source, extra, graph, tmp_path):
+def test_a_clean_install_serves_a_request(request, sources, extra, graph, tmp_path):
     dsn = request.getfixturevalue("vector_dsn" if extra == "vector" else "dsn")
     if extra == "vector" and not request.getfixturevalue("vector_server").has_cypher:
         graph = None
     name = "agensgraph-pool" if extra == "core" else f"agensgraph-pool[{extra}]"
-    python = install(tmp_path, f"{name} @ {source}", "uvicorn")
+    python = install(tmp_path, f"{name} @ {sources['wheel']}", "uvicorn")
     shutil.copytree(ROOT / "tests/tools/installed_apps", tmp_path, dirs_exist_ok=True)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
