@@ -38,8 +38,15 @@ class Demo:
             self.banner += line
         self.url = re.search(r"http://127\.0\.0\.1:\d+", self.banner)[0]
         self.password = re.search(r"password\W+(\w+)", self.banner)[1]
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self.client = httpx.Client(base_url=self.url, timeout=60, limits=limits, trust_env=False)
+        self.client = httpx.Client(
+            base_url=self.url,
+            timeout=60,
+            limits=httpx.Limits(max_connections=None),
+            trust_env=False,
+            # Threads share this client. httpx may give an idle connection to one thread while
+            # another closes it as surplus, so no connection is left idle.
+            headers={"Connection": "close"},
+        )
         self.client.headers["X-CSRFToken"] = self.client.get("/").cookies.get("csrftoken", "")
 
     def stop(self, how=signal.SIGTERM):

@@ -8,6 +8,11 @@ from selenium.webdriver.common.by import By
 from agensgraph_pool import NullConnectionPool
 from tests.driving import eventually
 
+CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
+pytestmark = pytest.mark.skipif(
+    not (CHROMIUM and DRIVER), reason="needs the packages chromium and chromium-driver"
+)
+
 HOSTILE = "<img src=x onerror=\"document.title='run'\"></svg><b>Bold & Co</b>"
 
 
@@ -34,17 +39,14 @@ class Page:
 
 @pytest.fixture(scope="module")
 def page():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs the packages chromium and chromium-driver")
     options = webdriver.ChromeOptions()
-    options.binary_location = chromium
+    options.binary_location = CHROMIUM
     for flag in ("headless", "disable-dev-shm-usage", "no-proxy-server", "window-size=1360,900"):
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium has none for root.
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as browser:
         yield Page(browser)
 
 
