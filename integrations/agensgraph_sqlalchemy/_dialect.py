@@ -11,11 +11,12 @@ from psycopg.types.json import set_json_dumps, set_json_loads
 from psycopg.types.string import TextLoader
 from sqlalchemy import URL, Connection, exc
 from sqlalchemy.dialects.postgresql import psycopg as stock
-from sqlalchemy.util import await_
+from sqlalchemy.util import await_only
 
 from agensgraph_pool.errors import ReleasedConnection
 
 from ._terms import Terms, asked, calling_line
+from .sqlalchemy_hooks import adapt_async
 
 TERMS = "agensgraph_terms"
 """The key, in a connection's `info`, of the terms in force."""
@@ -120,7 +121,7 @@ class AsyncDialect(Dialect, stock.PGDialectAsync_psycopg):
     supports_statement_cache = True
 
     def finish(self, outcome: Any) -> Any:
-        return await_(outcome)
+        return await_only(outcome)
 
     def connect(self, *_: Any, **__: Any) -> Any:
-        return stock.AsyncAdapt_psycopg_connection(self.loaded_dbapi, super().connect())
+        return adapt_async(self.loaded_dbapi, super().connect())

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from sqlalchemy.util import await_, greenlet_spawn
+from sqlalchemy.util import await_only, greenlet_spawn
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool
 from agensgraph_sqlalchemy import create_async_engine, create_engine
@@ -12,7 +12,7 @@ class Stack:
 
     def __init__(self, awaits):
         self.awaits = awaits
-        self.finish = await_ if awaits else lambda outcome: outcome
+        self.finish = await_only if awaits else lambda outcome: outcome
         self.pools = []
 
     def pool(self, dsn, **options):

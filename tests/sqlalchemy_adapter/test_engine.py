@@ -65,6 +65,14 @@ def tenant(on):
     return execute_query(on, NAMES).records[0][0]
 
 
+def session_with(bind, **options):
+    if not sqlalchemy.__version__.startswith("2.0."):
+        return Session(bind, execution_options=options)
+    session = Session(bind)
+    event.listen(session, "after_begin", lambda *given: given[2].execution_options(**options))
+    return session
+
+
 def caused_by(kind, wrapper=exc.OperationalError):
     return pytest.raises(wrapper, check=lambda error: isinstance(error.orig, kind))
 
@@ -145,7 +153,7 @@ def test_a_graph_is_chosen_by_engine_connection_or_session(stack, dsn, tenants):
             assert tenant(conn) == "north"
             assert tenant(conn.execution_options(graph="south")) == "south"
             assert tenant(conn.execution_options(graph=None)) == "moviekb"
-        with Session(engine, execution_options={"graph": "south"}) as session:
+        with session_with(engine, graph="south") as session:
             session.scalar(PID)
             session.commit()
             assert tenant(session) == "south"
@@ -187,7 +195,7 @@ def test_statements_share_one_deadline_and_the_connection_is_kept(stack, dsn, wh
         pid = conn.scalar(PID)
     bind = engine.execution_options(deadline=Deadline(1)) if where == "copy" else engine
     options = {"deadline": 1} if where == "session" else {}
-    with caused_by(errors.DeadlineExceeded), Session(bind, execution_options=options) as session:
+    with caused_by(errors.DeadlineExceeded), session_with(bind, **options) as session:
         for _ in range(5):
             session.execute(select(func.pg_sleep(0.6)))
     with engine.connect() as conn:
