@@ -59,6 +59,10 @@ async def log_in(request: Request) -> Response:
     return JSONResponse(await service.log_in(await get_conn(request), login))
 
 
+async def ping(request: Request) -> Response:
+    return JSONResponse(await service.ping(await get_conn(request)))
+
+
 async def stats(request: Request) -> Response:
     """This borrows nothing, so it answers while the database is down."""
     return JSONResponse(pool.get_stats())
@@ -80,6 +84,7 @@ app = Starlette(
         Route("/screenings", screenings),
         Route("/screenings/{screening:int}/seats/{seat:int}", buy_seat, methods=["POST"]),
         Route("/login", log_in, methods=["POST"]),
+        Route("/ping", ping),
         Route("/stats", stats),
         Route("/ready", readiness),
         Mount("/static", StaticFiles(directory=STATIC)),

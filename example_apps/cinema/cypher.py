@@ -1,5 +1,8 @@
 """The film graph: (:person)-[:acted_in or :directed]->(:movie)."""
 
+import re
+import unicodedata
+
 # Merging on `cinema_demo` too leaves alone a real film or person that has the same name.
 ADD_FILMS = """
     UNWIND %s AS film
@@ -16,17 +19,40 @@ ADD_CASTS = """
 """
 
 SEARCH_FILMS = """
-    MATCH (film:movie) WHERE toLower(film.title) CONTAINS toLower(%s)
+    MATCH (film:movie) WHERE film.title::text =~ %s
     RETURN film ORDER BY film.title LIMIT 50
 """
 PEOPLE = "MATCH (person:person) RETURN person ORDER BY person.name LIMIT 200"
+FIND_NAME = """
+    MATCH (person:person) WHERE person.name::text =~ %(pattern)s
+    RETURN person.name, person.name = %(name)s AS exact ORDER BY exact DESC LIMIT 1
+"""
+FILM_EXISTS = "MATCH (film:movie {title: %s}) RETURN true LIMIT 1"
 NEIGHBOURS = """
     MATCH (film:movie) WHERE id(film) = %s
     OPTIONAL MATCH (film)<-[credit]-(person:person)
     OPTIONAL MATCH (person)-[]->(other:movie) WHERE id(other) <> id(film)
-    RETURN film, credit, person, other LIMIT 200
+    RETURN film, credit, person, other ORDER BY person.name LIMIT 200
 """
 PATH_BETWEEN = """
     MATCH (a:person {name: %s}), (b:person {name: %s}), path = shortestpath((a)-[r*0..12]-(b))
     RETURN path LIMIT 1
 """
+
+# Spaces and punctuation, curly quotes and dashes included. Python and the server read it alike.
+GAP = r"[\t-\r -/:-@\[-`{-~\u00a0\u02bc\u2000-\u202f]"
+
+
+def containing(text: str) -> str:
+    """A pattern for `=~` that finds the words of `text`, whatever their case and punctuation."""
+    return f"(?i){_words(text)}"
+
+
+def named(name: str) -> dict[str, str]:
+    """The parameters of FIND_NAME."""
+    return {"name": name, "pattern": f"(?i)^{GAP}*{_words(name)}{GAP}*$"}
+
+
+def _words(text: str) -> str:
+    # Whatever is special in a pattern is punctuation, so the words need no escaping.
+    return f"{GAP}*".join(filter(None, re.split(GAP, unicodedata.normalize("NFC", text))))

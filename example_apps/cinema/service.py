@@ -23,7 +23,7 @@ class Login:
 
 
 async def search_films(conn: AsyncConnection, text: str) -> list[Vertex]:
-    found = await _ask_graph(conn, cypher.SEARCH_FILMS, text)
+    found = await _ask_graph(conn, cypher.SEARCH_FILMS, [cypher.containing(text)])
     return [film for (film,) in found.records]
 
 
@@ -33,24 +33,39 @@ async def people(conn: AsyncConnection) -> list[Vertex]:
 
 
 async def neighbours(conn: AsyncConnection, film: GraphId) -> Result:
-    found = await _ask_graph(conn, cypher.NEIGHBOURS, film)
+    found = await _ask_graph(conn, cypher.NEIGHBOURS, [film])
     if not found.records:
         raise HTTPException(404, "There is no such film.")
     return found
 
 
 async def path_between(conn: AsyncConnection, start: str, end: str) -> Path:
-    found = await _ask_graph(conn, cypher.PATH_BETWEEN, start, end)
+    names = [await _find_name(conn, start, "start"), await _find_name(conn, end, "end")]
+    found = await _ask_graph(conn, cypher.PATH_BETWEEN, names)
     if not found.records:
         raise HTTPException(404, "No path joins these two.")
     path: Path = found.records[0][0]
     return path
 
 
-async def _ask_graph(conn: AsyncConnection, query: str, *params: object) -> Result:
+async def _find_name(conn: AsyncConnection, typed: str, field: str) -> str:
+    found = await _ask_graph(conn, cypher.FIND_NAME, cypher.named(typed))
+    if not found.records:
+        raise HTTPException(404, f"There is no such person to {field} with.")
+    name: str = found.records[0][0]
+    return name
+
+
+async def _ask_graph(conn: AsyncConnection, query: str, params: Any = None) -> Result:
     if GRAPH is None:
         raise HTTPException(501, NO_GRAPH)
     return await conn.execute_query(query, params)
+
+
+async def ping(conn: AsyncConnection) -> dict[str, str]:
+    """Unlike `/ready`, this waits out a restart, as any other request does."""
+    await conn.execute("SELECT 1")
+    return {"database": "up"}
 
 
 async def screenings(conn: AsyncConnection) -> list[dict[str, Any]]:

@@ -50,6 +50,27 @@ def test_a_sold_ticket_shows_in_the_admin(client, admin_client):
     assert "Low Tide, seat 7" in admin_client.get("/admin/tickets/ticket/").text
 
 
+@pytest.mark.parametrize(("seat", "saved"), [(0, 0), (1, 1), (24, 1), (25, 0), (99, 0), ("", 0)])
+def test_the_admin_sells_only_seats_that_exist(admin_client, seat, saved):
+    form = {"screening": Screening.objects.get(film="Low Tide").pk, "seat": seat}
+    answer = admin_client.post("/admin/tickets/ticket/add/", form)
+    assert (Ticket.objects.count(), "errorlist" in answer.text) == (saved, not saved)
+    assert "errorlist" in admin_client.post("/admin/tickets/ticket/add/", {"seat": seat}).text
+
+
+@pytest.mark.parametrize(
+    "change", [{"seats": 0}, {"seats": 6}, pytest.param({"film": "Lo Tide"}, marks=needs_graph)]
+)
+def test_the_admin_keeps_a_screening_true_to_its_film_and_tickets(admin_client, change):
+    screening = Screening.objects.get(film="Low Tide")
+    Ticket.objects.create(screening=screening, seat=7)
+    url = f"/admin/tickets/screening/{screening.pk}/change/"
+    form = {"film": "Low Tide", "seats": 7}
+    assert admin_client.post(url, form).status_code == 302
+    assert "errorlist" in admin_client.post(url, form | change).text
+    assert Screening.objects.filter(pk=screening.pk, **form)
+
+
 def test_the_models_match_the_migrations(capsys):
     call_command("makemigrations", check=True, dry_run=True)
     assert "No changes" in capsys.readouterr().out

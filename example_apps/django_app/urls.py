@@ -9,6 +9,12 @@ from .films import views as films
 from .tickets import views as tickets
 
 
+def ping(request: HttpRequest) -> HttpResponse:
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT 1")
+    return JsonResponse({"database": "up"})
+
+
 def stats(request: HttpRequest) -> HttpResponse:
     """This borrows nothing, so it answers while the database is down."""
     return JsonResponse(connection.pool.get_stats())  # type: ignore[attr-defined]
@@ -22,6 +28,7 @@ urlpatterns = [
     path("path", films.path_between),
     path("screenings", tickets.screenings),
     path("screenings/<int:screening>/seats/<int:seat>", tickets.buy_seat),
+    path("ping", ping),
     path("stats", stats),
     path("admin/", admin.site.urls),
 ]

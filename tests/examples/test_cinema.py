@@ -1,9 +1,11 @@
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from agensgraph_pool import NullConnectionPool
 from example_apps.cinema import FILMS, SEATS
 from tests.driving import ask
 
@@ -43,7 +45,53 @@ def test_odd_questions_get_plain_answers(cinema):
     assert get("/films?q=%00").status_code == 400
     assert get("/films/999.1").status_code == 404
     assert get("/films/tide").status_code in (404, 422)
-    assert get("/path?start=Ada+Verne&end=Nobody").status_code == 404
+    assert get("/films", params={"q": r"t.*[e\(?x){"}).json() == []
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("typed", "title"),
+    [
+        ("tide ", "Low Tide"),
+        (" low\N{NO-BREAK SPACE} TIDE\t", "Low Tide"),
+        ("understudy\N{RIGHT SINGLE QUOTATION MARK}s", "The Understudy's Understudy"),
+        ("winter postponed", "Winter, Postponed"),
+        ('"paper-comets"', "Paper Comets"),
+    ],
+)
+def test_a_title_is_found_as_people_type_it(cinema, typed, title):
+    [film] = cinema.client.get("/films", params={"q": typed}).json()
+    assert film["properties"]["title"] == title
+
+
+@pytest.mark.cypher
+def test_a_misspelt_person_is_told_from_one_with_no_path(cinema):
+    def path(start, end):
+        return cinema.client.get("/path", params={"start": start, "end": end})
+
+    loner, namesake = "Zoë O\N{RIGHT SINGLE QUOTATION MARK}Dell", "Zoë O-Dell"
+    with NullConnectionPool(cinema.dsn, graph="moviekb") as pool:
+        for name in (loner, namesake, 7):
+            pool.execute_query("CREATE (:person {name: %s})", [name])
+    for start, end, detail in [
+        ("Ada Vern", "Ada Verne", "There is no such person to start with."),
+        ("Ada Verne", "", "There is no such person to end with."),
+        ("ada verne ", "Zoe\N{COMBINING DIAERESIS} O'Dell", "No path joins these two."),
+    ]:
+        answer = path(start, end)
+        assert (answer.status_code, answer.json()) == (404, {"detail": detail})
+    for name in (loner, namesake):
+        assert path(name, name).json()["vertices"][0]["properties"] == {"name": name}
+
+
+def test_openapi_declares_the_refusals(cinema):
+    if cinema.framework != "fastapi":
+        assert cinema.client.get("/openapi.json").status_code == 404
+        return
+    paths = cinema.client.get("/openapi.json").json()["paths"]
+    assert {"404", "409"} < set(paths["/screenings/{screening}/seats/{seat}"]["post"]["responses"])
+    for route in ("/films/{film}", "/path"):
+        assert "Problem" in str(paths[route]["get"]["responses"]["404"]["content"])
 
 
 def test_graph_routes_answer_501_only_on_plain_postgresql(cinema, server):
@@ -61,7 +109,10 @@ def test_the_last_seat_sells_exactly_once_to_200_buyers(cinema):
 
     def buy(_):
         together.wait()
-        return cinema.client.post(f"{seats}/{SEATS}").status_code
+        # On a busy machine the pool turns some away, and says that they may try again.
+        while (answer := cinema.client.post(f"{seats}/{SEATS}")).status_code == 503:
+            time.sleep(int(answer.headers["Retry-After"]))
+        return answer.status_code
 
     with ThreadPoolExecutor(200) as buyers:
         assert Counter(buyers.map(buy, range(200))) == {201: 1, 409: 199}

@@ -13,6 +13,7 @@ from example_apps.cinema import FILMS
 from tests.driving import ask, eventually
 
 ROOT = Path(__file__).parents[2]
+PLUGINS = ("-p", "no:cacheprovider", "-p", "no:faker", "-p", "no:langsmith_plugin")
 
 
 def children(pid):
@@ -85,7 +86,7 @@ def test_a_missing_database_is_explained_without_the_password(start_demo, server
 
 def test_the_django_cinemas_own_tests_pass(dsn, graph):
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "example_apps/django_app"],
+        [sys.executable, "-m", "pytest", *PLUGINS, "example_apps/django_app"],
         cwd=ROOT,
         env={**os.environ, "AGENSGRAPH_DSN": dsn, "CINEMA_GRAPH": graph or ""},
         capture_output=True,

@@ -1,64 +1,73 @@
-import os
-import shutil
+from contextlib import contextmanager
+from itertools import combinations
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
+from selenium.webdriver import ActionChains, Keys
 
 from agensgraph_pool import NullConnectionPool
-from tests.driving import eventually
+from agensgraph_pool.testing import Proxy
+from example_apps.cinema import FILMS
+from tests.driving import ask, eventually
+from tests.examples.browser import CHROMIUM, DRIVER, Page, chromium
 
-CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 pytestmark = pytest.mark.skipif(
     not (CHROMIUM and DRIVER), reason="needs the packages chromium and chromium-driver"
 )
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"></svg><b>Bold & Co</b>"
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
-        return self.browser.execute_script(script, selector)
-
-    def wait_for(self, selector, text):
-        return eventually(lambda: any(text in each for each in self.texts(selector)), 30)
-
-    def find(self, selector):
-        return eventually(lambda: self.browser.find_elements(By.CSS_SELECTOR, selector), 30)[0]
-
-    def search_and_choose(self, text, title):
-        self.wait_for("#films button", title)
-        self.find("#search").send_keys(text)
-        eventually(lambda: self.texts("#films button") == [title], 30)
-        self.find("#films button").click()
+LABELS = """
+    return [...document.querySelectorAll("#graph div > *")].map((label) => ({
+        ...label.getBoundingClientRect().toJSON(),
+        text: label.textContent,
+        font: parseFloat(getComputedStyle(label).fontSize),
+        spills: label.scrollWidth > label.clientWidth || label.scrollHeight > label.clientHeight,
+    }))
+"""
 
 
 @pytest.fixture(scope="module")
-def page():
-    options = webdriver.ChromeOptions()
-    options.binary_location = CHROMIUM
-    for flag in ("headless", "disable-dev-shm-usage", "no-proxy-server", "window-size=1360,900"):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")  # Chromium has none for root.
-    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as browser:
-        yield Page(browser)
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    yield Page(browser)
+    browser.get("about:blank")
+
+
+@pytest.fixture(scope="module")
+def demo(server, start_shared_demo):
+    """For what the page does alike on every framework. Its database can be made to hang."""
+    dsn = server.create_database()
+    with Proxy(dsn) as proxy:
+        demo = start_shared_demo("fastapi", proxy.dsn)
+        demo.dsn, demo.proxy = dsn, proxy
+        yield demo
+        demo.stop()
+    server.drop_database(dsn)
+
+
+@contextmanager
+def outage(demo):
+    demo.proxy.silence()
+    try:
+        yield
+    finally:
+        demo.proxy.resume()
 
 
 def test_a_seat_is_bought_and_everything_comes_from_the_app(page, cinema):
-    page.browser.get(cinema.url)
+    page.open(cinema.url)
     page.search_and_choose("low t", "Low Tide")
-    page.find("#seats button:nth-child(7)").click()
+    page.seat(7).click()
     page.wait_for("#sale", "Seat 7 is yours")
-    eventually(lambda: page.texts("#seats button:disabled") == ["7"])
+    page.wait_for_exactly("#seats button:disabled", "7")
     script = "return performance.getEntriesByType('resource').map(entry => entry.name)"
-    assert all(url.startswith(cinema.url) for url in page.browser.execute_script(script))
+    assert all(url.startswith(cinema.url) for url in page.run(script))
     assert not page.find("#restart").is_displayed()
+    assert cinema.client.get("/ping").json() == {"database": "up"}
 
 
 @pytest.mark.cypher
@@ -74,18 +83,138 @@ def test_a_title_that_is_html_is_shown_and_drawn_as_text(page, cinema):
     page.wait_for("#graph .person", HOSTILE)
     page.wait_for("#path", HOSTILE)
     assert page.texts("#title") == page.texts("#tagline") == [HOSTILE]
-    assert {HOSTILE, "Ada Verne", "Low Tide"} < set(page.texts("#graph text"))
+    assert {HOSTILE, "Ada Verne", "Low Tide"} < set(page.texts("#graph div > *"))
     assert (page.texts("img, b"), page.browser.title) == ([], "The Pool Cinema")
+    assert page.texts("#sale") == ["This film is not showing."]
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("width", [390, 901, 1280])
+def test_every_name_of_every_film_can_be_read_and_every_film_tapped(page, demo, width):
+    with page.width(width):
+        page.open(demo.url)
+        for film in FILMS:
+            page.run("location.hash = new URLSearchParams({film: arguments[0]})", film["title"])
+            page.wait_for_exactly("#graph .movie", film["title"])
+            centre, *labels = page.run(LABELS)
+            assert {film["director"], *film["cast"]} < {label["text"] for label in labels}
+            assert centre["font"] == (14 if width > 390 else 0)
+            for label in labels:
+                assert label["font"] >= 14 and not label["spills"], label
+                assert min(label["width"], label["height"]) >= 44, label
+                assert label["left"] >= 0 and label["right"] <= width, label
+            for a, b in combinations([centre, *labels], 2):
+                assert a["right"] <= b["left"] or a["bottom"] <= b["top"], (a, b)
+            assert page.run("return document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.cypher
+def test_the_keyboard_goes_from_film_to_film(page, demo):
+    page.open(demo.url)
+    page.search_and_choose("tide ", "Low Tide")
+    for _ in range(2):
+        neighbour = page.find("#graph a").text
+        ActionChains(page.browser).send_keys(Keys.TAB, Keys.ENTER).perform()
+        page.wait_for_exactly("#graph .movie", neighbour)
+
+
+def test_a_double_click_buys_once_and_the_film_survives_a_reload_and_back(page, demo):
+    page.open(demo.url)
+    page.choose("Paper Comets")
+    with outage(demo):
+        ActionChains(page.browser).double_click(page.seat(9)).perform()
+        page.seat(10).click()
+    page.wait_for_exactly("#sale", "Seat 9 is yours. Seat 10 is yours.")
+    page.browser.refresh()
+    page.wait_for_exactly("#seats button:disabled", "9", "10")
+    assert page.texts("#title") == ["Paper Comets"]
+    page.choose("Eleven Bicycles")
+    page.wait_for_exactly("#seats button:disabled")
+    page.browser.back()
+    page.wait_for_exactly("#title, #films [aria-current=true]", "Paper Comets", "Paper Comets")
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("link", ["film=Nothing", "film=Gone&id=3.1", "film=Gone&id=3.999"])
+def test_a_link_to_no_film_says_so(page, demo, link):
+    page.browser.get(f"{demo.url}/#{link}")
+    page.wait_for_exactly("#tagline", "There is no such film.")
+    assert page.texts("#graph *") == []
+
+
+def test_a_confirmation_stays_with_its_film(page, demo):
+    page.open(demo.url)
+    page.choose("The Salt Orchard")
+    with outage(demo):
+        page.seat(3).click()
+        page.choose("Low Tide")
+    script = "return performance.getEntriesByType('resource').some(e => e.name.endsWith('seats/3'))"
+    eventually(lambda: page.run(script), 30)
+    assert page.texts("#sale, #seats button:disabled") == [""]
+    page.choose("The Salt Orchard")
+    page.wait_for_exactly("#sale", "Seat 3 is yours.")
+
+
+@pytest.mark.cypher
+def test_late_answers_give_way_to_what_is_on_screen(page, demo):
+    page.open(demo.url)
+    page.find("#path span")
+    with outage(demo):
+        for title, end in [("Low Tide", "Lark Emberlin"), ("Paper Comets", "Bo Lindqvarn")]:
+            page.choose(title)
+            page.select("#end", end)
+        assert page.texts("#graph *, #path *") == []
+    page.wait_for_exactly("#path span", "Ada Verne", "Low Tide", "Bo Lindqvarn")
+    page.wait_for_exactly("#graph .movie", "Paper Comets")
+
+
+def test_a_page_opened_in_a_long_outage_says_so_and_fills_in_afterwards(page, demo, graph):
+    with outage(demo):
+        page.browser.get(demo.url)
+        page.wait_for("#outage", "Waiting for the database")
+        page.wait_for("#seats-note", "Trying again")  # The request's deadline has passed.
+    page.wait_for("#films a", "Low Tide")
+    page.seat(24)
+    if graph:
+        page.find("#graph a")
+        page.find("#path span")
+    page.wait_for_exactly("#outage, #films-note, #seats-note", "", "", "")
+
+
+@pytest.mark.cypher
+def test_offline_the_page_says_so_and_catches_up(page, demo):
+    page.open(demo.url)
+    page.find("#graph a")
+    with page.offline():
+        page.choose("Low Tide")
+        page.wait_for("#tagline", "cannot be reached")
+        assert page.texts("#graph *") == []
+        page.seat(1).click()
+        page.wait_for("#sale", "Seat 1 may or may not be yours")
+        page.find("#search").send_keys("y\N{RIGHT SINGLE QUOTATION MARK}s")
+        page.wait_for("#films-note", "cannot be reached")
+        page.wait_for("#outage", "cannot be reached")
+        assert page.texts("#films li") == []
+    page.wait_for_exactly("#films li", "The Understudy's Understudy")
+    page.wait_for_exactly("#title, #graph .movie", "Low Tide", "Low Tide")
+
+
+def test_a_screening_whose_film_is_not_in_the_graph_stays_on_the_page(page, demo):
+    ask(demo.dsn, "UPDATE cinema_demo.screening SET film = 'It''s New' WHERE film ~ '^Static'")
+    page.open(demo.url)
+    page.search_and_choose(" it\N{RIGHT SINGLE QUOTATION MARK}s ", "It's New")
+    page.seat(2).click()
+    page.wait_for_exactly("#sale", "Seat 2 is yours.")
 
 
 @pytest.mark.parametrize("framework", ["fastapi", "django"])
 def test_the_figures_move_while_the_database_restarts(page, start_demo, framework):
     demo = start_demo(framework)
     generation = demo.client.get("/stats").json()["generation"]
-    page.browser.get(demo.url)
+    page.open(demo.url)
     page.wait_for("#generation", str(generation))
     page.find("#restart:not([hidden])").click()
     eventually(lambda: page.texts("#connections_errors") != ["0"], 30)
     page.wait_for("#generation", str(generation + 1))
-    page.find("#seats button").click()
+    page.seat(1).click()
     page.wait_for("#sale", "Seat 1 is yours")

@@ -2,16 +2,8 @@
 
 const $ = (id) => document.getElementById(id);
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-let chosen = null; // The title of the film on show.
-let screenings = [];
-
-async function api(path, method = "GET") {
-  const token = document.cookie.match(/csrftoken=(\w+)/)?.[1] ?? ""; // Django asks for it.
-  const response = await fetch(path, { method, headers: { "X-CSRFToken": token } });
-  const body = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(body.detail ?? response.statusText);
-  return body;
-}
+const query = (fields) => new URLSearchParams(fields);
+const nameOf = ({ properties }) => String(properties.title ?? properties.name ?? "");
 
 function html(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -19,162 +11,243 @@ function html(tag, properties, ...children) {
   return element;
 }
 
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
+// Requests
+
+// An error has no `status` if no answer came.
+async function api(path, options = {}) {
+  const token = document.cookie.match(/csrftoken=(\w+)/)?.[1] ?? ""; // Django asks for it.
+  const response = await fetch(path, { ...options, headers: { "X-CSRFToken": token } }).catch(() => {
+    throw new Error("The cinema cannot be reached.");
+  });
+  if (response.ok) return response.json();
+  const { detail } = await response.json().catch(() => ({}));
+  const message = typeof detail === "string" ? detail : `The cinema answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
-const nameOf = ({ properties }) => String(properties.title ?? properties.name ?? "");
+// Gives a function that fills one part of the page by running `fill(get)`, until that succeeds or
+// is refused. Each call cancels the one before, so a late answer never lands under a newer question.
+function loader(note, fill) {
+  let latest;
+  return async () => {
+    latest?.abort();
+    const { signal } = (latest = new AbortController());
+    const say = (text = "") => signal.aborted || (note.textContent = text);
+    say();
+    const slow = setTimeout(() => say(note.textContent || "Loading…"), 400);
+    while (!signal.aborted) {
+      try {
+        say(await fill((path) => api(path, { signal })));
+        break;
+      } catch ({ message, status = 503 }) {
+        const temporary = status >= 500 && status !== 501;
+        say(temporary ? `${message} Trying again…` : message);
+        if (!temporary) break;
+      }
+      await sleep(1000);
+    }
+    clearTimeout(slow);
+  };
+}
 
-// Films
+// The programme
 
-async function search() {
-  const text = $("search").value;
-  const films = await api(`/films?${new URLSearchParams({ q: text })}`).catch((error) => {
-    // Without the graph, the box office still knows what is showing.
-    $("tagline").textContent = error.message;
-    return screenings
-      .filter(({ film }) => film.toLowerCase().includes(text.toLowerCase()))
-      .map(({ film }) => ({ properties: { title: film } }));
+const plain = (text) => text.normalize().toLowerCase().replace(/[\s\p{P}]+/gu, " ").trim();
+let films = null; // What the graph found for the text in the search box, once it has answered.
+
+const loadFilms = loader($("films-note"), async (get) => {
+  films = await get(`/films?${query({ q: $("search").value })}`).catch((error) => {
+    if (error.status === 501) return []; // There is no graph, so only screenings are listed.
+    throw error;
   });
-  if (text !== $("search").value) return;
-  const item = (film) => html("li", {}, html("button", { onclick: () => choose(film) }, nameOf(film)));
-  $("films").replaceChildren(...(films.length ? films.map(item) : [html("li", {}, "No film matches.")]));
-  if (chosen === null && films.length) choose(films[0]);
+  showProgramme();
+});
+
+function search() {
+  films = null;
+  showProgramme();
+  loadFilms();
+}
+
+function showProgramme() {
+  const links = (films ?? []).map((film) => filmLink(nameOf(film), film.id));
+  for (const { film } of films ? (screenings ?? []) : []) {
+    const listed = links.some((link) => link.text === film);
+    if (!listed && plain(film).includes(plain($("search").value))) links.push(filmLink(film));
+  }
+  if (!chosen().film && links.length) {
+    history.replaceState(null, "", links[0].hash);
+    showFilm();
+  }
+  const items = films && !links.length ? ["No film matches."] : links;
+  const list = html("ul", {}, ...items.map((item) => html("li", {}, item)));
+  // An unchanged list stays, and keeps the keyboard's focus.
+  const addresses = (parent) => [...parent.children].map((item) => item.firstChild.hash ?? "-").join();
+  if (addresses(list) !== addresses($("films"))) $("films").replaceChildren(...list.children);
   markChosen();
 }
 
 function markChosen() {
-  for (const button of $("films").querySelectorAll("button")) {
-    button.ariaCurrent = button.textContent === chosen;
+  const { film, id } = chosen();
+  for (const link of $("films").querySelectorAll("a")) {
+    link.ariaCurrent = id ? link.hash === location.hash : link.text === film;
   }
 }
 
-async function choose(film) {
-  $("title").textContent = chosen = nameOf(film);
-  $("sale").textContent = "";
+// The film. The address says which, so links, Back and reloading all work.
+
+const chosen = () => Object.fromEntries(query(location.hash.slice(1)));
+const filmLink = (film, id) => html("a", { href: `#${query(id ? { film, id } : { film })}` }, film);
+
+const loadFilm = loader($("tagline"), async (get) => {
+  const { film: title, id: given } = chosen();
+  const id = given ?? (await get(`/films?${query({ q: title })}`)).find((f) => nameOf(f) === title)?.id;
+  const { records } = id ? await get(`/films/${encodeURIComponent(id)}`) : {};
+  const film = records?.[0][0];
+  if (!film || nameOf(film) !== title) return "There is no such film.";
+  draw(film, records.filter(([, credit]) => credit));
+  return [film.properties.year, film.properties.tagline].filter(Boolean).join(" · ");
+});
+
+function showFilm() {
+  $("title").textContent = chosen().film ?? "";
+  $("graph").replaceChildren();
   markChosen();
   showSeats();
-  if (!film.id) return;
-  $("tagline").textContent = [film.properties.year, film.properties.tagline].filter(Boolean).join(" · ");
-  $("graph").replaceChildren();
-  try {
-    const { records } = await api(`/films/${film.id}`);
-    if (chosen === nameOf(film)) draw(film, records.filter(([, credit]) => credit));
-  } catch (error) {
-    $("tagline").textContent = error.message;
-  }
+  if (chosen().film) loadFilm();
 }
 
-function draw(film, records) {
-  const places = new Map([[film.id, { vertex: film, x: 0, y: 0, r: 18 }]]);
-  const ring = (vertices, width, height, r) => {
-    const distinct = [...new Map(vertices.map((vertex) => [vertex.id, vertex])).values()];
-    distinct.forEach((vertex, index) => {
-      const angle = (2 * Math.PI * (index + 0.5)) / distinct.length;
-      places.set(vertex.id, { vertex, x: width * Math.cos(angle), y: height * Math.sin(angle), r });
-    });
-  };
-  ring(records.map(([, , person]) => person), 165, 100, 10);
-  // Other films go round in the order of their people, so that few lines cross.
-  const links = records.filter(([, , , other]) => other).map(([, , person, other]) => ({ person, other }));
-  const bearing = ({ id }) => {
-    const pulls = links.filter(({ other }) => other.id === id).map(({ person }) => places.get(person.id));
-    const sum = (axis) => pulls.reduce((total, place) => total + place[axis], 0);
-    return Math.atan2(-sum("y"), -sum("x"));
-  };
-  ring(links.map(({ other }) => other).sort((a, b) => bearing(a) - bearing(b)), 285, 175, 7);
+// The browser lays the names out in three columns, so none is scaled or covers another.
+// Only the lines between them are drawn.
+let edges = [];
 
-  const line = (from, to, kind) => {
-    const [a, b] = [places.get(from.id), places.get(to.id)];
-    return svg("line", { class: kind, x1: a.x, y1: a.y, x2: b.x, y2: b.y });
+function draw(film, records) {
+  const nodes = new Map();
+  const column = (vertices, make) =>
+    html("div", {}, ...new Set(vertices.map((vertex) => {
+      if (!nodes.has(vertex.id)) nodes.set(vertex.id, make(vertex));
+      return nodes.get(vertex.id);
+    })));
+  const links = records.filter(([, , , other]) => other);
+  // Each other film stands level with its people, so that few lines cross.
+  const level = ({ id }) => {
+    const rows = links.flatMap(([, , , other], row) => (other.id === id ? [row] : []));
+    return rows.reduce((sum, row) => sum + row) / rows.length;
   };
-  const node = ({ vertex, x, y, r }) => {
-    const group = svg("g", { class: vertex.label, transform: `translate(${x} ${y})` },
-      svg("circle", { r }), svg("text", { y: r + 17 }, nameOf(vertex)));
-    if (vertex.label === "movie") group.onclick = () => choose(vertex);
-    return group;
-  };
+  const others = links.map(([, , , other]) => other).sort((a, b) => level(a) - level(b));
   $("graph").replaceChildren(
-    ...links.map(({ person, other }) => line(person, other, "")),
-    ...records.map(([, credit, person]) => line(film, person, credit.label)),
-    ...[...places.values()].map(node),
+    document.createElementNS("http://www.w3.org/2000/svg", "svg"),
+    column([film], () => html("span", { className: "movie" }, nameOf(film))),
+    column(records.map(([, , person]) => person), (v) => html("span", { className: "person" }, nameOf(v))),
+    column(others, (other) => filmLink(nameOf(other), other.id)),
   );
+  edges = [
+    ...records.map(([, credit, person]) => [nodes.get(film.id), nodes.get(person.id), credit.label]),
+    ...links.map(([, , person, other]) => [nodes.get(person.id), nodes.get(other.id), ""]),
+  ];
+  drawEdges();
+}
+
+function drawEdges() {
+  const svg = $("graph").querySelector("svg");
+  const level = (node) => node.offsetTop + node.offsetHeight / 2;
+  svg?.replaceChildren(...edges.map(([from, to, kind]) => {
+    const [left, right] = [from.offsetLeft + from.offsetWidth, to.offsetLeft];
+    const middle = (left + right) / 2;
+    const path = document.createElementNS(svg.namespaceURI, "path");
+    path.setAttribute("class", kind);
+    path.setAttribute("d", `M${left} ${level(from)} C${middle} ${level(from)} ${middle} ${level(to)} ${right} ${level(to)}`);
+    return path;
+  }));
 }
 
 // People
 
-async function listPeople() {
-  const names = (await api("/people")).map(nameOf);
-  for (const select of [$("start"), $("end")]) {
-    select.append(...names.map((name) => new Option(name, name)));
-    select.onchange = showPath;
-  }
+const loadPeople = loader($("path-note"), async (get) => {
+  const names = (await get("/people")).map(nameOf);
+  for (const select of [$("start"), $("end")]) select.append(...names.map((name) => new Option(name, name)));
   $("end").selectedIndex = Math.floor(names.length / 2);
-  $("degrees").hidden = false;
-  await showPath();
-}
+});
 
-async function showPath() {
-  try {
-    const path = await api(`/path?${new URLSearchParams({ start: $("start").value, end: $("end").value })}`);
-    $("path").replaceChildren(...path.vertices.map((v) => html("span", { className: v.label }, nameOf(v))));
-  } catch (error) {
-    $("path").textContent = error.message;
-  }
-}
+const loadPath = loader($("path-note"), async (get) => {
+  $("path").replaceChildren();
+  const path = await get(`/path?${query({ start: $("start").value, end: $("end").value })}`);
+  $("path").replaceChildren(...path.vertices.map((v) => html("span", { className: v.label }, nameOf(v))));
+});
 
 // Tickets
 
-const screening = () => screenings.find(({ film }) => film === chosen);
+let screenings = null;
+let orders = []; // This page's purchases, each shown only under its own film.
+const screeningOf = (title) => screenings?.find(({ film }) => film === title);
+
+const loadScreenings = loader($("seats-note"), async (get) => {
+  screenings = await get("/screenings");
+  showProgramme();
+  showSeats();
+});
 
 function showSeats() {
-  const { seats = 0, sold = [] } = screening() ?? {};
+  const { film } = chosen();
+  const { seats = 0, sold = [] } = screeningOf(film) ?? {};
   if ($("seats").children.length !== seats) {
     const seat = (_, index) => html("button", { onclick: () => buy(index + 1) }, index + 1);
     $("seats").replaceChildren(...Array.from({ length: seats }, seat));
   }
-  [...$("seats").children].forEach((button, index) => (button.disabled = sold.includes(index + 1)));
+  const here = orders.filter((order) => order.film === film);
+  const taken = [...sold, ...here.filter(({ pending }) => pending).map(({ seat }) => seat)];
+  [...$("seats").children].forEach((button, index) => (button.disabled = taken.includes(index + 1)));
+  const closed = screenings && film && !screeningOf(film);
+  $("sale").textContent = closed ? "This film is not showing." : here.map(({ news }) => news).join(" ");
 }
 
 async function buy(seat) {
-  $("sale").textContent = `Buying seat ${seat}…`;
-  $("sale").textContent = await api(`/screenings/${screening().id}/seats/${seat}`, "POST").then(
-    () => `Seat ${seat} is yours.`,
-    (error) => error.message,
-  );
-  await refreshSeats();
+  const { id, film } = screeningOf(chosen().film);
+  const order = { film, seat, pending: true, news: `Buying seat ${seat}…` };
+  orders = [...orders.filter((other) => other.pending || other.film !== film), order];
+  showSeats(); // Disables the seat at once, so a second click buys nothing.
+  try {
+    await api(`/screenings/${id}/seats/${seat}`, { method: "POST" });
+    screeningOf(film)?.sold.push(seat);
+    order.news = `Seat ${seat} is yours.`;
+  } catch ({ message, status }) {
+    order.news = status ? `Seat ${seat}: ${message}` : `${message} Seat ${seat} may or may not be yours.`;
+  }
+  order.pending = false;
+  showSeats();
+  loadScreenings();
 }
 
-async function refreshSeats() {
+// The pool
+
+async function ping() {
   const began = performance.now();
-  const bar = html("i", {});
-  try {
-    screenings = await api("/screenings");
-    showSeats();
-  } catch {
-    bar.className = "failed";
-  }
+  const slow = setTimeout(() => ($("outage").textContent ||= "Waiting for the database…"), 1500);
+  const error = await api("/ping").then(() => null, (error) => error);
+  clearTimeout(slow);
+  $("outage").textContent = error ? `${error.message} The page will catch up by itself.` : "";
   const ms = performance.now() - began;
-  bar.title = `${ms.toFixed(0)} ms`;
+  const bar = html("i", { className: error ? "failed" : "", title: `${ms.toFixed(0)} ms` });
   bar.style.height = `${Math.min(100, 10 + 1.6 * Math.sqrt(ms))}%`;
   $("pulse").append(bar);
   if ($("pulse").children.length > 40) $("pulse").firstChild.remove();
 }
-
-// The pool
 
 async function refreshStats() {
   const stats = await api("/stats").catch(() => ({}));
   for (const figure of document.querySelectorAll("dd")) figure.textContent = stats[figure.id] ?? "–";
 }
 
+// Only the demo has this route, and only for a database of its own.
+const offerRestart = loader(html("p", {}), async (get) => {
+  await get("/demo/restart");
+  $("restart").hidden = false;
+});
+
 async function restart() {
   const label = $("restart").textContent;
   Object.assign($("restart"), { disabled: true, textContent: "The database is down…" });
-  await api("/demo/restart", "POST").catch(console.error);
+  await api("/demo/restart", { method: "POST" }).catch(console.error);
   Object.assign($("restart"), { disabled: false, textContent: label });
 }
 
@@ -182,12 +255,22 @@ async function repeat(action, ms) {
   for (;;) await Promise.all([action(), sleep(ms)]);
 }
 
+onhashchange = () => {
+  showFilm();
+  showProgramme();
+  $("title").focus(); // The link that had the focus may be gone.
+};
+// The second click of a double click would open whichever film has taken the first one's place.
+$("graph").onclick = (event) => event.detail < 2;
+new ResizeObserver(drawEdges).observe($("graph"));
 $("search").oninput = search;
+$("start").onchange = $("end").onchange = loadPath;
 $("restart").onclick = restart;
-repeat(refreshStats, 250);
-await refreshSeats();
-repeat(refreshSeats, 500);
+
+showFilm();
 search();
-// Either may be refused: there is no graph on plain PostgreSQL, and no restart outside the demo.
-listPeople().catch(() => {});
-api("/demo/restart").then(() => ($("restart").hidden = false), () => {});
+repeat(loadScreenings, 2000);
+loadPeople().then(() => $("start").length && loadPath());
+offerRestart();
+repeat(refreshStats, 250);
+repeat(ping, 500);

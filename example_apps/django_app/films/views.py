@@ -33,7 +33,8 @@ def graph_view(view: Callable[..., object]) -> Callable[..., HttpResponse]:
 
 @graph_view
 def search(request: HttpRequest) -> list[Any]:
-    found = connection.execute_query(cypher.SEARCH_FILMS, [request.GET.get("q", "")])
+    pattern = cypher.containing(request.GET.get("q", ""))
+    found = connection.execute_query(cypher.SEARCH_FILMS, [pattern])
     return [film for (film,) in found.records]
 
 
@@ -56,8 +57,15 @@ def neighbours(request: HttpRequest, film: str) -> Result:
 
 @graph_view
 def path_between(request: HttpRequest) -> Any:
-    names = [request.GET.get(name, "") for name in ("start", "end")]
+    names = [find_name(request, field) for field in ("start", "end")]
     found = connection.execute_query(cypher.PATH_BETWEEN, names)
     if not found.records:
         raise Http404("No path joins these two.")
+    return found.records[0][0]
+
+
+def find_name(request: HttpRequest, field: str) -> Any:
+    found = connection.execute_query(cypher.FIND_NAME, cypher.named(request.GET.get(field, "")))
+    if not found.records:
+        raise Http404(f"There is no such person to {field} with.")
     return found.records[0][0]
