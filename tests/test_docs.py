@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,11 @@ from tests.tools import page_runner
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The modules of the dependency group `ecosystem`, which only `make test` installs.
+ECOSYSTEM = re.compile(
+    "No module named '(channels|debug_toolbar|django_tenants|langchain_agensgraph|langgraph"
+    "|litestar|mcp_agensgraph_memory|sqlmodel|strawberry)'"
+)
 
 
 def python(*args, cwd, dsn=""):
@@ -27,6 +33,8 @@ def python(*args, cwd, dsn=""):
 @pytest.mark.parametrize("page", list(filter(page_runner.blocks, PAGES)), ids=lambda p: p.name)
 def test_the_examples_on_a_page_run(page, dsn, tmp_path):
     done = python("-P", page_runner.__file__, page, cwd=tmp_path, dsn=dsn)
+    if missing := ECOSYSTEM.search(done.stdout):
+        pytest.skip(f"the rest of {page.name} needs {missing[1]}")
     assert done.returncode == 0, done.stdout
 
 
@@ -36,7 +44,7 @@ def test_the_tests_shown_in_the_manual_pass_in_a_project_of_their_own(dsn, tmp_p
     sources = [source for language, _, source in blocks if language == "python"]
     (tmp_path / "test_manual.py").write_text("\n".join(sources))
     (tmp_path / "pytest.ini").write_text("[pytest]\nagensgraph_graph = moviekb\n")
-    done = python("-m", "pytest", cwd=tmp_path, dsn=dsn)
+    done = python("-m", "pytest", "-pno:faker", "-pno:langsmith_plugin", cwd=tmp_path, dsn=dsn)
     assert done.returncode == 0, done.stdout
 
 
