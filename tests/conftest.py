@@ -71,9 +71,17 @@ def graph(agensgraph_graph):
     return agensgraph_graph
 
 
+@pytest.fixture(scope="session")
+def template_dsn(server, graph):
+    return server.create_database(graph)
+
+
 @pytest.fixture
-def dsn(agensgraph_dsn):
-    return agensgraph_dsn
+def dsn(server, template_dsn):
+    """A fresh database with `graph`. Copying one is quicker than creating the graph."""
+    dsn = server.create_database(template=template_dsn)
+    yield dsn
+    server.drop_database(dsn)
 
 
 @pytest.fixture

@@ -86,18 +86,23 @@ class Server(Throwaway):
             self._standbys.pop().close()
         super().close()
 
-    def create_database(self, graph: str | None = None) -> str:
-        """Make an empty database, with an empty graph if one is named, and return its DSN."""
+    def create_database(self, graph: str | None = None, *, template: str | None = None) -> str:
+        """Make a database, with an empty graph if one is named, and return its DSN.
+
+        It is empty, or a copy of the database whose DSN is `template`, which must not be in use.
+        """
         if graph is not None and not self.has_cypher:
             raise ServerError(
                 f"the graph {graph!r} needs AgensGraph, and {self.programs} is plain PostgreSQL: "
                 "put AgensGraph's bin directory (with ag_ctl) on PATH"
             )
         name = f"test_{uuid.uuid4().hex[:12]}"
+        source = sql.Identifier("template1") if template is None else _database_of(template)
+        create = sql.SQL("CREATE DATABASE {} TEMPLATE {}").format(sql.Identifier(name), source)
         with self._connect() as conn:
-            # Copying files takes half the time of the default since PostgreSQL 15, which logs them.
-            strategy = sql.SQL("STRATEGY FILE_COPY" if conn.info.server_version >= 150000 else "")
-            conn.execute(sql.SQL("CREATE DATABASE {} {}").format(sql.Identifier(name), strategy))
+            # PostgreSQL 15 changed the default to a strategy that takes twice as long here.
+            strategy = " STRATEGY FILE_COPY" if conn.info.server_version >= 150000 else ""
+            conn.execute(create + sql.SQL(strategy))
         if graph is not None:
             with self._connect(name) as conn:
                 conn.execute(sql.SQL("CREATE GRAPH {}").format(sql.Identifier(graph)))
@@ -105,8 +110,7 @@ class Server(Throwaway):
 
     def drop_database(self, dsn: str) -> None:
         """Drop a database that `create_database` made, ending its connections."""
-        name = sql.Identifier(str(conninfo_to_dict(dsn)["dbname"]))
-        self._execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(name))
+        self._execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(_database_of(dsn)))
 
     def standby(self) -> "Server":
         """Start a streaming standby, which is closed with this server at the latest."""
@@ -166,6 +170,13 @@ class Server(Throwaway):
         with self._connect() as conn:
             cursor = conn.execute(query, params or None)
             return cursor.fetchall()[0][0] if cursor.description else None
+
+
+def _database_of(dsn: str) -> sql.Identifier:
+    name = conninfo_to_dict(dsn).get("dbname")
+    if not name:
+        raise ValueError("the DSN names no database: give one that create_database() returned")
+    return sql.Identifier(str(name))
 
 
 def _quote(value: object) -> str:

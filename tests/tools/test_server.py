@@ -38,6 +38,22 @@ def test_a_fresh_database_has_its_graph_whatever_the_name(server):
     server.drop_database(dsn)
 
 
+def test_a_copy_of_a_database_has_its_rows_and_changes_apart(server, dsn):
+    value(dsn, "CREATE TABLE t AS SELECT 7 AS n")
+    copy = server.create_database(template=dsn)
+    value(copy, "UPDATE t SET n = n + 1")
+    assert [value(each, "SELECT n FROM t") for each in (dsn, copy)] == [7, 8]
+    server.drop_database(copy)
+    with pytest.raises(ValueError, match="names no database"):
+        server.create_database(template="")
+
+
+def test_a_new_server_has_nothing_of_an_earlier_one(own_server):
+    value(own_server.dsn, "CREATE ROLE earlier")
+    with Server() as later:
+        assert value(later.dsn, "SELECT count(*) FROM pg_roles WHERE rolname = 'earlier'") == 0
+
+
 def test_restarts_and_crashes_end_connections_and_keep_the_data(own_server):
     dsn = own_server.create_database()
     value(dsn, "CREATE TABLE t AS SELECT 7 AS n")
