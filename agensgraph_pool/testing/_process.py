@@ -9,12 +9,14 @@ import socket
 import subprocess
 import tempfile
 import time
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 HOST = "127.0.0.1"
 PATIENCE = 60.0
+_PORTS = range(12000, 32000)
 
 # Reads the id of the running process, or an empty line for none. Its input ends however we do,
 # SIGKILL included. The wait is bounded because a container's init may never reap the process.
@@ -147,11 +149,18 @@ class Process:
         return ServerError(f"{what}. Its log ends:\n" + "\n".join(self.log.splitlines()[-10:]))
 
 
-def free_port() -> int:
-    """A port below the ephemeral range, where no client takes it while its server is down."""
-    for port in random.SystemRandom().sample(range(12000, 32000), 100):
-        with suppress(OSError), socket.socket() as probe:
+def reserve_port(owner: object) -> int:
+    """A TCP port that stays free while its server is down, for as long as `owner` exists.
+
+    No client takes a port below the ephemeral range. No other throwaway server takes it, in any
+    process, because each first claims the UDP port of the same number.
+    """
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.socket() as probe, ExitStack() as stack:
+            claim = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind((HOST, port))
             probe.bind((HOST, port))
+            weakref.finalize(owner, stack.pop_all().close)
             return port
     raise ServerError(f"found no free port on {HOST}")
 

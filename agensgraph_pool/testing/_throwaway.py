@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Self
 
-from ._process import HOST, Process, free_port
+from ._process import HOST, Process, reserve_port
 
 
 class Throwaway(ABC):
@@ -15,7 +15,7 @@ class Throwaway(ABC):
 
     def __init__(self, settings: Mapping[str, object] | None, quit_signal: signal.Signals) -> None:
         self.settings = dict(settings or {})
-        self.port = free_port()
+        self.port = reserve_port(self)
         self._quit_signal = quit_signal
         self._process: Process | None = None
 

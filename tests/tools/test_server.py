@@ -54,6 +54,12 @@ def test_a_new_server_has_nothing_of_an_earlier_one(own_server):
         assert value(later.dsn, "SELECT count(*) FROM pg_roles WHERE rolname = 'earlier'") == 0
 
 
+def test_servers_that_are_down_never_share_a_port(monkeypatch):
+    monkeypatch.setattr("agensgraph_pool.testing._process._PORTS", range(11000, 11100))
+    servers = [Server() for _ in range(50)]
+    assert len({server.port for server in servers}) == 50
+
+
 def test_restarts_and_crashes_end_connections_and_keep_the_data(own_server):
     dsn = own_server.create_database()
     value(dsn, "CREATE TABLE t AS SELECT 7 AS n")
