@@ -3,6 +3,7 @@
 from . import errors, pool
 from ._async.connection import AsyncConnection
 from ._deadline import Deadline
+from ._policy.queries import QueryEvent
 from ._sync.connection import Connection
 from ._values import Edge, GraphId, Path, Result, Vertex, to_json
 from .pool import AsyncConnectionPool, AsyncNullConnectionPool, ConnectionPool, NullConnectionPool
@@ -18,6 +19,7 @@ __all__ = [
     "GraphId",
     "NullConnectionPool",
     "Path",
+    "QueryEvent",
     "Result",
     "Vertex",
     "errors",

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
 from contextvars import ContextVar, Token
 from enum import Enum
 from inspect import isawaitable, iscoroutine
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from ._deadline import UNLIMITED, Deadline
-from ._policy.settings import Settings, check_settings, merged
+from ._policy.settings import NO_TENANT, Settings, Tenant, check_settings, merged
 from ._values import check_graph_name
 from .errors import DeadlineExceeded
 
@@ -34,26 +34,19 @@ class Phase(Enum):
 _OPEN, _ENDED = Phase.OPEN, Phase.ENDED
 
 
-class Tenant(NamedTuple):
-    """What a borrow from one pool inherits."""
-
-    graph: str | None = None
-    settings: Settings = ()
-
-
 class Participant(Protocol):
     """Work, such as an ORM session, that an adapter ends before it sends a response's status."""
 
     is_async: bool
 
+    def try_finish(self, commit: bool) -> bool:
+        """Finish if that needs no I/O, which spares a sync session a thread."""
+
     def finish(self, commit: bool) -> Awaitable[None] | None: ...
 
 
-_NO_TENANT = Tenant()
-
-
 class Scope:
-    """`deadline` is in seconds or a `Deadline`, and None inherits. `str(name)` names its borrows."""
+    """`deadline` is seconds or a `Deadline`, and None inherits. `str(name)` names its borrows."""
 
     __slots__ = (
         *("_choices", "_deadline", "_inherits", "_name", "_outer", "_participants", "_token"),
@@ -164,6 +157,9 @@ class Scope:
         if (root := self.root or self).phase is _OPEN:
             root._participants.append(participant)
 
+    def enlist_block(self, participant: Participant) -> None:
+        """Offer an open block. Only an adapter that knows it to enclose the response takes it."""
+
     def take_participants(self) -> list[Participant]:
         taken, self._participants = self._participants, []
         return taken
@@ -182,7 +178,7 @@ class Scope:
     def known_tenant(self, pool: Hashable, graph: str | None = None) -> Tenant | None:
         """What a borrow inherits, or None if a chooser has to run. `graph` is the borrow's own."""
         if not (self._choices or self._outer):
-            return Tenant(graph) if graph else _NO_TENANT
+            return Tenant(graph) if graph else NO_TENANT
         settings: Settings = ()
         for choice in self._choices_for(pool):
             if choice.settings.chooser or (choice.graph.chooser and not graph):

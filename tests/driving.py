@@ -12,7 +12,7 @@ import agensgraph_pool
 
 KEEPING = ["ConnectionPool", "AsyncConnectionPool"]
 ALL = [*KEEPING, "NullConnectionPool", "AsyncNullConnectionPool"]
-HOOKS = ("configure", "setup", "reset")
+HOOKS = ("configure", "setup", "reset", "check")
 
 
 def eventually(condition, seconds=10):
@@ -60,6 +60,7 @@ class Blocking:
 
     def _outward(self, result):
         awaits = hasattr(result, "__aenter__") or isinstance(result, AsyncGeneratorType)
+        awaits &= not hasattr(result, "__enter__")  # A scope is entered in the test's own context.
         return Blocking(result, self.loop) if awaits else result
 
     def __getattr__(self, name):

@@ -1,230 +1,138 @@
-"""What a borrower can do with a handle."""
+"""What a borrower can do: the handle, which is a psycopg connection that holds a borrow."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, lru_cache
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import ref
 
 import psycopg
-from psycopg import sql
+from psycopg import pq, sql
 from psycopg.abc import Params, PQGen
+from psycopg.pq.abc import PGresult
+from psycopg.rows import TupleRow
 
-from .._protocol.session import IDLE
-from .._query import Kind, Statement, bind
-from .._values import Result, check_graph_name, load
-from ..errors import CommitUnknown, GraphNotFound, TransactionAborted
-from . import carrying
-from .cursor import make_cursor
-from .runner import CHANGED_ENCODING, AsyncRunner
-from .stream import open_stream
+from .. import _psycopg_hooks as psycopg_hooks
+from .._claim import Claim
+from .._deadline import Deadline, check_deadline
+from .._policy.options import Options
+from .._policy.settings import Tenant, check_settings
+from .._query import UNKNOWN_SETTING, Kind, Statement, bind
+from .._runtime import tasks as runtime
+from .._session.health import Health
+from .._session.transaction import IDLE, NO_OPENING
+from .._session.wire import Execution
+from .._values import Result, check_graph_name, load, load_batches
+from ..errors import DeadlineExceeded, GraphNotFound
+from .backend import AsyncBackend
+from .borrow import CHANGED_ENCODING, AsyncBorrow, Owner
+from .bridge import AsyncBridge
+from .cursor import cursor_class
+from .info import AsyncBorrowInfo
+from .stream import AsyncStream
 from .transaction import AsyncTransaction
 
+T = TypeVar("T")
+
 _SCRIPT = Kind.SCRIPT
-_UNFINISHED = (
-    "notifies(), or a cursor's stream() or copy(), was left unfinished. Finish or close it inside "
-    "the block"
-)
+_DECODED_AT_ONCE = 2000
+_LONGEST_STALL = 0.01
+_RESET_PATIENCE = 1.0
 _GRAPH_EXISTS = Statement(
     b"SELECT FROM pg_catalog.ag_graph WHERE graphname = $1", Kind.QUERY, reads_only=True
 )
 
 
-def _as_text(query: str | sql.Composable) -> str:
-    return query.as_string() if isinstance(query, sql.Composable) else query
-
-
-class AsyncConnection(AsyncRunner):
+class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[TupleRow]):  # type: ignore[override]
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
-    _listening = 0
+    borrow: AsyncBorrow
+    cursor_factory: Any = psycopg.AsyncCursor
+    server_cursor_factory: Any = psycopg.AsyncServerCursor
+
+    # Statements.
 
     async def execute_query(
         self, query: str | sql.Composable, params: Params | None = None
     ) -> Result:
         """Run Cypher, or SQL, and give all its rows."""
-        if type(query) is not str:
-            query = _as_text(query)
-        statement = self._dialect.analyse(query, params is not None)
-        if statement.specialise:
-            statement = statement.specialise(params)
-        if statement.kind is _SCRIPT:
-            return await self._execute_script(query, params)
-        link = await self._enter_turn()
+        if type(query) is not str and isinstance(query, sql.Composable):
+            query = query.as_string()
+        borrow = self.borrow
+        backend = await borrow.enter_turn()
         try:
-            if link.state.reports_stale and not link.speaks_utf8():
-                raise psycopg.NotSupportedError("execute_query() needs client_encoding to be UTF8")
-            arguments = bind(statement, params, self)
-            result = await self._run(link, statement, arguments, self.prepare_threshold)
-            if not (self._link or link).speaks_utf8() and result.ntuples:
-                raise psycopg.NotSupportedError(CHANGED_ENCODING)
-            return load(result, self)
+            session = backend.session
+            statement = session.dialect.analyse(query, params is not None)
+            if statement.specialise:
+                statement = statement.specialise(params)
+            if statement.kind is not _SCRIPT:
+                if session.state.reports_stale and not session.speaks_utf8():
+                    raise psycopg.NotSupportedError("execute_query() needs client_encoding UTF8")
+                values, types, formats = bind(statement, params, self)
+                threshold, most = self.prepare_threshold, self.prepared_max
+                execution = Execution(statement, values, types, formats, query, threshold, most)
+                result = await borrow.run(backend, execution)
+                if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
+                    borrow.check_live()
+                    raise psycopg.NotSupportedError(CHANGED_ENCODING)
+                if result.ntuples > _DECODED_AT_ONCE:
+                    return await _load_in_steps(self, result)
+                return load(result, self)
         finally:
-            self._leave_turn()
-
-    async def _execute_script(self, query: str, params: Params | None) -> Result:
-        if params:
-            raise psycopg.ProgrammingError(
-                "parameters need a single statement: send each with its own execute_query()"
-            )
-        async with self._pinned():
-            cursor = await self.execute(query.encode(), params)
-            await cursor.set_result(-1)
-            assert cursor.pgresult
-            return load(cursor.pgresult, self)
+            borrow.leave_turn()
+        return await _execute_script(self, query, params)
 
     def stream(
         self, query: str | sql.Composable, params: Params | None = None, *, size: int = 1000
     ) -> AsyncGenerator[tuple[Any, ...]]:
         """Yield the rows of `execute_query()`, holding only `size` of them at a time."""
-        self._check_live()
-        return open_stream(self, _as_text(query), params, size)
-
-    async def graph(self, name: str | None) -> None:
-        """Use another graph, or the pool's own, for the rest of this borrow, rollbacks or not."""
-        self._check_live()
-        if name is not None:
-            await self._require_graph(check_graph_name(name))
-        self._graph = name
-        if self._link:
-            self._link.state.graph = None  # The borrower may have set another by hand.
-
-    async def _require_graph(self, name: str) -> None:
-        link = await self._enter_turn()
-        chosen = self._graph
-        if link.status == IDLE:
-            self._graph = None  # The borrow's present graph need not exist.
-        try:
-            arguments = ([name.encode()], (0,), None)
-            if not (
-                link.has_graphs
-                and (await self._run(link, _GRAPH_EXISTS, arguments, 0, opens=False)).ntuples
-            ):
-                raise GraphNotFound.named(name, on_agensgraph=link.has_graphs)
-        finally:
-            self._graph = chosen
-            self._leave_turn()
+        self.borrow.check_live()
+        text = query.as_string() if isinstance(query, sql.Composable) else query
+        return AsyncStream(self.borrow, self, size).open(text, params)
 
     if not TYPE_CHECKING:  # Type checkers keep psycopg's overloads.
 
-        def cursor(self, name="", *, binary=False, **options):
-            self._check_live()
-            return make_cursor(self, name, binary, options)
-
-    def transaction(  # type: ignore[override]
-        self, savepoint_name: str | None = None, force_rollback: bool = False
-    ) -> AsyncTransaction:
-        """A transaction, or a savepoint if the borrow is one already."""
-        self._check_live()
-        return AsyncTransaction(self, savepoint_name, force_rollback)
+        def cursor(self, name="", *, binary=False, scrollable=None, withhold=False, **options):
+            self.borrow.check_live()
+            if name:
+                kind = cursor_class(self.server_cursor_factory, True)
+                cursor = kind(self, name, scrollable=scrollable, withhold=withhold, **options)
+            else:
+                cursor = cursor_class(self.cursor_factory, False)(self, **options)
+            if binary:
+                cursor.format = pq.Format.BINARY
+            return cursor
 
     @asynccontextmanager
     async def pipeline(self) -> AsyncIterator[psycopg.AsyncPipeline]:
-        async with self._pinned():
-            scopes = self._open_scope()
-            if not self._pipeline:
-                self._pipeline_wrote = self._pipeline_lost_write = False
+        async def sync() -> None:
+            await self.wait(psycopg_hooks.sync_steps(pipeline))
+
+        borrow = self.borrow
+        async with self.lock.around_pipeline():
+            is_outermost = not borrow.in_pipeline
             try:
                 async with super().pipeline() as pipeline:
+                    if is_outermost:
+                        borrow.set_pipeline(sync)
                     yield pipeline
             finally:
-                self._close_scope(scopes)
-            if self._pipeline_lost_write and not self._pipeline:
-                raise TransactionAborted(
-                    "an error in this pipeline was swallowed, and it also undid the statements "
-                    "since the sync before it. Call sync() after a write that must stand alone"
-                )
+                if is_outermost:
+                    await self.lock.end_pipeline()
 
     async def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None
     ) -> AsyncGenerator[psycopg.Notify]:
         notifications = super().notifies(timeout=timeout, stop_after=stop_after)
-        self._listening += 1
+        self.lock.count_listener(1)
         try:
             async for notification in notifications:
                 yield notification
-                self._check_live()
+                self.borrow.check_live()
         finally:
-            self._listening -= 1
+            self.lock.count_listener(-1)
             await notifications.aclose()
-
-    async def commit(self) -> None:
-        self._check_may_end("commit")
-        await self._end_transaction(commit=True)
-
-    async def rollback(self) -> None:
-        self._check_may_end("rollback")
-        await self._end_transaction(commit=False)
-
-    def _check_may_end(self, action: str) -> None:
-        self._check_live()
-        if self._tpc:
-            raise psycopg.ProgrammingError(
-                f"{action}() cannot end a two-phase transaction: use tpc_commit()"
-            )
-        if self._num_transactions and not (self._scope and self._scope.excludes_caller()):
-            raise psycopg.ProgrammingError(
-                f"{action}() is not allowed inside a transaction() block, which ends by itself: "
-                "leave the block, or raise psycopg.Rollback"
-            )
-
-    @property
-    def shares_server(self) -> bool:
-        """Whether a pooler may run each transaction on another server connection."""
-        return self._link is not None and self._link.state.shared
-
-    @property
-    def idle(self) -> bool:
-        """Whether no transaction is open and no statement is running."""
-        return self._status == IDLE and not self._turns.locked()
-
-    async def detach(self, *, commit: bool = True) -> None:
-        """End the transaction and give the connection back, but stay usable.
-
-        From here on each statement, stream or `transaction()` is a borrow of its own, with the
-        settings and the role that the borrower has set.
-        """
-        self._check_may_end("detach")
-        if self._recording is not None:
-            raise psycopg.ProgrammingError("a hook cannot detach() the connection it is setting up")
-        try:
-            if self.changed_settings:
-                await self._remember_settings()
-            await self._end_transaction(commit)
-        finally:
-            self._detached = self._autocommit = True
-            self._pins += 1
-            self._unpin()
-
-    async def _remember_settings(self) -> None:
-        try:
-            await self._take_turn()
-        except BaseException:
-            self._carried = None
-            raise
-        try:
-            if self._link:
-                await carrying.remember(self, self._link)
-        finally:
-            self._leave_turn()
-
-    async def _finish(self) -> None:
-        """Commit at the end of a borrow's block."""
-        link = self._link
-        if self._unreported:
-            return await self._end_transaction(commit=True)
-        if link is None or (link.status == IDLE and not (self._turns.locked() or self._tpc)):
-            return self._check_live()
-        if self._turns.locked() and (self._listening or not link.busy):
-            return self._refuse_unfinished(link.status != IDLE and not self._lone_transaction)
-        link.dead_cursors += self._streams
-        self._check_may_end("commit")
-        return await self._end_transaction(commit=True)
-
-    def _refuse_unfinished(self, in_transaction: bool) -> None:
-        if in_transaction:
-            raise TransactionAborted(f"nothing was committed: {_UNFINISHED}")
-        if self._effects.writes:
-            self._note_commit()
-            raise CommitUnknown(f"the last statement may not be stored: {_UNFINISHED}")
 
     async def register_vectors(self) -> None:
         """Adapt the types of the pgvector extension. Call it from `configure=`."""
@@ -234,84 +142,298 @@ class AsyncConnection(AsyncRunner):
             raise ImportError("vectors need an extra: install agensgraph-pool[vector]") from error
         await register_vector_async(self)
 
+    # The tenant and the budget.
+
+    async def graph(self, name: str | None) -> None:
+        """Use another graph, or the pool's own, for the rest of this borrow, rollbacks or not."""
+        self.borrow.check_live()
+        if name is not None:
+            await _require_graph(self.borrow, check_graph_name(name))
+        self.borrow.use_graph(name)
+
+    def use_graph(self, name: str | None) -> None:
+        """The same with no I/O: a missing graph fails at the next statement."""
+        self.borrow.check_live()
+        self.borrow.use_graph(None if name is None else check_graph_name(name))
+
+    async def read_tenant(self) -> Tenant:
+        """The graph, role and settings in force, local ones and those of functions included."""
+        return await self.borrow.read_tenant()
+
+    def use_tenant(self, tenant: Tenant) -> None:
+        """Put what `read_tenant()` gave in force, from the next statement on."""
+        self.use_graph(tenant.graph)
+        self.borrow.use_settings(tenant.settings)
+
+    @property
+    def graph_name(self) -> str | None:
+        """The graph that was chosen for this borrow, or None for the pool's own."""
+        return self.borrow.tenant.graph
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The borrow's `settings=`. They can be replaced, with effect from the next statement."""
+        return dict(self.borrow.tenant.settings)
+
+    @settings.setter
+    def settings(self, settings: Mapping[str, Any]) -> None:
+        self.borrow.check_live()
+        self.borrow.use_settings(check_settings(settings))
+
+    @property
+    def deadline(self) -> Deadline:
+        """The budget in force. It may be replaced."""
+        return self.borrow.current_deadline()
+
+    @deadline.setter
+    def deadline(self, deadline: Deadline) -> None:
+        self.borrow.set_deadline(check_deadline(deadline))
+
+    @property
+    def statement_budget(self) -> float | None:
+        """When set, each statement, stream or transaction gets a new deadline of this length."""
+        return self.borrow.statement_budget
+
+    @statement_budget.setter
+    def statement_budget(self, seconds: float | None) -> None:
+        self.borrow.set_statement_budget(seconds)
+
+    # Transactions.
+
+    def transaction(  # type: ignore[override]
+        self, savepoint_name: str | None = None, force_rollback: bool = False
+    ) -> AsyncTransaction:
+        """A transaction, or a savepoint if the borrow is one already."""
+        self.borrow.check_live()
+        return AsyncTransaction(self, savepoint_name, force_rollback)
+
+    async def commit(self) -> None:
+        self.borrow.check_may_end("commit")
+        await self.borrow.end_transaction(commit=True)
+
+    async def rollback(self) -> None:
+        self.borrow.check_may_end("rollback")
+        await self.borrow.end_transaction(commit=False)
+
+    @property
+    def managed(self) -> bool:
+        """Whether a block or a framework ends the transaction, so `transaction()` cannot."""
+        return self.borrow.managed
+
+    @managed.setter
+    def managed(self, managed: bool) -> None:
+        self.borrow.set_managed(managed)
+
+    async def set_autocommit(self, value: bool) -> None:
+        self.borrow.check_between_transactions("autocommit")
+        self.borrow.transaction.set_autocommit(bool(value))
+
+    async def set_isolation_level(self, value: psycopg.IsolationLevel | None) -> None:
+        psycopg_hooks.set_characteristic(self, "isolation_level", value)
+
+    async def set_read_only(self, value: bool | None) -> None:
+        psycopg_hooks.set_characteristic(self, "read_only", value)
+
+    async def set_deferrable(self, value: bool | None) -> None:
+        psycopg_hooks.set_characteristic(self, "deferrable", value)
+
+    async def tpc_begin(self, xid: psycopg.Xid | str) -> None:
+        async with self.lock.pinned():
+            self.lock.expect_two_phase()
+            await super().tpc_begin(xid)
+
+    async def tpc_prepare(self) -> None:
+        self.lock.expect_end(commit=True)
+        await super().tpc_prepare()
+
+    async def tpc_commit(self, xid: psycopg.Xid | str | None = None) -> None:
+        self.lock.expect_end(commit=True)
+        await super().tpc_commit(xid)
+
+    async def tpc_rollback(self, xid: psycopg.Xid | str | None = None) -> None:
+        self.lock.expect_end(commit=False)
+        await super().tpc_rollback(xid)
+
+    # Its condition.
+
+    @property
+    def may_have_committed(self) -> bool:
+        """Whether a write may be stored by now, so that repeating the work is not safe."""
+        return self.borrow.may_have_committed
+
+    @property
+    def last_was_read(self) -> bool:
+        """Whether the last statement plainly only read, and left nothing on the session."""
+        return self.borrow.last_was_read
+
+    @property
+    def changed_settings(self) -> frozenset[str]:
+        """The settings whose values `detach()` has yet to read. "" stands for unknown ones."""
+        if (carried := self.borrow.carried) is None:
+            return frozenset()
+        return frozenset([*carried.names, *[UNKNOWN_SETTING][: len(carried.functions)]])
+
+    @property
+    def shares_server(self) -> bool:
+        """Whether a pooler may run each transaction on another server connection."""
+        return self.borrow.backend is not None and self.borrow.backend.session.state.shared
+
+    @property
+    def idle(self) -> bool:
+        """Whether no transaction is open and no statement is running."""
+        return self.borrow.status == IDLE and not self.borrow.turns.locked()
+
+    @property
+    def closed(self) -> bool:
+        return self.borrow.closed
+
+    @property
+    def broken(self) -> bool:
+        return self.borrow.broken
+
+    @property
+    def info(self) -> psycopg.ConnectionInfo:
+        self.borrow.check_live()
+        return AsyncBorrowInfo(self.borrow)
+
+    def fileno(self) -> int:
+        self.borrow.check_live()
+        return super().fileno()
+
+    # Stopping and ending.
+
+    async def detach(self, *, commit: bool = True) -> None:
+        """End the transaction and give the connection back, but stay usable.
+
+        From here on each statement, stream or `transaction()` is a borrow of its own, with the
+        settings and the role that the borrower has set.
+        """
+        if not self.borrow.try_detach(commit):
+            await self.borrow.detach(commit)
+
+    def try_detach(self, *, commit: bool = True) -> bool:
+        """Like `detach()`, but does nothing and gives False if that would have to wait."""
+        return self.borrow.try_detach(commit)
+
     async def close(self) -> None:
         """Close the connection, so that it is not lent again. With `close_returns`, return it."""
-        if self.closed:
-            return
-        if self._owner.close_returns:
-            await self._owner.putconn(self)
-            return
-        self._closed = True
-        if link := self._link:
-            link.failed = True
-            link.slot.shut(cancel=self._turns.locked())
+        if self.borrow.options.close_returns and not self.borrow.has_ended:
+            await give_back(self.borrow)
+        elif not self.closed:
+            self.borrow.close()
 
     def cancel(self) -> None:
         """Stop the running statement. It fails with QueryCanceled, and the connection is kept."""
-        with self._cancelling():
+        with _cancelling(self.borrow):
             super().cancel()
 
     async def cancel_safe(self, *, timeout: float = 30.0) -> None:
-        with self._cancelling():
+        with _cancelling(self.borrow):
             await super().cancel_safe(timeout=timeout)
 
-    @contextmanager
-    def _cancelling(self) -> Iterator[None]:
-        link = self._link
-        self._check_live()
-        if link:
-            link.cancels += 1
-        try:
-            yield
-        finally:
-            if link:
-                link.cancels -= 1
-                link.suspect = True
+    # psycopg does all its own I/O through these two.
 
-    def _should_cancel(self) -> bool:
-        return self._link is not None and self._turns.locked() and super()._should_cancel()
+    @cached_property
+    def lock(self) -> AsyncBridge:  # type: ignore[override]
+        return AsyncBridge(self.borrow)
 
-    def fileno(self) -> int:
-        self._check_live()
-        return super().fileno()
+    async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+        return await self.lock.wait(gen, timeout, psycopg_hooks.pipeline_of(self))
 
-    # These change only the handle, so they need no turn on the connection.
 
-    async def set_autocommit(self, value: bool) -> None:
-        self._change(self._set_autocommit_gen(value))
+def new_handle(
+    owner: Owner | None, options: Options[Any], claim: Claim, backend: AsyncBackend
+) -> AsyncConnection:
+    client = backend.client
+    conn: AsyncConnection = object.__new__(client.connection_class)
+    conn.borrow = AsyncBorrow(owner, options, claim, backend, ref(conn))
+    if client.attributes or client.is_brought:
+        client.initialise(conn)
+    return conn
 
-    async def set_isolation_level(self, value: psycopg.IsolationLevel | None) -> None:
-        self._change(self._set_isolation_level_gen(value))
 
-    async def set_read_only(self, value: bool | None) -> None:
-        self._change(self._set_read_only_gen(value))
+@lru_cache(maxsize=16)
+def handle_class(theirs: Any) -> type[AsyncConnection]:
+    """A user's overrides come first, and ours just before psycopg's own."""
+    if theirs is None or issubclass(AsyncConnection, theirs):
+        return AsyncConnection
+    if issubclass(theirs, AsyncConnection):
+        return theirs  # type: ignore[no-any-return]
+    members = {"__module__": theirs.__module__}
+    if callable(their_deadline := getattr(theirs, "deadline", None)):
+        # Their method of this name stays, and an adapter can still replace the budget.
+        set_deadline = vars(AsyncConnection)["deadline"].fset
+        members["deadline"] = property(their_deadline.__get__, set_deadline)
+    return type(theirs.__name__, (theirs, AsyncConnection), members)
 
-    async def set_deferrable(self, value: bool | None) -> None:
-        self._change(self._set_deferrable_gen(value))
 
-    def _change(self, steps: PQGen[None]) -> None:
-        next(steps, None)
+async def give_back(borrow: AsyncBorrow) -> None:
+    """End a borrow by hand. What it has not committed is rolled back."""
+    borrow.warn_of_lost_write()
+    if reset := borrow.end():
+        await wait_for_reset(reset, borrow)
 
-    def _check_intrans_gen(self, attribute: str) -> PQGen[None]:
-        self._check_live()
-        if self._num_transactions or (self._status != IDLE and not self._stream_transaction):
-            raise psycopg.ProgrammingError(
-                f"can't change {attribute!r} in a transaction: commit or roll back first"
-            )
-        yield from ()
 
-    # Handlers are replaced, not appended to, since every handle starts with those of configure=.
+async def wait_for_reset(done: runtime.Signal, borrow: AsyncBorrow) -> None:
+    """A quick `reset=` has run when the return ends, and a slow one holds nobody up for long."""
+    await done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
-    def add_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
-        self._notice_handlers = [*self._notice_handlers, callback]
 
-    def remove_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
-        self._notice_handlers = [*self._notice_handlers]
-        super().remove_notice_handler(callback)
+async def _execute_script(conn: AsyncConnection, query: str, params: Params | None) -> Result:
+    if params:
+        raise psycopg.ProgrammingError(
+            "parameters need a single statement: send each with its own execute_query()"
+        )
+    async with conn.lock.pinned():
+        cursor = await conn.execute(query.encode(), params)
+        await cursor.set_result(-1)
+        assert cursor.pgresult
+        return load(cursor.pgresult, conn)
 
-    def add_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
-        self._notify_handlers = [*self._notify_handlers, callback]
 
-    def remove_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
-        self._notify_handlers = [*self._notify_handlers]
-        super().remove_notify_handler(callback)
+async def _load_in_steps(conn: AsyncConnection, result: PGresult) -> Result:
+    """A large result must neither stall the event loop nor outlast the deadline."""
+    borrow, paused_at = conn.borrow, monotonic()
+    # DeadlineExceeded would tell the caller of a committed write that nothing was stored.
+    may_give_up = borrow.last_was_read or borrow.status != IDLE
+    batches = load_batches(result, conn)
+    loaded = next(batches)
+    for batch in batches:
+        loaded.records.extend(batch.records)
+        if (now := monotonic()) - paused_at > _LONGEST_STALL:
+            if may_give_up and now >= borrow.deadline.expires_at:
+                raise DeadlineExceeded("the deadline passed while the rows were being decoded")
+            await runtime.let_others_run()
+            paused_at = monotonic()
+    return loaded
+
+
+async def _require_graph(borrow: AsyncBorrow, name: str) -> None:
+    backend = await borrow.enter_turn()
+    chosen, has_graphs = borrow.tenant.graph, backend.session.has_graphs
+    is_between = borrow.status == IDLE
+    if is_between:
+        borrow.use_graph(None)  # The borrow's present graph need not exist.
+    try:
+        asking = Execution(_GRAPH_EXISTS, [name.encode()], (0,), prepare_threshold=0)
+        if not (has_graphs and (await borrow.run(backend, asking, NO_OPENING)).ntuples):
+            raise GraphNotFound.named(name, on_agensgraph=has_graphs)
+    finally:
+        if is_between:
+            borrow.use_graph(chosen)
+        borrow.leave_turn()
+
+
+@contextmanager
+def _cancelling(borrow: AsyncBorrow) -> Iterator[None]:
+    """A cancel request on its way must not meet the next borrower's statement."""
+    backend = borrow.backend
+    borrow.check_live()
+    if backend:
+        backend.begin_exchange()
+    try:
+        yield
+    finally:
+        if backend:
+            backend.end_exchange()
+            backend.session.mark(Health.SUSPECT)

@@ -1,37 +1,25 @@
 """psycopg's cursors, of whichever class, made to obey the borrow that they came from."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import psycopg
 from psycopg import pq
-from psycopg._queries import PostgresClientQuery, PostgresQuery
-from psycopg.abc import Buffer, Params, PQGen, Query
-from psycopg.adapt import Transformer
+from psycopg.abc import Params
 from psycopg.client_cursor import ClientCursorMixin
-from psycopg.pq.abc import PGconn, PGresult
 
-from .._query import Kind, Statement, check_sent
-
-if TYPE_CHECKING:
-    from .runner import AsyncRunner
-
-
-def make_cursor(conn: "AsyncRunner", name: str, binary: bool, options: dict[str, Any]) -> Any:
-    theirs: type = conn.server_cursor_factory if name else conn.cursor_factory
-    if name:
-        cursor = _combine(theirs, AsyncNamedCursor)(conn, name, **options)
-    else:
-        cursor = _combine(theirs, AsyncPlainCursor)(conn, **options)
-    if binary:
-        cursor.format = pq.Format.BINARY
-    return cursor
+from .. import _psycopg_hooks as psycopg_hooks
+from .._query import Kind
+from .._session.failures import WRITABLE_CHECK
+from .._session.wire import Execution
+from .borrow import AsyncBorrow
 
 
 @lru_cache(maxsize=64)
-def _combine(theirs: type, ours: type) -> Any:
+def cursor_class(theirs: type, is_named: bool) -> Any:
     """Their overrides come first, and ours just before psycopg's own."""
+    ours = AsyncNamedCursor if is_named else AsyncPlainCursor
     if not issubclass(theirs, psycopg.AsyncCursor):
         raise TypeError(f"this pool's cursor class must be a kind of psycopg.AsyncCursor: {theirs}")
     if issubclass(ours, theirs):
@@ -39,65 +27,7 @@ def _combine(theirs: type, ours: type) -> Any:
     return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
 
 
-def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:
-    """With client-side binding they are already in the text."""
-    return None if isinstance(converted, PostgresClientQuery) else converted.params
-
-
-class _AsyncBorrowed(psycopg.AsyncCursor[Any]):
-    _conn: "AsyncRunner"
-
-    @property
-    def _pgconn(self) -> PGconn:
-        return self._conn.pgconn  # A handle can move to another connection.
-
-    @_pgconn.setter
-    def _pgconn(self, pgconn: PGconn) -> None:
-        pass
-
-    def _check_result_for_fetch(self) -> PGresult:
-        self._conn._check_live()
-        return super()._check_result_for_fetch()
-
-    def _inspect(self, query: Query, params: Params | None) -> tuple[PostgresQuery, Statement]:
-        converted = super()._convert_query(query, params)
-        statement = self._conn._dialect.analyse_sent(converted.query)
-        if statement.cypher:
-            check_sent(statement, _values(converted), converted.types)
-        return converted, statement
-
-    def _convert_query(self, query: Query, params: Params | None = None) -> PostgresQuery:
-        """Where psycopg sends the statement itself, this is our one look at it."""
-        converted, statement = self._inspect(query, params)
-        conn = self._conn
-        conn._see(statement, _values(converted))
-        if statement.cypher or statement.sets:
-            return _Guarded(converted, statement, conn)  # type: ignore[return-value]
-        return converted
-
-
-class _Guarded:
-    """executemany() converts once and then only dumps, so each dump must be looked at."""
-
-    def __init__(self, converted: PostgresQuery, statement: Statement, conn: "AsyncRunner") -> None:
-        self._converted, self._conn = converted, conn
-        self._guard(statement)
-
-    def _guard(self, statement: Statement) -> None:
-        self.query = statement.text
-
-    def dump(self, params: Params | None) -> None:
-        self._converted.dump(params)
-        statement = self._conn._dialect.analyse_sent(self._converted.query)
-        check_sent(statement, _values(self._converted), self._converted.types)
-        self._conn._see(statement, _values(self._converted))
-        self._guard(statement)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._converted, name)
-
-
-class AsyncPlainCursor(_AsyncBorrowed):
+class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
     async def execute(
         self,
         query: Any,
@@ -106,92 +36,85 @@ class AsyncPlainCursor(_AsyncBorrowed):
         prepare: bool | None = None,
         binary: bool | None = None,
     ) -> Self:
-        if self._conn._pipeline or not await self._execute_alone(query, params, prepare, binary):
-            await super().execute(query, params, prepare=prepare, binary=binary)
-        return self
-
-    async def _execute_alone(
-        self, query: Any, params: Params | None, prepare: bool | None, binary: bool | None
-    ) -> bool:
-        """Run a single statement as `execute_query()` does. Scripts are left to psycopg."""
-        conn = self._conn
-        if self._closed:
-            raise psycopg.InterfaceError("the cursor is closed")
-        link = await conn._enter_turn()
+        """Run a single statement as `execute_query()` does. The rest is left to psycopg."""
+        conn: Any = self.connection
+        borrow: AsyncBorrow = conn.borrow
+        if borrow.in_pipeline or self.closed:
+            return await super().execute(query, params, prepare=prepare and None, binary=binary)
+        backend = await borrow.enter_turn()
         try:
-            self._reset()
-            if self._last_query is not query or conn._detached:
-                self._last_query, self._tx = None, Transformer(self)
-            converted, statement = self._inspect(query, params)
-            if statement.kind is Kind.SCRIPT:
-                return False
-            threshold = conn.prepare_threshold
-            if prepare is False or isinstance(self, ClientCursorMixin):
-                threshold = None
-            elif prepare and threshold is not None:
-                threshold = 0
-            self._query = converted
-            arguments = (_values(converted), converted.types, converted.formats)
-            result_format = self.format if binary is None else pq.Format(binary)
-            result = await conn._run(link, statement, arguments, threshold, result_format)
-            if conn._link is not link:
-                self._tx = Transformer(self)
-            self._set_results([result])
-            self._last_query = query
-            return True
+            statement, values, types, formats = psycopg_hooks.convert(self, query, params)
+            if statement.kind is not Kind.SCRIPT:
+                threshold = conn.prepare_threshold
+                if prepare is False or isinstance(self, ClientCursorMixin):
+                    threshold = None
+                elif prepare and threshold is not None:
+                    threshold = 0
+                result_format = self.format if binary is None else pq.Format(binary)
+                most = conn.prepared_max
+                execution = Execution(
+                    statement, values, types, formats, query, threshold, most, result_format
+                )
+                result = await borrow.run(backend, execution)
+                psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
+                return self
         finally:
-            conn._leave_turn()
+            borrow.leave_turn()
+        if statement.refused_read_only:
+            await borrow.ask(WRITABLE_CHECK)
+        return await super().execute(query, params, prepare=prepare, binary=binary)
 
-    async def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        conn = self._conn
-        async with conn._pinned():
-            rows: Any = super().stream(*args, **kwargs)
+    async def stream(
+        self, query: Any, params: Params | None = None, **options: Any
+    ) -> AsyncIterator[Any]:
+        conn: Any = self.connection
+        async with conn.lock.pinned():
+            if psycopg_hooks.convert(self, query, params)[0].refused_read_only:
+                await conn.borrow.ask(WRITABLE_CHECK)
+            rows: Any = super().stream(query, params, **options)
             try:
                 async for row in rows:
                     yield row
-                    conn._check_live()
+                    conn.borrow.check_live()
             except GeneratorExit:
-                if conn._effects.writes and not conn.closed:
-                    await self._read_to_end(rows)
+                if conn.lock.effects.writes and not conn.closed:
+                    await _read_to_end(rows, conn.borrow)
                 raise
             finally:
                 await rows.aclose()
 
-    def _stream_send_gen(self, *args: Any, **kwargs: Any) -> PQGen[None]:
-        # In autocommit psycopg would not notice a commit that fails after the last row.
-        self._conn._wraps_next = True
-        return super()._stream_send_gen(*args, **kwargs)
 
-    async def _read_to_end(self, rows: AsyncIterator[Any]) -> None:
-        """psycopg would cancel the statement, and its write would be lost with no error."""
-        try:
-            async for _ in rows:
-                pass
-        except psycopg.Error as error:
-            self._conn._unreported = error  # A generator's finalizer has nobody to raise to.
+async def _read_to_end(rows: AsyncIterator[Any], borrow: AsyncBorrow) -> None:
+    """psycopg would cancel the statement, and its write would be lost with no error."""
+    try:
+        async for _ in rows:
+            pass
+    except psycopg.Error as error:
+        borrow.report_at_commit(error)  # A generator's finalizer has nobody to raise to.
 
 
-class AsyncNamedCursor(psycopg.AsyncServerCursor[Any], _AsyncBorrowed):
-    _conn: "AsyncRunner"
-
+class AsyncNamedCursor(psycopg_hooks.CursorHooks, psycopg.AsyncServerCursor[Any]):
     async def execute(self, *args: Any, **kwargs: Any) -> Self:
-        conn = self._conn
-        if conn._detached and not conn._num_transactions:
+        conn: Any = self.connection
+        transaction = conn.borrow.transaction
+        if conn.borrow.is_detached and transaction.autocommit and not transaction.depth:
             raise psycopg.ProgrammingError(
                 "a named cursor needs its connection to stay: open it in `conn.transaction()`"
             )
-        async with conn._pinned():
+        async with conn.lock.pinned():
             return await super().execute(*args, **kwargs)
 
     async def __anext__(self) -> Any:
-        self._conn._check_live()
+        conn: Any = self.connection
+        conn.borrow.check_live()
         return await super().__anext__()
 
     async def close(self) -> None:
-        if self._conn.closed or self._conn._link is None:
-            self._close()  # The server's cursor has gone with the borrow.
+        conn: Any = self.connection
+        if conn.closed or conn.borrow.backend is None:
+            psycopg_hooks.close_on_client(self)  # The server's cursor has gone with the borrow.
         else:
             await super().close()
 
     def __del__(self, *_: Any) -> None:
-        pass  # The return closes it, so leaving it open is no leak to warn of.
+        """The return closes it, so leaving it open is no leak to warn of."""

@@ -1,23 +1,26 @@
-"""Running `configure=`, `setup=` and `reset=`, and keeping what they set."""
+"""Running `configure=`, `setup=`, `check=` and `reset=`, and keeping what they set."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from .._policy.baseline import (
+from .._claim import Claim
+from .._policy.options import Options
+from .._runtime import Expired
+from .._runtime import tasks as runtime
+from .._session.baseline import (
     LEFTOVERS_QUERY,
-    POOLER_SETTINGS,
     SETTINGS_QUERY,
     Baseline,
     custom_setting_names,
     limit_from,
 )
-from .._protocol.session import IDLE
-from .._runtime import Expired
-from .._runtime import awaiting as runtime
+from .._session.transaction import IDLE
 from ..errors import DeadlineExceeded, PoolerLimit
-from .connection import AsyncConnection
-from .link import AsyncLink
+from ..scope import Scope
+from .backend import AsyncBackend
+from .connection import AsyncConnection, new_handle
 
 Hook = Callable[[AsyncConnection], runtime.Outcome[Any]]
 
@@ -27,93 +30,130 @@ _LASTS_A_TRANSACTION = re.compile(
 _LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
 
 
-async def call(conn: AsyncConnection, hook: Hook, name: str) -> None:
+@contextmanager
+def temporary_handle(
+    backend: AsyncBackend, options: Options[Any], claim: Claim
+) -> Iterator[AsyncConnection]:
+    """A handle for a hook that has no borrower. It stays on this backend, and gives it back."""
+    conn = new_handle(None, options, claim, backend)
     try:
-        await runtime.within(conn._deadline.expires_at, hook, conn)
+        yield conn
+    finally:
+        conn.borrow.end()
+
+
+async def configure(conn: AsyncConnection, backend: AsyncBackend, hook: Hook) -> None:
+    """Run the hook on a new connection, and make what it set the state that borrows start in."""
+    session, before = backend.session, dict(vars(conn))
+    baseline, shared = session.state.baseline, session.state.shared
+    session.state.leave_limit_alone()  # Or our limit would be taken for the hook's.
+    with Scope(inherit=False):
+        settings = await _record(conn, backend, hook, "configure")
+    reconfigures = await _finish_recording(conn, backend, shared, "configure")
+    graph = settings.pop("graph_path", baseline.graph)
+    limit = settings.pop("statement_timeout", None)
+    limit_ms = limit_from(limit) if limit else baseline.limit
+    session.rebase(Baseline(graph, limit_ms, tuple(settings.items())))
+    backend.set_client(backend.client.changed_by(conn, before), reconfigures)
+
+
+async def set_up(conn: AsyncConnection, options: Options[Hook]) -> None:
+    """Run the hooks that begin a borrow."""
+    borrow = conn.borrow
+    assert borrow.backend
+    if borrow.backend.needs_configure and options.configure:
+        borrow.backend.note_configured()
+        tenant = borrow.tenant
+        borrow.use_graph(None)
+        borrow.use_settings(())
+        with Scope(inherit=False):
+            await _set_up(conn, options.configure, "configure")
+        borrow.use_graph(tenant.graph)
+        borrow.use_settings(tenant.settings)
+    if options.setup:
+        await _set_up(conn, options.setup, "setup")
+
+
+async def run_and_commit(conn: AsyncConnection, hook: Hook, name: str) -> list[bytes]:
+    """Gives what the hook sent."""
+    with conn.borrow.in_hook() as sent:
+        await _call(conn, hook, name)
+        await conn.commit()
+    return sent
+
+
+async def _call(conn: AsyncConnection, hook: Hook, name: str) -> None:
+    try:
+        await runtime.within(conn.borrow.deadline.expires_at, hook, conn)
     except Expired:
         raise DeadlineExceeded(f"the deadline passed in {name}=") from None
 
 
-async def configure(conn: AsyncConnection, link: AsyncLink, hook: Hook) -> None:
-    """Run the hook on a new connection, and make what it set the state that borrows start in."""
-    state = link.state
-    shared = state.shared
-    state.borrower_owns_limit = True  # Or our limit would be taken for the hook's.
-    settings = await _record(conn, link, hook, "configure")
-    graph = settings.pop("graph_path", state.baseline.graph)
-    limit = settings.pop("statement_timeout", None)
-    state.baseline = Baseline(
-        graph, limit_from(limit) if limit else state.baseline.limit, tuple(settings.items())
-    )
-    link.reconfigures = await _finish_recording(conn, link, shared, "configure")
+async def _set_up(conn: AsyncConnection, hook: Hook, name: str) -> None:
+    """What the hook sets has to hold for all of the borrow."""
+    borrow, backend = conn.borrow, conn.borrow.backend
+    assert backend
+    if not backend.session.state.shared:
+        with borrow.in_hook() as sent:
+            await _call(conn, hook, name)
+            # Committed so that no rollback undoes it, unless the commit itself would.
+            if borrow.status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
+                await conn.commit()
+        return
+    state = backend.session.state
+    settings = await _record(conn, backend, hook, name)
+    limit = settings.pop("statement_timeout", "0")
+    ceiling = limit_from(limit) if state.borrower_owns_limit else None
+    if graph := settings.pop("graph_path", None):
+        borrow.use_graph(graph)
+    given = dict(borrow.tenant.settings)
+    state.keep_for_borrow(tuple(it for it in settings.items() if it[0] not in given), ceiling)
+    await _finish_recording(conn, backend, True, name)
 
 
-async def set_up(conn: AsyncConnection, link: AsyncLink, hook: Hook, name: str) -> None:
-    """Run a hook at the start of a borrow, so that what it set holds for all of it."""
-    state = link.state
-    if state.shared:
-        settings = await _record(conn, link, hook, name)
-        limit = settings.pop("statement_timeout", "0")
-        if state.borrower_owns_limit:
-            state.ceiling = limit_from(limit)
-        conn._graph = settings.pop("graph_path", conn._graph)
-        state.local_settings = tuple(settings.items())
-        await _finish_recording(conn, link, True, name)
-    else:
-        sent = await _call_recording(conn, hook, name)
-        # Committed so that no rollback undoes it, unless the commit itself would.
-        if conn._status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
-            await conn.commit()
-
-
-async def _call_recording(conn: AsyncConnection, hook: Hook, name: str) -> list[bytes]:
-    sent: list[bytes] = []
-    conn._recording = sent
-    try:
-        await call(conn, hook, name)
-    finally:
-        conn._wrote = False  # A hook's work does not make the borrower's unsafe to repeat.
-        conn._recording = None
-    return sent
-
-
-async def _record(conn: AsyncConnection, link: AsyncLink, hook: Hook, name: str) -> dict[str, str]:
+async def _record(
+    conn: AsyncConnection, backend: AsyncBackend, hook: Hook, name: str
+) -> dict[str, str]:
     """Run a hook, and give the session's settings after it."""
-    shared = link.state.shared
+    session = backend.session
+    shared = session.state.shared
     if shared:
-        await conn._exchange(link, link.nest())  # Holds on to one server connection.
-    link.used = True
-    sent = await _call_recording(conn, hook, name)
-    await conn.commit()
+        await conn.borrow.settled(backend)
+        await conn.borrow.exchange(backend, session.nest())  # Holds on to one server connection.
+    session.mark_used()
+    sent = await run_and_commit(conn, hook, name)
     if shared and _LISTENS.search(b";".join(sent)):  # It would show only after the real commit.
         raise _cannot_last(name, "a LISTEN")
-    names = custom_setting_names([*sent, *(key.encode() for key, _ in link.state.local_settings)])
-    rows = await _ask(conn, SETTINGS_QUERY, (names, link.login))
-    return {key: value for key, value, _ in rows if not (shared and key in POOLER_SETTINGS)}
+    earlier = (key.encode() for key, _ in session.state.local_settings)
+    names = ",".join(custom_setting_names([*sent, *earlier]))
+    rows = await _ask(
+        conn, SETTINGS_QUERY, [names.encode(), session.server.greeting.login.encode()]
+    )
+    of_pooler = dict(session.server.pooler_settings) if shared else {}
+    return {key: value for key, value, _ in rows if of_pooler.get(key) != value}
 
 
 async def _finish_recording(
-    conn: AsyncConnection, link: AsyncLink, shared: bool, name: str
+    conn: AsyncConnection, backend: AsyncBackend, shared: bool, name: str
 ) -> bool:
     """Whether the hook left anything besides settings."""
     leftovers = await _ask(conn, LEFTOVERS_QUERY, None)
     if shared:
-        await conn._exchange(link, link.unnest())
+        await conn.borrow.exchange(backend, backend.session.unnest())
     if shared and leftovers:
         raise _cannot_last(name, leftovers[0][0])
     return bool(leftovers)
 
 
-async def _ask(conn: AsyncConnection, query: str, params: Any) -> list[tuple[Any, ...]]:
-    conn._recording = []
-    records = (await conn.execute_query(query, params)).records
-    await conn.commit()
-    conn._recording = None
-    return records
+async def _ask(conn: AsyncConnection, query: bytes, values: list[bytes] | None) -> list[Any]:
+    with conn.borrow.in_hook():
+        rows = await conn.borrow.ask(query, values)
+        await conn.commit()
+    return rows
 
 
 def _cannot_last(hook: str, leftover: str) -> PoolerLimit:
     return PoolerLimit(
-        f"{hook}= left {leftover}, which cannot last behind a pooler in transaction mode. "
-        "Only settings and the role can: connect through session mode for the rest"
+        f"{hook}= left {leftover}, which cannot last behind a pooler in transaction mode. Only "
+        'settings and the role can. For a pooler in session mode, give the pool pooler="session"'
     )

@@ -6,75 +6,75 @@ first, and only then does the server have to store the rows still unread (WITH H
 
 from collections.abc import AsyncGenerator
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import finalize
 
 import psycopg
-from psycopg.abc import Params
+from msgspec.structs import replace
+from psycopg.abc import AdaptContext, Params
 
-from .._protocol.session import IDLE
-from .._protocol.wire import NO_ARGUMENTS
 from .._query import Kind, Statement, bind
+from .._session.transaction import IDLE, TransactionState
+from .._session.wire import Execution
 from .._values import load
 from ..errors import PoolerLimit
-
-if TYPE_CHECKING:
-    from .connection import AsyncConnection
+from .backend import AsyncBackend
+from .borrow import AsyncBorrow
 
 Row = tuple[Any, ...]
 
 _numbers = count()
 
 
-def open_stream(
-    conn: "AsyncConnection", query: str, params: Params | None, size: int
-) -> AsyncGenerator[Row]:
-    if not (isinstance(size, int) and 0 < size < 2**31):
-        raise ValueError(f"size must be a positive number of rows, got {size!r}")
-    statement = conn._dialect.analyse(query, params is not None)
-    if statement.specialise:
-        statement = statement.specialise(params)
-    if statement.cursor_text is None:
-        return _all_at_once(conn, query, params)
-    cursor = _AsyncCursor(conn, statement, params, size)
-    rows = cursor.rows()
-    # An abandoned awaiting generator is closed some time later, but a commit must know at once.
-    finalize(rows, cursor.abandon).atexit = False
-    return rows
-
-
-async def _all_at_once(
-    conn: "AsyncConnection", query: str, params: Params | None
-) -> AsyncGenerator[Row]:
-    """No cursor can run a statement that writes."""
-    for row in (await conn.execute_query(query, params)).records:
-        conn._check_live()
-        yield row
-
-
-class _AsyncCursor:
-    def __init__(
-        self, conn: "AsyncConnection", statement: Statement, params: Params | None, size: int
-    ) -> None:
-        self._conn, self._statement, self._params, self._size = conn, statement, params, size
+class AsyncStream:
+    def __init__(self, borrow: AsyncBorrow, context: AdaptContext, size: int) -> None:
+        if not (isinstance(size, int) and 0 < size < 2**31):
+            raise ValueError(f"size must be a positive number of rows, got {size!r}")
+        self._borrow, self._context, self._size = borrow, context, size
         self._name = b"_agp_stream_%d" % next(_numbers)
         self._owns_transaction = False
 
-    async def rows(self) -> AsyncGenerator[Row]:
-        conn = self._conn
-        await self._declare()
+    def open(self, query: str, params: Params | None) -> AsyncGenerator[Row]:
+        rows = self._rows(query, params)
+        # An abandoned async generator is closed some time later, but a commit must know at once.
+        finalize(rows, self._borrow.close_cursor, self._name).atexit = False
+        return rows
+
+    async def _rows(self, query: str, params: Params | None) -> AsyncGenerator[Row]:
+        check_live = self._borrow.check_live
+        if (whole := await self._start(query, params)) is not None:
+            for row in whole:
+                check_live()
+                yield row
+            return
         try:
-            fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
             while True:
-                batch = await self._fetch(fetch)
+                batch = await self._fetch()
                 for row in batch:
-                    if conn._released:
-                        conn._check_live()
+                    check_live()
                     yield row
                 if len(batch) < self._size:
                     break
         finally:
             await self._close()
+
+    async def _start(self, query: str, params: Params | None) -> list[Row] | None:
+        """Gives all the rows of a statement that no cursor can run, such as one that writes."""
+        borrow = self._borrow
+        backend = await borrow.enter_turn()
+        try:
+            statement = backend.session.dialect.analyse(query, params is not None)
+            self._statement = statement.specialise(params) if statement.specialise else statement
+            values, types, formats = bind(self._statement, params, self._context)
+            execution = Execution(self._statement, values, types, formats, query)
+            if self._statement.kind is Kind.SCRIPT:
+                raise psycopg.ProgrammingError("stream() takes a single statement, and no COPY")
+            if self._statement.cursor_text is None:
+                return load(await borrow.run(backend, execution), self._context).records
+            await self._declare(backend, execution)
+            return None
+        finally:
+            borrow.leave_turn()
 
     def _command(self, text: bytes) -> Statement:
         query = self._statement
@@ -84,70 +84,58 @@ class _AsyncCursor:
             reads_only=query.reads_only,
             sets=query.sets,
             sets_limit=query.sets_limit,
+            calls=query.calls,
         )
 
-    async def _declare(self) -> None:
-        conn, statement = self._conn, self._statement
-        link = await conn._enter_turn()
+    async def _declare(self, backend: AsyncBackend, execution: Execution) -> None:
+        borrow, transaction = self._borrow, self._borrow.transaction
+        await borrow.finish_other_work(backend)
+        owns = borrow.status == IDLE and transaction.autocommit and not transaction.depth
+        # Behind a pooler the cursor cannot outlast its transaction anyway.
+        hold = b"" if backend.session.state.shared else b"WITH HOLD "
+        text = b"DECLARE %s NO SCROLL CURSOR %sFOR " % (self._name, hold)
+        declare = self._command(text + (self._statement.cursor_text or b""))
+        opening = TransactionState(False, transaction.begin) if owns else None
         try:
-            arguments = bind(statement, self._params, conn)
-            await conn._before_other_work(link)
-            self._owns_transaction = link.status == IDLE and not conn._opening(link)
-            # Behind a pooler the cursor cannot outlast its transaction anyway.
-            hold = b"" if link.state.shared else b"WITH HOLD "
-            text = b"DECLARE %s NO SCROLL CURSOR %sFOR " % (self._name, hold)
-            declare = self._command(text + (statement.cursor_text or b""))
-            conn._num_transactions += self._owns_transaction
-            try:
-                await conn._run(link, declare, arguments, None)
-            except Exception:
-                if self._owns_transaction and conn._link:
-                    await conn._roll_back(conn._link)
-                raise
-            finally:
-                conn._num_transactions -= self._owns_transaction
-            conn._stream_transaction = self._owns_transaction
-            conn._streams = (*conn._streams, self._name)
-            conn._pins += 1
-        finally:
-            conn._leave_turn()
+            await borrow.run(backend, replace(execution, statement=declare), opening)
+        except Exception:
+            if owns and borrow.backend:
+                await borrow.roll_back(borrow.backend)
+            raise
+        self._owns_transaction = owns
+        borrow.open_cursor(self._name, owns)
 
-    async def _fetch(self, fetch: Statement) -> list[Row]:
-        conn = self._conn
-        link = await conn._enter_turn()
-        carried, conn._stream_transaction = conn._stream_transaction, False
+    async def _fetch(self) -> list[Row]:
+        borrow = self._borrow
+        backend = await borrow.enter_turn()
         try:
-            if link.state.shared and link.status == IDLE:
+            if backend.session.state.shared and borrow.status == IDLE:
                 raise PoolerLimit(
                     "a stream cannot outlast its transaction behind a pooler in transaction mode: "
                     "put the loop and its other statements in one `conn.transaction()`"
                 )
-            result = await conn._run(link, fetch, NO_ARGUMENTS, None, opens=False)
-            return load(result, conn).records
+            fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
+            result = await borrow.fetch(backend, Execution(fetch, takes_snapshot=True))
+            return load(result, self._context).records
         except psycopg.errors.InvalidCursorName:
             raise psycopg.errors.InvalidCursorName(
                 "this stream ended with the transaction that it began in: finish it first"
             ) from None
         finally:
-            conn._stream_transaction = carried
-            conn._leave_turn()
-
-    def abandon(self) -> None:
-        conn = self._conn
-        if self._name in conn._streams:
-            conn._streams = tuple(name for name in conn._streams if name != self._name)
-            if conn._link:
-                conn._link.dead_cursors.append(self._name)
+            borrow.leave_turn()
 
     async def _close(self) -> None:
-        conn = self._conn
-        self.abandon()
+        borrow = self._borrow
+        borrow.close_cursor(self._name)
         try:
-            if self._owns_transaction and conn._stream_transaction and not conn._released:
-                async with conn.lock:
-                    pass  # Taking the lock ends a stream's transaction.
+            if self._owns_transaction and borrow.carries_stream and not borrow.has_ended:
+                backend = await borrow.enter_turn()
+                try:
+                    await borrow.end_stream_transaction(backend)
+                finally:
+                    borrow.leave_turn()
         except psycopg.Error:
             if not self._statement.reads_only:
                 raise
         finally:
-            conn._unpin()
+            borrow.unpin()

@@ -1,34 +1,33 @@
-"""Shedding load: whether a queue moves fast enough for a borrower's budget.
+"""Shedding load, decided from the time that borrowers have really waited.
 
 A first-come queue under overload serves everyone just as their budget ends, so nothing completes.
-The pace is judged only from an unbroken run of hand-overs, less one slow borrow for each
-connection, so that neither a burst nor a stall refuses anybody.
+A burst or a slow spell also makes borrowers wait, but then the queue drains. So shedding begins
+only once every borrower, for half a budget on end, has spent over half of its own in the queue.
 """
 
-_EVIDENCE = 32
-_USABLE_SHARE = 0.8
+from math import inf
+
+_LATE = 0.5
+_LATE_WHILE_SHEDDING = 0.25
+_RECOVERED = 0.1
 
 
-class QueuePace:
+class Admission:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._holds: list[float] = []
-        self._interval = self._hold = 0.0
+        self._late_since = inf
+        self._sheds = False
 
-    def note_handover(self, held_for: float, connections: int) -> None:
-        holds = self._holds
-        holds.append(held_for)
-        if len(holds) >= _EVIDENCE + connections:
-            self._hold = sum(sorted(holds)[:_EVIDENCE]) / _EVIDENCE
-            self._interval = self._hold / connections
-            del holds[: _EVIDENCE // 2]
+    def note_head(self, waited: float, budget: float, now: float) -> None:
+        """Look at the longest waiter, as a connection comes back."""
+        if waited <= budget * (_RECOVERED if self._sheds else _LATE):
+            self.reset()
+        elif not self._sheds:
+            self._late_since = min(self._late_since, now)
+            self._sheds = now - self._late_since > budget * _LATE
 
-    def too_long(self, ahead: int, remaining: float) -> bool:
-        """Whether a newcomer would spend its budget in the queue."""
-        return ahead * self._interval + self._hold > remaining * _USABLE_SHARE
-
-    def too_late(self, remaining: float) -> bool:
-        """Whether a waiter has less time left than borrowers have needed."""
-        return self._hold > 0 and remaining < self._hold * 1.25
+    def refuses(self, waited: float, budget: float) -> bool:
+        """A borrower with no deadline has an infinite budget, and so is never refused."""
+        return self._sheds and waited > budget * _LATE_WHILE_SHEDDING

@@ -19,5 +19,6 @@ BROKEN = Discard("it was closed or broke during a borrow", WARNING, "returns_bad
 INTERRUPTED = Discard("a statement was interrupted", WARNING, "connections_interrupted")
 DROPPED = Discard("its handle was dropped without being returned", WARNING, "returns_bad")
 RESET_FAILED = Discard("its reset failed", WARNING, "returns_bad")
-STANDBY = Discard("its standby refused a write, and another host may be the primary", INFO)
+READ_ONLY = Discard("its server refused a write, and a new one may reach the primary", INFO)
+CHECK_FAILED = Discard("check= raised", WARNING, "connections_lost")
 NOT_KEPT = Discard("the pool keeps it no longer", DEBUG)

@@ -1,16 +1,19 @@
 """The options of all four pools, declared and checked once."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from itertools import count
-from typing import Any, ClassVar, Generic, TypeVar
+from operator import attrgetter
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
+import psycopg
 
 from .._deadline import seconds_from
 from .._values import check_graph_name
 from .conninfo import flag_from, parse_target
+from .queries import QueryEvent
 
 Hook = TypeVar("Hook")
 
@@ -42,29 +45,49 @@ class Options(Generic[Hook]):
     reconnect_timeout: float = 300.0
     reconnect_failed: Callable[[Any], Any] | None = None
     num_workers: int = 3
+    pooler: Literal["session", "transaction"] | None = None
+    connection_class: type[Any] | None = None
+    slow_query: float | None = None
+    check: InitVar[Hook | None] = None
+    open: InitVar[bool | None] = False
 
-    _awaits: ClassVar[bool]
-    _keeps_connections: ClassVar[bool] = True
+    on_query: Callable[[QueryEvent], object] | None = field(default=None, init=False)
+    """Told of each statement once it has ended."""
+    on_timing: Callable[[str, float], None] | None = field(default=None, init=False)
+    """Told the seconds of each "create", "wait" and "use" of a connection."""
 
-    def __post_init__(self) -> None:
+    is_async: ClassVar[bool]
+    keeps_connections: ClassVar[bool] = True
+
+    def __post_init__(self, check: Hook | None, open: bool | None) -> None:
+        # A pool has methods of these two names.
+        self.check_hook, self.opens = check, flag_from(open or False, "open")
         self.name = self.name or f"pool-{next(_pool_numbers)}"
         if self.graph is not None:
             check_graph_name(self.graph)
-        self._set_sizes(self.min_size, self.max_size)
+        self.set_sizes(self.min_size, self.max_size)
         self.max_waiting = _count(self.max_waiting, "max_waiting")
         self.num_workers = _count(self.num_workers, "num_workers", least=1)
-        for name in ("timeout", "max_lifetime", "max_idle", "reconnect_timeout"):
-            if name != "timeout" or self.timeout is not None:
+        for name in ("timeout", "slow_query", "max_lifetime", "max_idle", "reconnect_timeout"):
+            if name not in ("timeout", "slow_query") or getattr(self, name) is not None:
                 setattr(self, name, min(seconds_from(getattr(self, name), name), _FOREVER))
         for name in ("check_connections", "guard_updates", "close_returns"):
             setattr(self, name, flag_from(getattr(self, name), name))
         for name in ("configure", "setup", "reset", "reconnect_failed"):
-            self._check_hook(name)
+            self._check_hook(getattr(self, name), name)
+        self._check_hook(check, "check")
+        self._check_pooler()
+        self._check_connection_class()
         self._check_target()
 
-    def _set_sizes(self, min_size: int, max_size: int | None) -> None:
+    @property
+    def patience(self) -> float:
+        """How long to wait or retry where no deadline says."""
+        return self.timeout or DEFAULT_TIMEOUT
+
+    def set_sizes(self, min_size: int, max_size: int | None) -> None:
         least = _count(min_size, "min_size")
-        if not self._keeps_connections:
+        if not self.keeps_connections:
             self.min_size, self.max_size = 0, _count(max_size or 0, "max_size")
             return
         most = _count(least if max_size is None else max_size, "max_size", least=1)
@@ -74,35 +97,63 @@ class Options(Generic[Hook]):
             )
         self.min_size, self.max_size = least, most
 
-    def _check_hook(self, name: str) -> None:
-        if (hook := getattr(self, name)) is None:
+    def _check_pooler(self) -> None:
+        given: Any = self.pooler.strip().lower() if isinstance(self.pooler, str) else self.pooler
+        if given not in (None, "", "session", "transaction"):
+            raise ValueError(f'pooler must be "session", "transaction" or None, got {given!r}')
+        self.pooler = given or None
+
+    def _check_connection_class(self) -> None:
+        base: type = psycopg.AsyncConnection if self.is_async else psycopg.Connection
+        given = self.connection_class
+        given = getattr(given, "__origin__", given)  # As in Connection[DictRow].
+        if given is not None and not (isinstance(given, type) and issubclass(given, base)):
+            raise TypeError(
+                f"connection_class must be a subclass of psycopg.{base.__name__}, got {given!r}"
+            )
+        self.connection_class = given
+
+    def _check_hook(self, hook: object, name: str) -> None:
+        if hook is None:
             return
-        self._check_function(hook, f"{name}=")
-        if self._awaits and not _is_coroutine_function(hook):
-            raise TypeError(f"{name}= of an awaiting pool is awaited: define it with `async def`")
+        self.check_function(hook, f"{name}=")
+        if self.is_async and not _is_coroutine_function(hook):
+            raise TypeError(f"{name}= of an async pool is awaited: define it with `async def`")
 
     def _check_target(self) -> None:
         for name in ("conninfo", "kwargs"):
             if callable(value := getattr(self, name)):
-                self._check_function(value, f"{name}=")
+                self.check_function(value, f"{name}=")
         parse_target(
             "" if callable(self.conninfo) else self.conninfo,
             None if callable(self.kwargs) else self.kwargs,
         )
 
-    def _check_function(self, function: object, name: str) -> None:
+    def check_function(self, function: object, name: str) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
         if isgeneratorfunction(function) or isasyncgenfunction(function):
             raise TypeError(f"{name} yields, so calling it would run none of it: return instead")
-        if not self._awaits and _is_coroutine_function(function):
+        if not self.is_async and _is_coroutine_function(function):
             raise TypeError(
-                f"{name} is a coroutine function, which a blocking pool cannot await: "
-                "define it with plain `def`, or use an awaiting pool"
+                f"{name} is a coroutine function, which a sync pool cannot await: "
+                "define it with plain `def`, or use an async pool"
             )
 
 
 Options.__init__.__qualname__ = "ConnectionPool"  # What an unknown option's TypeError names.
+
+
+def forward_options(pool_class: type) -> None:
+    """Make each option an attribute of the pool, stored in its `options` alone."""
+
+    def forward(name: str) -> property:
+        return property(
+            attrgetter(f"options.{name}"), lambda pool, value: setattr(pool.options, name, value)
+        )
+
+    for option in fields(Options):
+        setattr(pool_class, option.name, forward(option.name))
 
 
 def _is_coroutine_function(function: object) -> bool:

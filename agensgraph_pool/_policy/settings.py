@@ -4,10 +4,24 @@ import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
+from typing import TypeVar
 from uuid import UUID
 
+from msgspec import Struct
+
+Value = TypeVar("Value")
 Settings = tuple[tuple[str, str], ...]
 """Lower-case names and their values, in an order that can be replayed."""
+
+
+class Tenant(Struct, frozen=True, gc=False):
+    """What a borrow runs under. A graph of None is the pool's own."""
+
+    graph: str | None = None
+    settings: Settings = ()
+
+
+NO_TENANT = Tenant()
 
 _LONGEST_NAME = 63
 _NAME_PART = re.compile(r"[^\W\d][\w$]*")
@@ -39,7 +53,7 @@ def check_settings(given: object) -> Settings:
     return in_order({_checked_name(name): _as_text(name, value) for name, value in given.items()})
 
 
-def in_order(values: Mapping[str, str]) -> Settings:
+def in_order(values: Mapping[str, Value]) -> tuple[tuple[str, Value], ...]:
     return tuple(sorted(values.items(), key=lambda item: _REPLAYED_LAST.get(item[0], 0)))
 
 
@@ -105,6 +119,7 @@ def set_commands(settings: Iterable[tuple[str, str | None]], local: bool) -> lis
     return [b"%b %b = %b" % (verb, _quoted(name), _value(name, value)) for name, value in settings]
 
 
+@lru_cache(maxsize=256)
 def _quoted(name: str) -> bytes:
     return b'"%b"' % name.replace('"', '""').replace(".", '"."').encode()
 

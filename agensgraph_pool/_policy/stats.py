@@ -24,6 +24,9 @@ class Stats:
         self.totals: dict[str, float] = dict.fromkeys(COUNTERS + _TOTALS, 0)
         self._popped = dict.fromkeys(self.totals, 0)
 
+    def add(self, name: str, amount: float = 1) -> None:
+        self.totals[name] += amount
+
     def read(self, *, pop: bool = False, lifetime: bool = False) -> dict[str, int]:
         totals = {name: int(value) for name, value in self.totals.items()}
         if lifetime:

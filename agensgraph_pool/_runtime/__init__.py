@@ -1,9 +1,10 @@
-"""Waiting, locking and background work. `awaiting` and `blocking` offer the same names."""
+"""Waiting, locking and background work. `tasks` and `threads` offer the same names."""
 
+import select
 import socket
 from contextlib import suppress
 from os import dup
-from select import POLLIN, POLLOUT, poll
+from select import POLLIN, POLLOUT
 
 import psycopg
 from psycopg.pq.abc import PGconn
@@ -20,7 +21,7 @@ class BaseWatcher:
     def __init__(self, pgconn: PGconn) -> None:
         self.pgconn = pgconn
         self.socket = socket.socket(fileno=dup(pgconn.socket))
-        self._poller = poll()
+        self._poller = select.poll()
         self._poller.register(self.socket, POLLIN)
 
     def __del__(self) -> None:

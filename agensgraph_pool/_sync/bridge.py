@@ -1,266 +1,290 @@
 # Generated from _async/bridge.py by `make sync`. Edit that file, not this one.
 """What psycopg sends by itself (scripts, COPY, executemany, pipelines, named cursors), kept within
-the borrow's promises through the hooks that it calls on its connection."""
+the borrow's promises. The bridge is the handle's `lock`, which psycopg takes for each operation."""
 
-import re
-import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum
+from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import pq
 from psycopg.abc import PQGen
-from psycopg.adapt import AdaptersMap
-from psycopg.sql import Composable
 
-from .._policy.transactions import COMMIT, NO_STATEMENT, UNSEEN, effects_for
-from .._protocol.failures import NeverRan
-from .._protocol.session import ABORTED, IDLE
-from .._protocol.shims import BorrowInfo, UnnamedStatements
-from .._query import Statement
+from .. import _psycopg_hooks as psycopg_hooks
+from .._query import Kind, Statement
 from .._runtime import Expired
-from ..errors import CommitUnknown, PoolerLimit, TransactionAborted, UnsafeStatement
-from .endings import Endings
-from .link import CLOSED, Link
+from .._session.effects import COMMIT, NO_STATEMENT, ROLLBACK, effects_for
+from .._session.health import Health
+from .._session.session import Session
+from .._session.transaction import ABORTED, IDLE, Footprint
+from ..errors import CommitUnknown, PoolerLimit, TransactionAborted
+from .backend import Backend
+from .borrow import Borrow
 
 T = TypeVar("T")
 
 _ACTIVE = pq.TransactionStatus.ACTIVE
 _PIPELINE_ABORTED = pq.PipelineStatus.ABORTED
-_PLACEHOLDER = re.compile(rb"%(?:\([^()]*\))?[sbt]")
 _ENDS_ELSEWHERE = (
     "behind a pooler in transaction mode, or under rolled_back(), the pool has to end each "
     "transaction itself: use conn.commit() or conn.transaction(), not a COMMIT or ROLLBACK in a "
-    "script or a pipeline, nor two-phase commit"
+    "script or a pipeline, nor two-phase commit. If the pooler is in session mode, give the pool "
+    'pooler="session"'
+)
+_UNDOES_TENANT = (
+    "a ROLLBACK inside a script would undo this borrow's graph or settings for the rest of the "
+    "script: use conn.rollback(), or send the statements one by one"
+)
+_SWALLOWED = (
+    "an error in this pipeline was swallowed, and it also undid the statements since the sync "
+    "before it. Call sync() after a write that must stand alone"
+)
+_UNFINISHED = (
+    "notifies(), or a cursor's stream() or copy(), was left unfinished. Finish or close it inside "
+    "the block"
 )
 
 
-class Bridge(Endings):
-    _effects = NO_STATEMENT
+class _Operation(Enum):
+    STATEMENT = "one that psycopg reads to its end"
+    STREAM = "cursor.stream()"
+    COPY = "cursor.copy()"
+
+
+class Bridge:
+    is_sending = False
+    """Whether psycopg has begun a statement in this turn."""
+    effects = NO_STATEMENT
+    _operation = _Operation.STATEMENT
+    _query: object = None
+    _began = 0.0
+    _listeners = 0
     _lone_transaction = False
     """Whether a transaction is open only to carry one statement of psycopg's."""
-    _wraps_next = False
     _pipeline_wrote = _pipeline_lost_write = False
     """In autocommit, an error also undoes the statements since the pipeline's last sync."""
 
-    @property
-    def adapters(self) -> AdaptersMap:
-        if self._adapters is None:
-            self._adapters = AdaptersMap(self._base_adapters)
-        return self._adapters
+    def __init__(self, borrow: Borrow) -> None:
+        self._borrow = borrow
 
     @property
-    def _notifies_backlog(self) -> deque[psycopg.Notify] | None:
-        backlog: deque[psycopg.Notify] | None = self.__dict__.setdefault("_backlog", deque())
-        return backlog
+    def _session(self) -> Session:
+        backend = self._borrow.backend
+        self._borrow.check_live()
+        assert backend
+        return backend.session
 
-    @_notifies_backlog.setter
-    def _notifies_backlog(self, backlog: deque[psycopg.Notify] | None) -> None:
-        self.__dict__["_backlog"] = backlog
+    # The two ends of an operation.
 
-    @property
-    def _prepared(self) -> UnnamedStatements:  # type: ignore[override]
-        if "_unnamed" not in self.__dict__:
-            self._unnamed = UnnamedStatements()
-        return self._unnamed
+    def __enter__(self) -> None:
+        borrow = self._borrow
+        backend = borrow.enter_turn()
+        try:
+            backend = borrow.settled(backend)
+            backend.session.mark_used()
+            borrow.end_stream_transaction(backend)
+        except BaseException:
+            borrow.leave_turn()
+            raise
 
-    @property
-    def lock(self) -> "_Turn":  # type: ignore[override]
-        return _Turn(self)
+    def __exit__(self, error_type: object, error: BaseException | None, _: object) -> None:
+        borrow = self._borrow
+        query, self._query = self._query, None
+        self.is_sending, self._operation = False, _Operation.STATEMENT
+        # A stream that is closed early has not failed, unless closing it aborted something.
+        if isinstance(error, GeneratorExit) and borrow.status != ABORTED:
+            error = None
+        try:
+            if backend := borrow.backend:
+                if query is not None:
+                    borrow.report(backend, query, self._began, error)
+                self._after_operation(backend, error is None)
+        finally:
+            borrow.leave_turn()
 
-    @property
-    def info(self) -> psycopg.ConnectionInfo:
-        self._check_live()
-        return BorrowInfo(self)
-
-    def _settled(self, link: Link) -> Link:
-        """psycopg's own machinery needs the last reset's replies read first."""
-        while link.wire.unread:
-            try:
-                self._exchange(link, link.settle())
-            except NeverRan:
-                link = self._replace_link()
-        return link
+    def _after_operation(self, backend: Backend, succeeded: bool) -> None:
+        borrow, session, effects = self._borrow, backend.session, self.effects
+        if effects.spoils_prepared:
+            session.reset.distrust_prepared()
+            session.state.forget_reports()
+        if effects.rolls_back or not succeeded:
+            session.state.rolled_back(to_savepoint=session.status != IDLE and not effects.ends)
+        if effects.commits:
+            borrow.note_commit()
+        if effects.writes:
+            borrow.note_write(session)
+        if session.status != IDLE:
+            borrow.transaction.note(Footprint.UNKNOWN)
+        if borrow.in_pipeline:
+            return
+        self.effects = NO_STATEMENT
+        lone, self._lone_transaction = self._lone_transaction, False
+        if backend.pgconn.transaction_status == _ACTIVE and session.health < Health.INTERRUPTED:
+            borrow.interrupt()  # A COPY was left half read.
+            if succeeded and effects.writes and session.status == IDLE:
+                raise CommitUnknown("this COPY's write may not be stored: read it to its end")
+        if lone:
+            (borrow.commit(backend) if succeeded else borrow.roll_back(backend))
+        elif session.status == IDLE:
+            session.state.committed()
+            borrow.note_transaction_ended()
+            if succeeded:
+                borrow.keep_settings(backend)
 
     @contextmanager
-    def _pinned(self) -> Iterator[None]:
-        """Keep one link, ready for psycopg, across several turns."""
-        with self.lock:
-            self._pins += 1
+    def pinned(self) -> Iterator[None]:
+        """Keep one backend, ready for psycopg, across several turns."""
+        with self:
+            self._borrow.pin()
         try:
             yield
         finally:
-            self._unpin()
+            self._borrow.unpin()
 
-    def _start_query(self) -> PQGen[None]:
-        """psycopg calls this before each statement."""
-        link = self._link
-        assert link
-        self._refuse_unguarded(sys._getframe(1).f_locals)
-        opening = self._opening(link)
-        wraps, self._wraps_next = self._wraps_next or link.framing.wraps, False
-        if not opening and link.status == IDLE and wraps:
-            opening, self._lone_transaction = (b"BEGIN",), True
-        self._prepared.forget()
-        commands = link.preamble(opening, self._graph_for(link), self._deadline.expires_at)
-        self._deferred = ()
-        link.state.plans_for = None  # Nothing will show whether this statement switches graph.
-        for command in commands:
-            yield from self._exec_command(command)
-        if opening and self._pipeline:
-            yield from self._pipeline._sync_gen()
-        self._effects = UNSEEN
+    # What psycopg is about to send.
 
-    def _refuse_unguarded(self, caller: Mapping[str, Any]) -> None:
-        """A cursor made by calling its class shows us its query only in its own frame."""
-        query = caller.get("query")
-        if hasattr(caller.get("self"), "_inspect") or not isinstance(
-            query, str | bytes | Composable
-        ):
-            return
-        text = query.as_bytes(self) if isinstance(query, Composable) else query
-        text = _PLACEHOLDER.sub(b"$1", text.encode() if isinstance(text, str) else text)
-        if (statement := self._dialect.analyse_sent(text)).hazards or statement.rewritten:
-            raise UnsafeStatement(
-                "a cursor made by calling its class bypasses the guards that this Cypher needs: "
-                "make it with conn.cursor(), and choose the class with conn.cursor_factory"
-            )
+    def expect_stream(self) -> None:
+        self._operation = _Operation.STREAM
 
-    def _see(self, statement: Statement, values: Any) -> None:
-        """A cursor of ours shows what psycopg is about to send."""
-        if link := self._link:
-            self._effects = NO_STATEMENT
-            self._admit(link, statement, values, link.status != IDLE and not self._lone_transaction)
-            if (effects := effects_for(statement)).ends:
-                self._check_can_end(link, effects.commits and not effects.rolls_back)
-            self._pipeline_wrote |= effects.writes
-            self._effects = effects._replace(writes=True) if self._pipeline else effects
+    def expect_copy(self, query: object) -> None:
+        """By the time that we see its text, its parameters are in it."""
+        self._operation, self._query = _Operation.COPY, query
 
-    def _check_can_end(self, link: Link, commits: bool) -> None:
-        if link.framing.wraps:
+    def preamble(self) -> tuple[list[bytes], bool]:
+        """The commands that must come first, and whether they begin a transaction."""
+        borrow, session = self._borrow, self._session
+        transaction, was_idle = borrow.transaction, session.status == IDLE
+        alone = was_idle and transaction.autocommit and not transaction.depth
+        # In autocommit psycopg would not notice a stream's commit that fails after the last row.
+        wrapped = alone and (session.framing.wraps or self._operation is _Operation.STREAM)
+        # A limit on the server would count all of an export's fetches together.
+        exports = self._operation is not _Operation.STATEMENT and borrow.renews_deadline
+        expires_at = inf if exports else borrow.deadline.expires_at
+        opens = bool(transaction.pending) or (was_idle and (wrapped or not alone))
+        commands = session.preamble(
+            transaction, borrow.tenant_in_force(), expires_at, True, wrapped
+        )
+        session.state.forget_plans()  # Nothing will show whether this statement switches graph.
+        self._lone_transaction |= wrapped
+        self.is_sending, self.effects, self._began = True, NO_STATEMENT, monotonic()
+        return commands, opens
+
+    def see(self, statement: Statement, values: Any, query: object) -> None:
+        borrow, session, effects = self._borrow, self._session, effects_for(statement)
+        self.effects = NO_STATEMENT
+        lasts = session.status != IDLE and not self._lone_transaction
+        if session.status == IDLE and not borrow.in_pipeline:
+            session.state.committed()  # psycopg has sent the preamble by itself.
+        borrow.admit(session, statement, values, lasts)
+        if effects.ends:
+            self._check_can_end(effects.commits and not effects.rolls_back)
+        undoes = effects.ends and effects.rolls_back and session.state.rollback_undoes_tenant
+        if undoes and statement.kind is Kind.SCRIPT and statement.commands[-1].kind is not Kind.END:
+            raise psycopg.ProgrammingError(_UNDOES_TENANT)
+        borrow.note_unwatched(statement)
+        self._pipeline_wrote |= effects.writes
+        self.effects = effects._replace(writes=True) if borrow.in_pipeline else effects
+        self._query = query if self._query is None else self._query
+
+    def _check_can_end(self, commits: bool) -> None:
+        if self._session.framing.wraps:
             raise PoolerLimit(_ENDS_ELSEWHERE)
-        if commits and link.status == ABORTED:
+        if commits and self._session.status == ABORTED:
             raise TransactionAborted
 
-    def tpc_begin(self, xid: psycopg.Xid | str) -> None:
-        with self._pinned():
-            assert self._link
-            self._check_can_end(self._link, commits=False)
-            super().tpc_begin(xid)
+    def expect_two_phase(self) -> None:
+        self._check_can_end(commits=False)
 
-    def tpc_prepare(self) -> None:
-        self._expect_commit()
-        super().tpc_prepare()
-
-    def tpc_commit(self, xid: psycopg.Xid | str | None = None) -> None:
-        self._expect_commit()
-        super().tpc_commit(xid)
-
-    def _expect_commit(self) -> None:
-        if self._status == ABORTED:
+    def expect_end(self, commit: bool) -> None:
+        """A two-phase transaction ends with no cursor, so `see` is not told."""
+        if commit and self._borrow.status == ABORTED:
             raise TransactionAborted
-        self._effects = COMMIT
+        self.effects = COMMIT if commit else ROLLBACK
 
-    def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+    # Waiting.
+
+    def wait(self, steps: PQGen[T], timeout: float | None, pipeline: Any) -> T:
         """Run one of psycopg's exchanges under the deadline."""
-        link = self._link  # Read first, since another thread may end the borrow at any moment.
-        self._check_connection_ok()
-        assert link
-        expires_at = self._deadline.expires_at
+        borrow = self._borrow
+        backend = borrow.backend  # Read first, since another thread may end the borrow at any time.
+        borrow.check_usable()
+        assert backend
+        session, expires_at = backend.session, borrow.current_deadline().expires_at
         gives_up_at = expires_at if timeout is None else monotonic() + max(timeout, 0.001)
-        commits = self._effects.commits or (self._effects.writes and link.status == IDLE)
-        link.busy = True
+        backend.begin_exchange()
         try:
-            return link.watcher.drive(gen, min(expires_at, gives_up_at))
+            return backend.watcher.drive(steps, min(expires_at, gives_up_at))
         except psycopg.Error as error:
-            _abandon(gen)
-            link.state.lose_track()
-            if self._pipeline and link.pgconn.pipeline_status == _PIPELINE_ABORTED:
-                self._pipeline_lost_write |= self._pipeline_wrote and link.status == IDLE
-            self._raise(link, link.explain(error), commits)
+            _abandon(steps)
+            session.lose_track()
+            if pipeline and backend.pgconn.pipeline_status == _PIPELINE_ABORTED:
+                self._pipeline_lost_write |= self._pipeline_wrote and session.status == IDLE
+            borrow.fail(session.explain(error), self._may_commit(session))
         except BaseException as error:
-            if link.pgconn.transaction_status == _ACTIVE or self._pipeline:
-                self._interrupt(link)
-            _abandon(gen)
+            if backend.pgconn.transaction_status == _ACTIVE or pipeline:
+                borrow.interrupt()
+                if pipeline:
+                    pipeline.pgconn = borrow.pgconn
+            _abandon(steps)
             if not isinstance(error, Expired):
                 raise
             if gives_up_at < expires_at:
-                raise psycopg.errors._WaitTimeout from None
-            self._raise(link, error, commits and link.interrupted)
+                raise psycopg_hooks.WaitTimeout from None
+            interrupted = session.health is Health.INTERRUPTED
+            borrow.fail(error, interrupted and self._may_commit(session))
         finally:
-            link.busy = False
-            link.refresh()
+            backend.end_exchange()
+            session.refresh()
 
-    def _interrupt(self, link: Link) -> None:
-        link.interrupt()
-        self.pgconn = CLOSED  # So that psycopg, unwinding, does not try to tidy it.
-        if self._pipeline:
-            self._pipeline.pgconn = CLOSED
+    def _may_commit(self, session: Session) -> bool:
+        return self.effects.commits or (self.effects.writes and session.status == IDLE)
 
-    def _before_psycopg(self, link: Link) -> None:
-        link = self._settled(link)
-        link.used = True
-        if self._stream_transaction:
-            self._end_stream_transaction(link)
+    # Blocks that span several turns.
 
-    def _after_psycopg(self, succeeded: bool) -> None:
-        if (link := self._link) is None:
-            return
-        effects = self._effects
-        if effects.spoils_prepared:
-            link.distrust_prepared()
-            link.state.reports_stale = True
-        if effects.rolls_back or not succeeded:
-            link.state.rolled_back()
-        if effects.commits:
-            self._note_commit()
-        if effects.writes:
-            self._note_write(link)
-        if self._pipeline:
-            return
-        self._effects = NO_STATEMENT
-        if link.pgconn.transaction_status == _ACTIVE and not link.interrupted:
-            self._interrupt(link)  # A COPY was left half read.
-            if succeeded and effects.writes and link.status == IDLE:
-                raise CommitUnknown("this COPY's write may not be stored: read it to its end")
-        if self._lone_transaction:
-            self._lone_transaction = False
-            (self._commit(link) if succeeded else self._roll_back(link))
-        elif link.status == IDLE:
-            link.state.committed()
-        if self._detached and succeeded:
-            self._after_statement(link)
+    @contextmanager
+    def around_pipeline(self) -> Iterator[None]:
+        borrow = self._borrow
+        with self.pinned():
+            blocks, is_outermost = borrow.turns.open_block(), not borrow.in_pipeline
+            if is_outermost:
+                self._pipeline_wrote = self._pipeline_lost_write = False
+            try:
+                yield
+            finally:
+                borrow.turns.close_block(blocks)
+            if self._pipeline_lost_write and is_outermost:
+                raise TransactionAborted(_SWALLOWED)
+
+    def end_pipeline(self) -> None:
+        """What each of its turns left for its end is done now."""
+        borrow = self._borrow
+        borrow.set_pipeline(None)
+        if not borrow.closed:
+            with suppress(psycopg.OperationalError):
+                borrow.pgconn.exit_pipeline_mode()  # Its last turn has entered it again.
+            with self:
+                pass
+
+    def count_listener(self, change: int) -> None:
+        self._listeners += change
+
+    def is_left_unfinished(self) -> bool:
+        """At the end of a block whose turn is taken. Raises if that may have lost a write."""
+        borrow = self._borrow
+        if borrow.backend is None or (borrow.backend.exchanges and not self._listeners):
+            return False
+        if borrow.status != IDLE and not self._lone_transaction:
+            raise TransactionAborted(f"nothing was committed: {_UNFINISHED}")
+        if self.effects.writes:
+            borrow.note_commit()
+            raise CommitUnknown(f"the last statement may not be stored: {_UNFINISHED}")
+        return True
 
 
 def _abandon(steps: PQGen[Any]) -> None:
     """Its clean-up may fail, and would do so noisily when collected."""
     with suppress(psycopg.Error, RuntimeError):
         steps.close()
-
-
-class _Turn:
-    """psycopg takes the connection's lock around each operation, which gives us its two ends."""
-
-    __slots__ = ("_handle",)
-
-    def __init__(self, handle: Bridge) -> None:
-        self._handle = handle
-
-    def __enter__(self) -> None:
-        link = self._handle._enter_turn()
-        try:
-            self._handle._before_psycopg(link)
-        except BaseException:
-            self._handle._leave_turn()
-            raise
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        try:
-            # A stream that is closed early has not failed, unless closing it aborted something.
-            closed = error_type is GeneratorExit and self._handle._status != ABORTED
-            self._handle._after_psycopg(error_type is None or closed)
-        finally:
-            self._handle._leave_turn()

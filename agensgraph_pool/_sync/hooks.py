@@ -1,24 +1,27 @@
 # Generated from _async/hooks.py by `make sync`. Edit that file, not this one.
-"""Running `configure=`, `setup=` and `reset=`, and keeping what they set."""
+"""Running `configure=`, `setup=`, `check=` and `reset=`, and keeping what they set."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from .._policy.baseline import (
+from .._claim import Claim
+from .._policy.options import Options
+from .._runtime import Expired
+from .._runtime import threads as runtime
+from .._session.baseline import (
     LEFTOVERS_QUERY,
-    POOLER_SETTINGS,
     SETTINGS_QUERY,
     Baseline,
     custom_setting_names,
     limit_from,
 )
-from .._protocol.session import IDLE
-from .._runtime import Expired
-from .._runtime import blocking as runtime
+from .._session.transaction import IDLE
 from ..errors import DeadlineExceeded, PoolerLimit
-from .connection import Connection
-from .link import Link
+from ..scope import Scope
+from .backend import Backend
+from .connection import Connection, new_handle
 
 Hook = Callable[[Connection], runtime.Outcome[Any]]
 
@@ -28,91 +31,122 @@ _LASTS_A_TRANSACTION = re.compile(
 _LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
 
 
-def call(conn: Connection, hook: Hook, name: str) -> None:
+@contextmanager
+def temporary_handle(backend: Backend, options: Options[Any], claim: Claim) -> Iterator[Connection]:
+    """A handle for a hook that has no borrower. It stays on this backend, and gives it back."""
+    conn = new_handle(None, options, claim, backend)
     try:
-        runtime.within(conn._deadline.expires_at, hook, conn)
+        yield conn
+    finally:
+        conn.borrow.end()
+
+
+def configure(conn: Connection, backend: Backend, hook: Hook) -> None:
+    """Run the hook on a new connection, and make what it set the state that borrows start in."""
+    session, before = backend.session, dict(vars(conn))
+    baseline, shared = session.state.baseline, session.state.shared
+    session.state.leave_limit_alone()  # Or our limit would be taken for the hook's.
+    with Scope(inherit=False):
+        settings = _record(conn, backend, hook, "configure")
+    reconfigures = _finish_recording(conn, backend, shared, "configure")
+    graph = settings.pop("graph_path", baseline.graph)
+    limit = settings.pop("statement_timeout", None)
+    limit_ms = limit_from(limit) if limit else baseline.limit
+    session.rebase(Baseline(graph, limit_ms, tuple(settings.items())))
+    backend.set_client(backend.client.changed_by(conn, before), reconfigures)
+
+
+def set_up(conn: Connection, options: Options[Hook]) -> None:
+    """Run the hooks that begin a borrow."""
+    borrow = conn.borrow
+    assert borrow.backend
+    if borrow.backend.needs_configure and options.configure:
+        borrow.backend.note_configured()
+        tenant = borrow.tenant
+        borrow.use_graph(None)
+        borrow.use_settings(())
+        with Scope(inherit=False):
+            _set_up(conn, options.configure, "configure")
+        borrow.use_graph(tenant.graph)
+        borrow.use_settings(tenant.settings)
+    if options.setup:
+        _set_up(conn, options.setup, "setup")
+
+
+def run_and_commit(conn: Connection, hook: Hook, name: str) -> list[bytes]:
+    """Gives what the hook sent."""
+    with conn.borrow.in_hook() as sent:
+        _call(conn, hook, name)
+        conn.commit()
+    return sent
+
+
+def _call(conn: Connection, hook: Hook, name: str) -> None:
+    try:
+        runtime.within(conn.borrow.deadline.expires_at, hook, conn)
     except Expired:
         raise DeadlineExceeded(f"the deadline passed in {name}=") from None
 
 
-def configure(conn: Connection, link: Link, hook: Hook) -> None:
-    """Run the hook on a new connection, and make what it set the state that borrows start in."""
-    state = link.state
-    shared = state.shared
-    state.borrower_owns_limit = True  # Or our limit would be taken for the hook's.
-    settings = _record(conn, link, hook, "configure")
-    graph = settings.pop("graph_path", state.baseline.graph)
-    limit = settings.pop("statement_timeout", None)
-    state.baseline = Baseline(
-        graph, limit_from(limit) if limit else state.baseline.limit, tuple(settings.items())
-    )
-    link.reconfigures = _finish_recording(conn, link, shared, "configure")
+def _set_up(conn: Connection, hook: Hook, name: str) -> None:
+    """What the hook sets has to hold for all of the borrow."""
+    borrow, backend = conn.borrow, conn.borrow.backend
+    assert backend
+    if not backend.session.state.shared:
+        with borrow.in_hook() as sent:
+            _call(conn, hook, name)
+            # Committed so that no rollback undoes it, unless the commit itself would.
+            if borrow.status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
+                conn.commit()
+        return
+    state = backend.session.state
+    settings = _record(conn, backend, hook, name)
+    limit = settings.pop("statement_timeout", "0")
+    ceiling = limit_from(limit) if state.borrower_owns_limit else None
+    if graph := settings.pop("graph_path", None):
+        borrow.use_graph(graph)
+    given = dict(borrow.tenant.settings)
+    state.keep_for_borrow(tuple(it for it in settings.items() if it[0] not in given), ceiling)
+    _finish_recording(conn, backend, True, name)
 
 
-def set_up(conn: Connection, link: Link, hook: Hook, name: str) -> None:
-    """Run a hook at the start of a borrow, so that what it set holds for all of it."""
-    state = link.state
-    if state.shared:
-        settings = _record(conn, link, hook, name)
-        limit = settings.pop("statement_timeout", "0")
-        if state.borrower_owns_limit:
-            state.ceiling = limit_from(limit)
-        conn._graph = settings.pop("graph_path", conn._graph)
-        state.local_settings = tuple(settings.items())
-        _finish_recording(conn, link, True, name)
-    else:
-        sent = _call_recording(conn, hook, name)
-        # Committed so that no rollback undoes it, unless the commit itself would.
-        if conn._status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
-            conn.commit()
-
-
-def _call_recording(conn: Connection, hook: Hook, name: str) -> list[bytes]:
-    sent: list[bytes] = []
-    conn._recording = sent
-    try:
-        call(conn, hook, name)
-    finally:
-        conn._wrote = False  # A hook's work does not make the borrower's unsafe to repeat.
-        conn._recording = None
-    return sent
-
-
-def _record(conn: Connection, link: Link, hook: Hook, name: str) -> dict[str, str]:
+def _record(conn: Connection, backend: Backend, hook: Hook, name: str) -> dict[str, str]:
     """Run a hook, and give the session's settings after it."""
-    shared = link.state.shared
+    session = backend.session
+    shared = session.state.shared
     if shared:
-        conn._exchange(link, link.nest())  # Holds on to one server connection.
-    link.used = True
-    sent = _call_recording(conn, hook, name)
-    conn.commit()
+        conn.borrow.settled(backend)
+        conn.borrow.exchange(backend, session.nest())  # Holds on to one server connection.
+    session.mark_used()
+    sent = run_and_commit(conn, hook, name)
     if shared and _LISTENS.search(b";".join(sent)):  # It would show only after the real commit.
         raise _cannot_last(name, "a LISTEN")
-    names = custom_setting_names([*sent, *(key.encode() for key, _ in link.state.local_settings)])
-    rows = _ask(conn, SETTINGS_QUERY, (names, link.login))
-    return {key: value for key, value, _ in rows if not (shared and key in POOLER_SETTINGS)}
+    earlier = (key.encode() for key, _ in session.state.local_settings)
+    names = ",".join(custom_setting_names([*sent, *earlier]))
+    rows = _ask(conn, SETTINGS_QUERY, [names.encode(), session.server.greeting.login.encode()])
+    of_pooler = dict(session.server.pooler_settings) if shared else {}
+    return {key: value for key, value, _ in rows if of_pooler.get(key) != value}
 
 
-def _finish_recording(conn: Connection, link: Link, shared: bool, name: str) -> bool:
+def _finish_recording(conn: Connection, backend: Backend, shared: bool, name: str) -> bool:
     """Whether the hook left anything besides settings."""
     leftovers = _ask(conn, LEFTOVERS_QUERY, None)
     if shared:
-        conn._exchange(link, link.unnest())
+        conn.borrow.exchange(backend, backend.session.unnest())
     if shared and leftovers:
         raise _cannot_last(name, leftovers[0][0])
     return bool(leftovers)
 
 
-def _ask(conn: Connection, query: str, params: Any) -> list[tuple[Any, ...]]:
-    conn._recording = []
-    records = (conn.execute_query(query, params)).records
-    conn.commit()
-    conn._recording = None
-    return records
+def _ask(conn: Connection, query: bytes, values: list[bytes] | None) -> list[Any]:
+    with conn.borrow.in_hook():
+        rows = conn.borrow.ask(query, values)
+        conn.commit()
+    return rows
 
 
 def _cannot_last(hook: str, leftover: str) -> PoolerLimit:
     return PoolerLimit(
-        f"{hook}= left {leftover}, which cannot last behind a pooler in transaction mode. "
-        "Only settings and the role can: connect through session mode for the rest"
+        f"{hook}= left {leftover}, which cannot last behind a pooler in transaction mode. Only "
+        'settings and the role can. For a pooler in session mode, give the pool pooler="session"'
     )

@@ -2,7 +2,7 @@
 """Choosing among the hosts of a connection string."""
 
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts, make_conninfo, timeout_from_conninfo
@@ -10,12 +10,19 @@ from psycopg.errors import ConnectionTimeout
 
 from .._deadline import Deadline
 from .._policy.conninfo import Target
-from .._policy.greeting import Greeting, greeting_from, greeting_query
-from .._policy.restarts import ServerHistory
-from .link import Link, Slot
+from .._session.greeting import Greeting, greeting_from, greeting_query
+from .._session.restarts import ServerHistory
+from .backend import Backend
 
 Attempt = dict[str, Any]
-Reached = tuple[Link, Greeting]
+
+
+class Reached(NamedTuple):
+    backend: Backend
+    greeting: Greeting
+    lacks_primary: bool = False
+    """Whether this is a standby, chosen from several hosts of which none was the primary."""
+
 
 _LEAST_PATIENCE = 0.25
 _PATIENT_EVERY = 10
@@ -34,7 +41,7 @@ class Hosts:
         attempts = conninfo_attempts(target.libpq)
         patient = float(timeout_from_conninfo(target.libpq))
         if len(attempts) == 1:
-            return _dial(attempts[0], graph, min(patient, deadline.remaining()))
+            return _connect(attempts[0], graph, min(patient, deadline.remaining()))
         role = target.libpq.get("target_session_attrs")
         if role != "prefer-standby" and target.libpq.get("load_balance_hosts") != "random":
             attempts.sort(key=lambda attempt: _address(attempt) != self._last_address)
@@ -60,42 +67,41 @@ class Hosts:
         for attempt in attempts:
             began = monotonic()
             try:
-                link, greeting = _dial(attempt, graph, min(patience, deadline.remaining()))
+                reached = _connect(attempt, graph, min(patience, deadline.remaining()))
             except psycopg.Error as error:
                 errors.append(error)
                 continue
-            if not (wants_primary and link.identity.is_standby):
+            if not (wants_primary and reached.greeting.identity.is_standby):
                 self._last_address = _address(attempt)
                 self._patience = max(_LEAST_PATIENCE, 3 * (monotonic() - began))
-                return link, greeting
-            link.slot.shut()
+                return reached
+            reached.backend.slot.shut()
             standby = standby or attempt
-            errors.append(psycopg.OperationalError(f"{link.identity.address} is a standby"))
+            address = reached.greeting.identity.address
+            errors.append(psycopg.OperationalError(f"{address} is a standby"))
         # A list of nothing but standbys is a read pool, unless it once had a primary.
         if standby and not self._history.met_primary:
-            link, greeting = _dial(standby, graph, min(patience, deadline.remaining()))
-            link.for_want_of_a_primary = True
-            return link, greeting
+            reached = _connect(standby, graph, min(patience, deadline.remaining()))
+            return reached._replace(lacks_primary=True)
         silent = any(isinstance(error, ConnectionTimeout) for error in errors)
         raise (ConnectionTimeout if silent else psycopg.OperationalError)(
             "; ".join(map(str, errors))
         )
 
 
-def _dial(attempt: Attempt, graph: str | None, timeout: float) -> Reached:
+def _connect(attempt: Attempt, graph: str | None, timeout: float) -> Reached:
     address = f"{attempt.get('host') or 'the local socket'}:{attempt.get('port') or 5432}"
     try:
-        link = Link(Slot.open_one(make_conninfo("", **attempt), timeout))
-        asking = link.ask(greeting_query(graph if link.has_graphs else None))
+        backend = Backend.open(make_conninfo("", **attempt), timeout)
+        asking = backend.session.ask(greeting_query(graph if backend.session.has_graphs else None))
         try:
-            greeting = greeting_from(link.drive_own(asking, monotonic() + timeout), address)
+            greeting = greeting_from(backend.drive_own(asking, monotonic() + timeout), address)
         except BaseException:
-            link.slot.shut()
+            backend.slot.shut()
             raise
     except ConnectionTimeout as error:
         raise ConnectionTimeout(f"connecting to {address}: {error}") from None
-    link.identity, link.login = greeting.identity, greeting.login
-    return link, greeting
+    return Reached(backend, greeting)
 
 
 def _address(attempt: Attempt) -> tuple[object, ...]:

@@ -1,301 +1,433 @@
 # Generated from _async/lender.py by `make sync`. Edit that file, not this one.
-"""Deciding whether a link is fit to lend, and taking it back.
+"""Deciding whether a backend is fit to lend, lending it, and taking it back.
 
-Nothing on the way back suspends, so a cancellation cannot lose a slot. What a finalizer or a return
-must not do itself goes to one worker.
+Nothing on the way back suspends, so a cancellation cannot lose a slot.
 """
 
 import logging
-from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
+from math import inf
+from os import getpid
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Any
 
 import psycopg
+import psycopg_pool
 
+from .._claim import Claim
+from .._deadline import Deadline
 from .._policy import discards
 from .._policy.discards import Discard
 from .._policy.holders import describe_holders
-from .._protocol.session import BAD
-from .._runtime import blocking as runtime
-from .dialer import Dialer
-from .link import Link, Slot
-from .waiting import WaitingLine
-
-if TYPE_CHECKING:
-    from .pool import ConnectionPool
+from .._policy.options import Options
+from .._policy.stats import Stats
+from .._runtime import threads as runtime
+from .._session.health import Health
+from .._session.restarts import ServerHistory
+from .._session.session import BAD
+from ..errors import BorrowTimeout, PoolTimeout, TooManyRequests
+from ..http import describe
+from . import deadlock, hooks
+from .backend import PING_TIMEOUT, Backend, Slot
+from .connect import Connector
+from .connection import Connection, new_handle
+from .queue import Queue, Waiter
+from .supply import Supply
 
 logger = logging.getLogger("agensgraph_pool")
 
-PING_AFTER = 1.0
-PING_TIMEOUT = 1.0
-_SERVING_WITHIN = 0.1
-_TICK = 0.125
+_PING_AFTER = 1.0
+_SETTLE_AFTER = 0.25
+_LONGEST_DOUBT = 2.0
+_DISCARDS = {
+    Health.READ_ONLY: discards.READ_ONLY,
+    Health.FAILED: discards.BROKEN,
+    Health.INTERRUPTED: discards.INTERRUPTED,
+}
 
-Chore = Callable[[], runtime.Outcome[None]]
 
+class Lender:
+    """One opening of a pool, in one process, on one event loop."""
 
-class Lender(WaitingLine):
-    """One opening of a pool, in one process, on one event loop. Subclasses supply the links."""
+    def __init__(
+        self,
+        options: Options[hooks.Hook],
+        stats: Stats,
+        history: ServerHistory,
+        supply: type[Supply],
+        on_long_outage: Callable[[], None],
+    ) -> None:
+        self.loop, self.pid = runtime.current_loop(), getpid()
+        self._options, self._stats, self._history = options, stats, history
+        self._calls = runtime.Inbox[bool]()
+        """For the housekeeper: True to look at the idle connections, False to close."""
+        self.connector = Connector(options, stats, history, on_long_outage)
+        self.queue = Queue[Backend](options.name, partial(self._calls.put, True))
+        self.supply = supply(options, stats, self.queue, self.connector)
+        self._drained_at = self._silent_at = self._identified_at = 0.0
+        # psycopg-pool's own check is what check_connections= does.
+        is_stock = options.check_hook == psycopg_pool.ConnectionPool.check_connection
+        self._check = None if is_stock else options.check_hook
 
-    def __init__(self, pool: "ConnectionPool") -> None:
-        super().__init__(pool)
-        self.loop = runtime.current_loop()
-        self.dialer = Dialer(self.pool)
-        self.slots: set[Slot] = set()
-        """Every open connection, lent or not."""
-        self.drained_at = 0.0
-        self._chores = runtime.Inbox[Chore | None]()
-        self._ticking = self._done = False
-        self._served_at = 0.0
-        self._silent_at = self._identified_at = 0.0
+    def start(self, connect_by: Deadline | None) -> None:
+        """Only open() looks for the graph. Later, a statement is told at once that it is gone."""
+        began = monotonic()
+        graph = self._options.graph
+        first = self.connector.connect(connect_by, graph) if connect_by else None
+        self.supply.start(first, monotonic() - began)
+        runtime.spawn(self._keep_house, f"{self._options.name}-housekeeper")
 
-    # What a supply of links provides.
-
-    def keep(self, link: Link) -> Discard | None:
-        """A reason of the supply's own not to lend a returned link again."""
-        return None
-
-    @property
-    def least(self) -> int:
-        """How many connections to keep open."""
-        return 0
-
-    @property
-    def size(self) -> int:
-        return len(self.slots)
-
-    @property
-    def available(self) -> int:
-        return len(self.hot)
+    def is_here(self) -> bool:
+        return self.pid == getpid() and self.loop is runtime.current_loop()
 
     # Lending.
 
-    def take(self, now: float) -> Link | None:
-        """The hottest link, if it is fit to lend as it is."""
+    def lend_at_once(self, claim: Claim, pings_later: bool = False) -> Connection | None:
+        """The hottest backend, if it is fit to lend with no waiting and no hook."""
+        options, now = self._options, monotonic()
+        if options.setup or self._check or now >= (claim.deadline or claim.budget).expires_at:
+            return None
         try:
-            link = self.hot.pop()
+            backend = self.queue.pop()
         except IndexError:
             return None
-        if link.needs_configure or self._unfit(link, now) or self._needs_ping(link, now):
-            self.offer(link)
+        is_fit = not (backend.needs_configure or self._unfit(backend, now))
+        if is_fit and self._needs_ping(backend, now):
+            backend.session.mark(Health.SUSPECT)
+            is_fit = pings_later and not backend.watcher.readable()
+        if not is_fit:
+            self.supply.offer(backend)
             return None
-        link.slot.lent_at = now
-        return link
+        self._stats.totals["requests_num"] += 1
+        if options.on_timing:
+            options.on_timing("wait", monotonic() - now)
+        return new_handle(self, options, claim, backend)
 
-    def acquire(self, expires_at: float) -> Link:
-        again, began = False, monotonic()
-        while True:
-            link = self._next(expires_at, again, began)
-            now = monotonic()
-            if reason := self._unfit(link, now):
-                self.discard(link, reason)
-            elif not self._needs_ping(link, now) or self._vet(link, expires_at):
-                link.slot.lent_at = monotonic()
-                return link
-            if monotonic() >= expires_at:
-                raise self._timed_out(began)
-            again = True
+    def lend(self, claim: Claim) -> Connection:
+        options, asked_at = self._options, monotonic()
+        self._stats.totals["requests_num"] += 1
+        backend = self._acquire(claim, asked_at)
+        if options.on_timing:
+            options.on_timing("wait", monotonic() - asked_at)
+        conn = new_handle(self, options, claim, backend)
+        if options.setup or backend.needs_configure:
+            del backend  # A traceback must not keep it.
+            try:
+                hooks.set_up(conn, options)
+            except BaseException:
+                conn.borrow.end()
+                raise
+        return conn
 
-    def _unfit(self, link: Link, now: float) -> Discard | None:
-        if link.generation != self.pool.generation:
-            return discards.RETIRED
-        if link.opened_at <= self.drained_at:
-            return discards.DRAINED
-        if now >= link.expires_at:
-            return discards.EXPIRED
-        return None
+    def attach(self, claim: Claim) -> Backend:
+        """For a live handle, whose turn is taken. So the hooks get another."""
+        conn = self.lend_at_once(claim) or self.lend(claim)
+        backend = conn.borrow.give_up_backend()
+        assert backend
+        return backend
 
-    def _needs_ping(self, link: Link, now: float) -> bool:
-        return link.suspect or (
-            self.pool.check_connections
-            and (now - link.heard_at > PING_AFTER or link.watcher.readable())
+    def _unfit(self, backend: Backend, now: float) -> Discard | None:
+        """The reasons to retire a connection that works."""
+        if backend.generation != self._history.generation:
+            reason = discards.RETIRED
+        elif backend.opened_at <= self._drained_at:
+            reason = discards.DRAINED
+        elif now >= backend.expires_at:
+            reason = discards.EXPIRED
+        else:
+            return None
+        return reason if self.supply.replaces else None
+
+    def _needs_ping(self, backend: Backend, now: float) -> bool:
+        return bool(backend.session.health) or (
+            self._options.check_connections
+            and (now - backend.heard_at > _PING_AFTER or backend.watcher.readable())
         )
 
-    def _vet(self, link: Link, expires_at: float) -> bool:
-        """Hear from the server before lending. Half the budget is kept for a new connection."""
-        now = monotonic()
-        if link.heard_at < self._silent_at:
-            self.discard(link, discards.SILENT)  # Whatever silenced its sibling has had it too.
-            return False
-        if not self.ping(link, min(PING_TIMEOUT, max(0.02, (expires_at - now) / 2))):
-            return False
-        if reason := self._unfit(link, now):
-            self.discard(link, reason)
+    def _acquire(self, claim: Claim, asked_at: float) -> Backend:
+        deadline, options = claim.budget, self._options
+        expires_at = deadline.expires_at
+        if claim.timeout is None and (options.timeout or expires_at == inf):
+            expires_at = min(expires_at, asked_at + options.patience)
+        try:
+            if asked_at >= expires_at:
+                raise PoolTimeout("the deadline had passed before a connection was asked for")
+            again = False
+            while True:
+                waiter = Waiter[Backend](asked_at, deadline.expires_at - asked_at, claim)
+                backend = self._next(waiter, expires_at, again)
+                if reason := self._unfit(backend, now := monotonic()):
+                    self.supply.discard(backend, reason)
+                elif not (self._check or self._needs_ping(backend, now)) or self._vet(
+                    backend, claim, expires_at
+                ):
+                    return backend
+                if monotonic() >= expires_at:
+                    raise self._timed_out(asked_at)
+                again = True
+        except (PoolTimeout, TooManyRequests) as error:
+            self._stats.add("requests_errors")
+            is_late = monotonic() >= expires_at == deadline.expires_at
+            if type(error) is PoolTimeout and is_late:
+                raise BorrowTimeout(*error.args) from None
+            raise
+
+    def _next(self, waiter: Waiter[Any], expires_at: float, again: bool) -> Backend:
+        queue, supply, began = self.queue, self.supply, monotonic()
+        claim: Any = waiter.ticket
+        # A holder goes first, since serving it frees two connections.
+        holds = claim.scope is not None and deadlock.holds_any(claim, tuple(supply.slots))
+        ahead = len(queue.waiters) - supply.on_the_way
+        if 0 < self._options.max_waiting <= ahead and not again:
+            raise TooManyRequests(
+                f"the pool {queue.name!r} already has {ahead} borrowers waiting, its max_waiting"
+            )
+        try:
+            if backend := queue.join(waiter, first=again or holds):
+                return backend
+            self._stats.totals["requests_queued"] += ahead >= 0 and not again
+            supply.demand()
+            if holds:
+                self._refuse_deadlock(waiter, expires_at)
+            waiter.wait(expires_at)
+            outcome = waiter.take_outcome() or queue.leave(waiter)
+        except BaseException:
+            queue.unstick()
+            if isinstance(outcome := queue.leave(waiter), Backend):
+                supply.offer(outcome)
+            raise
+        if ahead >= 0:
+            self._stats.totals["requests_wait_ms"] += (monotonic() - began) * 1000
+        if isinstance(outcome, Backend):
+            return outcome
+        raise outcome or self._timed_out(waiter.asked_at)
+
+    def _refuse_deadlock(self, waiter: Waiter[Any], expires_at: float) -> None:
+        """Where it is not sure, the holders get half of the waiter's time to prove it wrong."""
+        stuck = self._how_stuck()
+        if stuck is deadlock.Stuck.PERHAPS:
+            doubt_ends_at = monotonic() + min(_LONGEST_DOUBT, (expires_at - monotonic()) / 2)
+            while waiter.outcome is None and monotonic() < doubt_ends_at:
+                runtime.sleep(0.005)
+            stuck = self._how_stuck()
+        if stuck and self.queue.give_way(waiter, self._how_stuck):
+            raise PoolTimeout(
+                f"the pool {self.queue.name!r} is deadlocked: every holder of a connection is "
+                f"itself waiting for another, and {self.why()}. Use the connection that the "
+                "request already holds, or a second pool"
+            )
+
+    def _how_stuck(self) -> deadlock.Stuck:
+        slots = tuple(self.supply.slots)
+        if len(slots) < self.supply.most:
+            return deadlock.Stuck.NO
+        waiting: list[Any] = [waiter.ticket for waiter in self.queue.in_line()]
+        return deadlock.how_stuck(slots, [claim for claim in waiting if claim.scope])
+
+    def _vet(self, backend: Backend, claim: Claim, expires_at: float) -> bool:
+        """Hear from the server, and run `check=`, before lending. Or discard the backend."""
+        if self._needs_ping(backend, monotonic()):
+            if backend.heard_at < self._silent_at:
+                # What cut off another connection that was idle as long has cut this one off too.
+                self.supply.discard(backend, discards.SILENT)
+                return False
+            if not self._ping(backend, expires_at):
+                return False
+        reason = self._unfit(backend, monotonic())
+        if self._check and not reason:
+            checking = Claim(claim.budget, holder="check=", is_block=True)
+            reason = self._run_hook(backend, self._check, checking, discards.CHECK_FAILED)
+        if reason:
+            self.supply.discard(backend, reason)
         return reason is None
 
-    def ping(self, link: Link, timeout: float = PING_TIMEOUT) -> bool:
-        """Settle a link's reset and prove it alive, or discard it."""
+    def _ping(self, backend: Backend, expires_at: float = inf) -> bool:
+        """Settle a backend's reset and prove it alive, or discard it."""
         began = monotonic()
+        if began - backend.heard_at > _PING_AFTER:
+            backend.session.ask_identity_soon()
         try:
-            link.drive_own(link.settle(), began + timeout)
-            link.asks_identity = link.state.shared
+            backend.ping(expires_at)
         except psycopg.Error as error:
             silent = isinstance(error, psycopg.errors.ConnectionTimeout)
-            if silent and timeout >= PING_TIMEOUT / 4:
-                self._silent_at = began - PING_AFTER
-            self.dialer.pooling = None
-            self.discard(link, discards.SILENT if silent else discards.LOST)
+            if silent and monotonic() - began >= PING_TIMEOUT / 4:
+                self._silent_at = began - _PING_AFTER
+            self.connector.forget_pooler()
+            self.supply.discard(backend, discards.SILENT if silent else discards.LOST)
             return False
         except BaseException:
-            self.discard(link, discards.INTERRUPTED)
+            self.supply.discard(backend, discards.INTERRUPTED)
             raise
-        link.heard_at = monotonic()
         return True
 
-    def _watch_identity(self, link: Link, now: float) -> None:
-        """Have a link behind a pooler ask, along with its next statement, who the server is."""
-        if not self.pool._history.has_met(link.identity):
-            self.dialer.meet(link)
-        if link.suspect or now - self._identified_at > PING_AFTER:
-            link.asks_identity, self._identified_at = True, now
+    def _timed_out(self, asked_at: float) -> PoolTimeout:
+        waited = f"had no connection after {monotonic() - asked_at:.2f} s"
+        return PoolTimeout(f"the pool {self.queue.name!r} {waited}: {self.why()}")
 
     def lent(self) -> list[Slot]:
-        return [slot for slot in tuple(self.slots) if slot.holder is not None]
+        return [slot for slot in tuple(self.supply.slots) if slot.claim]
 
     def why(self) -> str:
-        lent = self.lent()
-        failure = self.dialer.failure
-        holders = describe_holders((slot.holder, monotonic() - slot.lent_at) for slot in lent)
-        busy = f"all {len(lent)} connections are busy, held by {holders}"
+        """Why there is no connection to lend."""
+        lent, failure, now = self.lent(), self.connector.failure, monotonic()
+        holds = ((claim.holder, now - slot.lent_at) for slot in lent if (claim := slot.claim))
+        busy = f"all {len(lent)} connections are busy, held by {describe_holders(holds)}"
+        if not self.supply.replaces:
+            busy = f"under rolled_back() all borrows share one connection, and {busy}"
         if failure and lent:
             return f"{busy}, and it cannot grow. The last connection error was: {failure}"
         if failure:
             return f"the last connection error was: {failure}"
-        if lent and len(lent) >= self.size:
+        if lent and len(lent) >= self.supply.size:
             return busy
         silence = "the server, or a busy pooler in front of it, has not answered in time"
-        if self.pool.configure or callable(self.pool.conninfo):
+        if self._options.configure or callable(self._options.conninfo):
             silence += ", or the function given as conninfo or configure= is slow"
         return f"{silence}; {busy}" if lent else silence
 
-    def in_outage(self) -> bool:
-        return self.dialer.failure is not None and self.is_urgent()
-
-    def is_urgent(self) -> bool:
-        """Whether someone waits whom no returning connection is serving."""
-        return bool(self.waiters) and monotonic() - self._served_at > _SERVING_WITHIN
-
     # Returning.
 
-    def release(self, link: Link, budget: float) -> None:
-        slot, now = link.slot, monotonic()
-        held_for = now - slot.lent_at
-        slot.handle = slot.holder = None
-        self.totals["usage_ms"] += held_for * 1000
-        if link.interrupted or link.busy or link.cancels:
-            return self.discard(link, discards.INTERRUPTED)
-        if link.failed or link.pgconn.status == BAD:
-            return self.discard(link, discards.BROKEN)
-        if link.retires:
-            return self.discard(link, discards.STANDBY)
-        if link.state.shared:
-            self._watch_identity(link, now)
-        if reason := self._unfit(link, now) or self.keep(link):
-            return self.discard(link, reason)
-        if not link.used:
-            return self.offer(link, held_for)
-        link.heard_at = self._served_at = now
-        link.needs_configure = link.reconfigures
+    def release(self, backend: Backend, budget: float) -> runtime.Signal | None:
+        options, now = self._options, monotonic()
+        held_for = now - backend.slot.lent_at
+        self._stats.totals["usage_ms"] += held_for * 1000
+        if options.on_timing:
+            options.on_timing("use", held_for)
+        if options.reset is None or backend.session.broken or backend.exchanges:
+            self._put_back(backend, budget, now)
+            return None
+        done = runtime.Signal()
+        resetting = partial(self._reset, options.reset, backend, budget, done)
+        runtime.spawn(resetting, f"{options.name}-reset")
+        return done
+
+    def _put_back(self, backend: Backend, budget: float, now: float) -> None:
+        session, supply = backend.session, self.supply
+        backend.slot.take_back()
+        if session.state.shared:
+            self._watch_identity(backend, now)
+        if backend.exchanges:
+            reason: Discard | None = discards.INTERRUPTED
+        elif session.health > Health.SUSPECT or backend.pgconn.status == BAD:
+            reason = _DISCARDS.get(session.health, discards.BROKEN)
+        elif not supply.lends_again:
+            reason = discards.NOT_KEPT
+        else:
+            reason = self._unfit(backend, now)
         # A waiting task takes the reset along with its statement, which saves both sides a wake-up.
-        rides_along = runtime.AWAITS and bool(self.waiters)
+        rides_along = runtime.IS_ASYNC and session.used and self.queue.waiters
+        if session.used and not reason:
+            backend.note_return(now)
+            try:
+                session.send_reset(budget)
+                if not rides_along:
+                    backend.pgconn.flush()
+            except psycopg.Error:
+                reason = discards.BROKEN
+        # One that must be heard from first goes under those that can be lent at once.
+        if not reason and len(supply.slots) > self._options.max_size > 0:
+            supply.retire_excess(backend)
+        elif reason or not self.queue.offer(backend, returned_at=now, cold=bool(session.health)):
+            supply.discard(backend, reason or discards.NOT_KEPT)
+        elif rides_along:
+            runtime.flush_soon(backend.pgconn)
+
+    def _watch_identity(self, backend: Backend, now: float) -> None:
+        """Have a backend behind a pooler ask, along with its next statement, who the server is."""
+        if not self._history.has_met(backend.session.identity):
+            self.connector.meet(backend)
+        if now - self._identified_at > _PING_AFTER:
+            self._identified_at = now
+            backend.session.ask_identity_soon()
+
+    def _reset(
+        self, hook: hooks.Hook, backend: Backend, budget: float, done: runtime.Signal
+    ) -> None:
+        """Apart from the borrower, so that it runs to its end whatever becomes of them."""
+        claim = Claim(Deadline(self._options.patience), holder="reset=", is_block=True)
+        backend.session.mark_used()
         try:
-            link.send_reset(budget)
-            if not rides_along:
-                link.pgconn.flush()
-        except psycopg.Error:
-            return self.discard(link, discards.BROKEN)
-        self.offer(link, held_for)
-        return runtime.flush_soon(link.pgconn) if rides_along else None
+            if reason := self._run_hook(backend, hook, claim, discards.RESET_FAILED):
+                self.supply.discard(backend, reason)
+            else:
+                self._put_back(backend, budget, monotonic())
+        finally:
+            done.set()
 
-    def adopt(self, link: Link) -> None:
-        """Take charge of a link, so that its slot comes back even if the link is lost."""
-        link.lender = self
-        self.slots.add(link.slot)
-        link.slot.on_close, link.slot.on_dropped = self.forget, self.reclaim
-
-    def forget(self, slot: Slot) -> None:
-        self.slots.discard(slot)
-
-    def discard(self, link: Link, reason: Discard) -> None:
-        self.discard_slot(link.slot, reason, cancel=link.busy)
-
-    def discard_slot(self, slot: Slot, reason: Discard, cancel: bool = False) -> None:
-        slot.shut(cancel=cancel)
-        self.on_discard(slot)
-        if reason.counter:
-            self.totals[reason.counter] += 1
-        logger.log(reason.level, "pool %r discarded a connection: %s", self.name, reason.reason)
+    def _run_hook(
+        self, backend: Backend, hook: hooks.Hook, claim: Claim, if_failed: Discard
+    ) -> Discard | None:
+        name = str(claim.holder).removesuffix("=")
+        try:
+            with hooks.temporary_handle(backend, self._options, claim) as conn:
+                conn.rollback()
+                backend.session.state.forgive_lost_state()
+                hooks.run_and_commit(conn, hook, name)
+        except Exception as error:
+            logger.debug("pool %r: %s= raised %s", self._options.name, name, describe(error))
+            return if_failed
+        return None
 
     # Upkeep.
 
-    def start(self, first: Link | None) -> None:
-        runtime.spawn(self._do_chores, f"{self.name}-chores")
+    def _keep_house(self) -> None:
+        """Sleeps until a connection comes back, and then looks in until all is quiet."""
+        is_busy = False
+        while self._calls.get(_SETTLE_AFTER if is_busy else None) is not False:
+            is_busy = self.supply.trim() | self._settle_idle()
+            if not is_busy:
+                self.queue.watch_idle()
+                is_busy = any(backend.session.wire.unread for backend in self.queue.idle[:])
+        if not self.queue.closed:
+            self.close(5.0)
 
-    def _do_chores(self) -> None:
-        while not self._done:
-            if chore := self._chores.get(_TICK if self._ticking else None):
-                with suppress(ReferenceError):  # The pool is gone, and its close is next.
-                    chore()
-            if self._ticking:
-                self._tick()
+    def _settle_idle(self) -> bool:
+        """Until its reset gets a Sync, the server shows a session as active. False once quiet."""
+        quiet_since = monotonic() - _SETTLE_AFTER
 
-    def _tick(self) -> None:
-        """Called a few times a second while `_ticking` is set."""
+        def is_due(backend: Backend) -> bool:
+            return backend.heard_at < quiet_since and backend.session.wire.unread > 0
 
-    def reclaim(self, slot: Slot) -> None:
-        """Called by a finalizer, at any moment and in any thread, so it may take no lock."""
-        self._chores.put(partial(self._discard_dropped, slot))
-
-    def _discard_dropped(self, slot: Slot) -> None:
-        if slot.on_dropped:
-            self.discard_slot(slot, discards.DROPPED)
-
-    def on_discard(self, slot: Slot) -> None:
-        self._chores.put(partial(self._free_once, slot))
-
-    def _free_once(self, slot: Slot) -> None:
-        """The link's finalizer reports the slot too, in case the discard was cut short."""
-        if slot.on_dropped:
-            slot.on_dropped = None
-            self._free(slot)
-
-    @abstractmethod
-    def _free(self, slot: Slot) -> None:
-        """A closed slot can be filled again."""
-
-    def close_soon(self) -> None:
-        self._chores.put(partial(self.close, 5.0))
+        while due := self.queue.take_idle(is_due, 1):
+            if self._ping(due[0]):
+                self.supply.offer(due.pop(), cold=True)
+        return self.supply.lends_again and not self.queue.is_quiet(_SETTLE_AFTER)
 
     def check(self) -> None:
-        for link in self.take_idle():
-            if self.ping(link):
-                self.offer(link)
+        self.supply.recall()
+        backends = self.queue.take_idle()
+        while backends:
+            backend = backends.pop()
+            if reason := self._unfit(backend, monotonic()):
+                self.supply.discard(backend, reason)
+            elif self._ping(backend):
+                self.supply.offer(backend, cold=True)
 
     def drain(self) -> None:
-        self.drained_at = monotonic()
-        for link in self.take_idle():
-            self.discard(link, discards.DRAINED)
+        if self.supply.replaces:
+            self._drained_at = monotonic()
+            self.supply.recall()
+            for backend in self.queue.take_idle(lambda it: it.opened_at <= self._drained_at):
+                self.supply.discard(backend, discards.DRAINED)
 
-    def resize(self) -> None:
-        if self.waiters:
-            self.summon()
+    def close_soon(self) -> None:
+        self._calls.put(False)
 
     def close(self, timeout: float) -> None:
-        self._close_line()
-        for link in self.take_idle():
-            self.discard(link, discards.NOT_KEPT)
-        self._done = True
-        self._chores.put(None)
+        self.queue.close()
+        self.close_soon()
+        for backend in self.queue.take_idle():
+            self.supply.discard(backend, discards.NOT_KEPT)
+        self.supply.close(timeout)
 
     def abandon(self, *, hang_up: bool) -> None:
-        """Stop without this lender's loop or threads, which are gone. A child must not hang up."""
-        self.closed = True
-        for slot in tuple(self.slots):
-            slot.on_dropped = None
-            if slot.handle and (handle := slot.handle()):
-                handle._disown()
+        """Stop without this lender's loop or threads. A forked child must not hang up."""
+        if not hang_up:
+            self.queue.abandon()
+        for slot in tuple(self.supply.slots):
+            slot.watch(None, None)
+            if handle := slot.find_handle():
+                handle.borrow.disown()
             if hang_up:
                 slot.watcher.hang_up()

@@ -1,48 +1,121 @@
 # Generated from _async/pool.py by `make sync`. Edit that file, not this one.
 """The pools."""
 
-import logging
-import sys
-from collections.abc import Callable
-from functools import partial
-from math import inf
-from time import monotonic
-from typing import Self, TypeVar
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from os import getpid
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import finalize, ref
 
 import psycopg
+import psycopg_pool
 from psycopg import sql
 from psycopg.abc import Params
 
-from .._deadline import UNLIMITED, Deadline, check_deadline, seconds_from
-from .._policy import discards
-from .._policy.holders import Holder
-from .._policy.options import DEFAULT_TIMEOUT
-from .._protocol.session import IDLE
-from .._query import is_conflict
-from .._runtime import blocking as runtime
+from .._claim import Claim
+from .._deadline import Deadline, seconds_from
+from .._policy.holders import Holder, calling_line
+from .._policy.options import DEFAULT_TIMEOUT, Options, forward_options
+from .._policy.settings import NO_TENANT, Tenant, check_settings
+from .._policy.stats import Stats
+from .._runtime import threads as runtime
+from .._session.restarts import ServerHistory
+from .._session.retries import Retries
 from .._values import Result, check_graph_name
-from ..errors import BorrowTimeout, PoolTimeout, ReleasedConnection, TooManyRequests
-from ..http import describe, is_connection_loss
-from . import carrying, hooks
-from .borrow import Borrow, wait_for_reset
-from .connection import Connection
-from .handle import Handle
-from .lifecycle import Lifecycle
-from .link import Link
-from .runner import pause_after
+from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
+from ..http import is_connection_loss
+from ..scope import Scope, current_scope
+from .connection import Connection, give_back, wait_for_reset
+from .hooks import Hook
+from .lender import Lender
+from .supply import KeepingSupply, NullSupply, SandboxSupply, Supply
 
 T = TypeVar("T")
+GivenSettings = Mapping[str, Any] | None
 
-logger = logging.getLogger("agensgraph_pool")
-
-
-def _caller() -> Holder:
-    frame = sys._getframe(2)
-    return frame.f_code, frame.f_lasti
+_inherited: list[Lender] = []
+"""A parent process's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
-class ConnectionPool(Lifecycle):
-    """Keeps between `min_size` and `max_size` connections, and lends them out."""
+class Block:
+    """`pool.connection()`: commits at its end, rolls back on an exception, and returns."""
+
+    __slots__ = ("_claim", "_conn", "_lend")
+
+    def __init__(self, lend: Callable[[Claim], runtime.Outcome[Connection]], claim: Claim):
+        self._conn: Connection | None = None
+        self._lend, self._claim = lend, claim
+
+    def __enter__(self) -> Connection:
+        if self._conn:
+            raise RuntimeError("this borrow is in use: call pool.connection() for each block")
+        self._conn = self._lend(self._claim)
+        return self._conn
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        conn = self._conn
+        assert conn
+        borrow = conn.borrow
+        try:
+            commits = error_type is None and not borrow.try_finish()
+            if commits and not (borrow.turns.locked() and conn.lock.is_left_unfinished()):
+                borrow.finish()
+        finally:
+            reset = borrow.end()
+            self._conn = None
+        if reset and (error_type is None or issubclass(error_type, Exception)):
+            wait_for_reset(reset, borrow)
+
+    def __del__(self) -> None:
+        # A KeyboardInterrupt can land before __exit__ has done anything.
+        if conn := getattr(self, "_conn", None):
+            conn.borrow.disown()
+
+
+class _KeepingOptions(Options[Hook]):
+    is_async = runtime.IS_ASYNC
+
+
+class _NullOptions(_KeepingOptions):
+    keeps_connections = False
+
+
+if TYPE_CHECKING:
+    _PsycopgPool = object
+else:
+    _PsycopgPool = psycopg_pool.ConnectionPool
+
+
+class ConnectionPool(Options[Hook], _PsycopgPool):
+    """Keeps between `min_size` and `max_size` connections, and lends them out.
+
+    It is a psycopg pool in type alone, for libraries that ask for one.
+    """
+
+    options: Options[Hook]
+    _options_class = _KeepingOptions
+    _supply: type[Supply] = KeepingSupply
+
+    if not TYPE_CHECKING:  # Type checkers see the options as the arguments.
+
+        @wraps(Options.__init__)
+        def __init__(self, *args, **kwargs):
+            self._set_up(self._options_class(*args, **kwargs))
+
+    def _set_up(self, options: Options[Hook]) -> None:
+        self.options = options
+        self._stats, self._history = Stats(), ServerHistory()
+        self._lender: Lender | None = None
+        self._openings: dict[int, runtime.Mutex] = {}
+        """A lock for each process, since a fork may copy one that is held."""
+        self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
+        if options.opens and not runtime.IS_ASYNC:
+            self.open()  # type: ignore[unused-coroutine,unused-ignore]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} {'closed' if self.closed else 'open'}>"
+
+    # Borrowing.
 
     def connection(
         self,
@@ -50,14 +123,14 @@ class ConnectionPool(Lifecycle):
         deadline: Deadline | None = None,
         graph: str | None = None,
         *,
-        holder: str | None = None,
-    ) -> Borrow:
+        settings: GivenSettings = None,
+        holder: Holder = None,
+    ) -> Block:
         """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
         if timeout is not None:
             timeout = seconds_from(timeout, "timeout")
-        if graph is not None:
-            check_graph_name(graph)
-        return Borrow(self, timeout, deadline, graph, holder or _caller())
+        tenant = NO_TENANT if graph is None and settings is None else _tenant(graph, settings)
+        return Block(self._lend, Claim(deadline, tenant, holder or calling_line(), True, timeout))
 
     def getconn(
         self,
@@ -65,27 +138,40 @@ class ConnectionPool(Lifecycle):
         deadline: Deadline | None = None,
         graph: str | None = None,
         *,
-        holder: str | None = None,
+        settings: GivenSettings = None,
+        holder: Holder = None,
     ) -> Connection:
         """Borrow a connection until `putconn()`."""
-        return self._borrow(timeout, deadline, graph, holder or _caller())
+        if timeout is not None:
+            timeout = seconds_from(timeout, "timeout")
+        tenant = NO_TENANT if graph is None and settings is None else _tenant(graph, settings)
+        return self._lend(Claim(deadline, tenant, holder or calling_line(), False, timeout))
 
     def try_getconn(
-        self, deadline: Deadline, graph: str | None = None, *, holder: str | None = None
+        self,
+        deadline: Deadline | None = None,
+        graph: str | None = None,
+        *,
+        settings: GivenSettings = None,
+        holder: Holder = None,
     ) -> Connection | None:
         """Like `getconn()`, but None unless a connection can be lent with no waiting or I/O."""
-        return self._borrow_at_once(deadline, graph, holder or _caller())
+        claim = Claim(deadline, _tenant(graph, settings), holder or calling_line())
+        scope = holder if isinstance(holder, Scope) else current_scope()
+        inherited = scope.known_tenant(self, graph) if scope else NO_TENANT
+        lender = self._lender
+        if not (inherited and lender and lender.is_here()):
+            return None
+        claim = claim.resolved(scope, inherited, runtime.current_worker())
+        return lender.lend_at_once(claim, pings_later=True)
 
     def putconn(self, conn: Connection) -> None:
         """Return a connection. What it has not committed is rolled back."""
-        if getattr(conn, "_owner", None) is not self:
+        if not isinstance(conn, Connection) or conn.borrow.options is not self.options:
             raise ValueError(f"this connection was not borrowed from the pool {self.name!r}")
-        if conn._released:
+        if conn.borrow.has_ended:
             raise ReleasedConnection("this connection has already been returned to its pool")
-        if conn._wrote and conn._status != IDLE and not conn.closed and sys.exception() is None:
-            logger.warning("pool %r rolled back a transaction left open at putconn()", self.name)
-        if reset := self._end(conn):
-            wait_for_reset(reset, conn)
+        give_back(conn.borrow)
 
     def execute_query(
         self,
@@ -93,18 +179,14 @@ class ConnectionPool(Lifecycle):
         params: Params | None = None,
         deadline: Deadline | None = None,
         graph: str | None = None,
+        *,
+        settings: GivenSettings = None,
     ) -> Result:
         """Borrow, run one statement, commit and return."""
-        with Borrow(self, None, deadline, graph, _caller()) as conn:
-            link = conn._link
-            assert link
-            if not conn._autocommit and link.status == IDLE:
-                # One statement is a transaction by itself, unless BEGIN has options to carry.
-                conn._autocommit = conn._get_tx_start_command() == b"BEGIN"
-            # The reset can follow at once, unless a waiter will carry it, reset= must come first,
-            # or a retry of the statement would miss what a hook set up.
-            if not (self.reset or self.setup or link.reconfigures or link.lender.waiters):
-                conn._last_in = conn._deadline.total
+        tenant = NO_TENANT if graph is None and settings is None else _tenant(graph, settings)
+        with Block(self._lend, Claim(deadline, tenant, calling_line(), True)) as conn:
+            lender = self._lender
+            conn.borrow.run_one_statement(others_wait=bool(lender and lender.queue.waiters))
             return conn.execute_query(query, params)
 
     def run_transaction(
@@ -112,174 +194,245 @@ class ConnectionPool(Lifecycle):
         work: Callable[[Connection], runtime.Outcome[T]],
         deadline: Deadline | None = None,
         graph: str | None = None,
+        *,
+        settings: GivenSettings = None,
     ) -> T:
         """Run `work(conn)` in a transaction, again after a conflict or a lost connection.
 
         Work that may have committed is never repeated. With no deadline, the retries end after
         the pool's `timeout`.
         """
-        self._check_function(work, "the function given to run_transaction()")
-        retrying = deadline or Deadline(self.timeout or DEFAULT_TIMEOUT)
-        holder, failures = _caller(), 0
+        self.options.check_function(work, "the function given to run_transaction()")
+        claim, retries = Claim(deadline, _tenant(graph, settings), calling_line(), True), None
         while True:
             conn = None
             try:
-                with Borrow(self, None, deadline, graph, holder) as conn:
-                    conn._autocommit = True
+                with Block(self._lend, claim) as conn:
+                    retries = retries or Retries(conn.borrow.deadline, self.options.patience)
+                    conn.borrow.transaction.set_autocommit(True)
                     with conn.transaction() as transaction:
                         result = work(conn)
                     if transaction.status is not transaction.Status.COMMITTED:
                         raise psycopg.Rollback
                     return result
             except psycopg.Error as error:
-                failures += 1
-                pause = pause_after(failures)
-                retryable = is_conflict(error) or is_connection_loss(error)
-                if (
-                    not retryable
-                    or (conn and conn.may_have_committed)
-                    or retrying.remaining() < 2 * pause
-                ):
+                retries = retries or Retries(claim.budget, self.options.patience)
+                retries.note_failure()
+                merges = conn is not None and conn.borrow.merge_failed
+                retryable = retries.lost_race(error, merges) or is_connection_loss(error)
+                if not (retryable and retries.has_time()) or (conn and conn.may_have_committed):
                     raise
-            runtime.sleep(pause)
+            runtime.sleep(retries.pause())
 
-    def _borrow_at_once(
-        self, deadline: Deadline, graph: str | None, holder: Holder
-    ) -> Connection | None:
-        if graph is not None:
-            check_graph_name(graph)
-        lender, now = self._lender, monotonic()
-        if lender is None or lender.loop is not runtime.current_loop() or self.setup:
-            return None
-        if now >= deadline.expires_at or (link := lender.take(now)) is None:
-            return None
-        lender.totals["requests_num"] += 1
-        if self.on_timing:
-            self.on_timing("wait", monotonic() - now)
-        return Connection._lend(link, self, deadline, graph, holder)
+    def scope(
+        self,
+        deadline: Deadline | float | str | None = None,
+        graph: str | None = None,
+        settings: GivenSettings = None,
+        inherit: bool = True,
+    ) -> Scope:
+        """A block whose borrows inherit a deadline and, from this pool, a graph and settings."""
+        scope = Scope(deadline, inherit=inherit)
+        scope.assign(self, graph, settings)
+        return scope
 
-    def _borrow(
-        self, timeout: float | None, deadline: Deadline | None, graph: str | None, holder: Holder
-    ) -> Connection:
-        if timeout is not None or type(deadline) is not Deadline:
-            deadline = _budget(timeout, deadline)
-        if conn := self._borrow_at_once(deadline, graph, holder):
-            return conn
-        asked_at = monotonic()
-        link = self._wait_for_link(deadline, timeout is not None)
-        if self.on_timing:
-            self.on_timing("wait", monotonic() - asked_at)
-        conn = Connection._lend(link, self, deadline, graph, holder)
-        if self.setup or link.needs_configure:
-            try:
-                self._set_up(conn, link)
-            except BaseException:
-                self._end(conn)
-                raise
-        return conn
-
-    def _wait_for_link(self, deadline: Deadline, overrides_timeout: bool) -> Link:
+    def _lend(self, claim: Claim) -> Connection:
+        scope = claim.holder if isinstance(claim.holder, Scope) else current_scope()
+        if scope:
+            graph = claim.tenant.graph
+            tenant = scope.known_tenant(self, graph) or scope.tenant(self, graph)
+            claim = claim.resolved(scope, tenant, runtime.current_worker())
+        elif claim.timeout or type(claim.deadline) is not Deadline:
+            claim = claim.resolved(None, NO_TENANT, None)
         lender = self._lender
-        if lender is None or lender.loop is not runtime.current_loop():
+        if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
             lender = self._revive()
-        lender.totals["requests_num"] += 1
-        expires_at, now = deadline.expires_at, monotonic()
-        if expires_at == inf and not overrides_timeout:
-            expires_at = now + (self.timeout or DEFAULT_TIMEOUT)
-        elif self.timeout and not overrides_timeout:
-            expires_at = min(expires_at, now + self.timeout)
-        try:
-            if now >= expires_at:
-                raise PoolTimeout("the deadline had passed before a connection was asked for")
-            return lender.acquire(expires_at)
-        except (PoolTimeout, TooManyRequests) as error:
-            lender.totals["requests_errors"] += 1
-            if type(error) is PoolTimeout and expires_at == deadline.expires_at:
-                raise BorrowTimeout(*error.args) from None
-            raise
+        return lender.lend_at_once(claim) or lender.lend(claim)
 
-    def _set_up(self, conn: Connection, link: Link) -> None:
-        if link.needs_configure and self.configure:
-            link.needs_configure = False
-            graph, conn._graph = conn._graph, None
-            hooks.set_up(conn, link, self.configure, "configure")
-            conn._graph = graph
-        if self.setup:
-            hooks.set_up(conn, conn._link or link, self.setup, "setup")
+    # Opening and closing.
 
-    def _attach(self, handle: Handle) -> Link:
-        """Give a live handle a new link. Its turn is taken, so the hooks get another handle."""
-        lent = self._borrow(None, handle._deadline, handle._graph, handle._holder)
-        try:
-            if lent._status != IDLE and handle._autocommit and not handle._num_transactions:
-                raise psycopg.ProgrammingError(
-                    "setup= used SET LOCAL, which cannot last into a statement in autocommit. Use "
-                    "SET: the pool undoes it when the connection is returned"
-                )
-            if handle._carried != ():
-                carrying.restore(handle, lent)
-        except BaseException:
-            self._end(lent)
-            raise
-        link = lent._kill()
-        assert link
-        if handle._released:
-            self._take_back(link, inf)
-            raise ReleasedConnection
-        handle._hold(link)
-        return link
+    @property
+    def closed(self) -> bool:
+        return not self._is_open
 
-    def _end(self, conn: Connection) -> runtime.Signal | None:
-        """End a borrow without suspending. Gives what to wait on for `reset=` to finish."""
-        link = conn._kill()
-        return self._take_back(link, conn._deadline.total) if link else None
+    def open(self, wait: bool = False, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """Make a first connection, so that a wrong setting fails here, and start the pool."""
+        deadline = Deadline(seconds_from(timeout, "timeout"))
+        was_open = self._is_open
+        self._start(deadline)
+        if wait:
+            try:
+                self._fill(deadline)
+            except BaseException:
+                if not was_open:
+                    self.close(0.1)
+                raise
 
-    def _take_back(self, link: Link, budget: float) -> runtime.Signal | None:
-        if self.on_timing:
-            self.on_timing("use", monotonic() - link.slot.lent_at)
-        if self.reset is None or link.broken or link.busy:
-            link.lender.release(link, budget)
-            return None
-        done = runtime.Signal()
-        runtime.spawn(partial(self._reset, self.reset, link, budget, done), f"{self.name}-reset")
-        return done
+    def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """Wait until `min_size` connections exist."""
+        self._fill(Deadline(seconds_from(timeout, "timeout")))
 
-    def _reset(self, hook: hooks.Hook, link: Link, budget: float, done: runtime.Signal) -> None:
-        """Apart from the borrower, so that it runs to its end whatever becomes of them."""
-        conn = Connection._lend(
-            link, self, Deadline(self.timeout or DEFAULT_TIMEOUT), holder="reset="
-        )
-        conn._pins, link.used = 1, True
-        try:
-            conn.rollback()
-            link.state.forgive_lost_state()
-            hooks.call(conn, hook, "reset")
-            conn.commit()
-        except Exception as error:
-            logger.debug("pool %r: reset= raised %s", self.name, describe(error))
-            if held := conn._kill():
-                held.lender.discard(held, discards.RESET_FAILED)
-        else:
-            if held := conn._kill():
-                held.lender.release(held, budget)
-        finally:
-            done.set()
+    def close(self, timeout: float = 5.0) -> None:
+        """Close the idle connections now, and the lent ones as they come back."""
+        self._is_open = False
+        if self._current_lender() and (lender := self._detach_lender()):
+            lender.close(timeout)
 
-    def _itself(self) -> Self:
-        """The pool, from behind a weak proxy."""
+    def __enter__(self) -> Self:
+        self.open()
         return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def set_sandboxed(self, sandboxed: bool) -> None:
+        """For `testing.rolled_back()`, which may call it from outside the pool's loop."""
+        self._supply = SandboxSupply if sandboxed else type(self)._supply
+        self._drop_lender()
+
+    def _start(self, connect_by: Deadline | None) -> Lender:
+        opening = self._openings.setdefault(getpid(), runtime.Mutex())
+        if not opening.try_acquire():
+            opening.acquire(float("inf"))
+        try:
+            if lender := self._current_lender():
+                return lender
+            on_long_outage = partial(_report_outage, ref(self))
+            lender = Lender(self.options, self._stats, self._history, self._supply, on_long_outage)
+            lender.start(connect_by)
+            self._closer = finalize(self, lender.close_soon)
+            self._closer.atexit = False
+            self._lender, self._is_open, self._was_opened = lender, True, True
+            return lender
+        finally:
+            opening.release()
+
+    def _revive(self) -> Lender:
+        """The lender for this process and loop."""
+        if not self._is_open:
+            state = "closed" if self._was_opened else "not open yet: call open() first"
+            raise PoolClosed(f"the pool {self.name!r} is {state}")
+        return self._current_lender() or self._start(None)
+
+    def _fill(self, deadline: Deadline) -> None:
+        while (supply := (lender := self._revive()).supply).ready < supply.least:
+            if deadline.expired:
+                raise PoolTimeout(
+                    f"the pool {self.name!r} had {len(supply.slots)} of {self.min_size} "
+                    f"connections after {deadline.total:g} s: {lender.why()}"
+                )
+            runtime.sleep(0.002)
+
+    def _own_lender(self) -> Lender | None:
+        """Some servers fork without running Python's hooks, so the process id has to tell."""
+        if (lender := self._lender) and lender.pid != getpid():
+            _inherited.append(lender)
+            self._detach_lender()
+            self._stats = Stats()
+            lender.abandon(hang_up=False)
+        return self._lender
+
+    def _current_lender(self) -> Lender | None:
+        lender = self._own_lender()
+        if lender is None or lender.is_here():
+            return lender
+        if lender.loop.is_running():
+            raise RuntimeError(
+                f"the pool {self.name!r} is open on another event loop: make one pool for each loop"
+            )
+        self._drop_lender()
+        return None
+
+    def _drop_lender(self) -> None:
+        """Let go of the lender from outside its loop. The next borrow starts another."""
+        if self._own_lender() and (lender := self._detach_lender()):
+            lender.abandon(hang_up=True)
+            lender.close_soon()
+
+    def _detach_lender(self) -> Lender | None:
+        lender, self._lender = self._lender, None
+        if lender:
+            self._closer.detach()
+        return lender
+
+    # Upkeep.
+
+    @property
+    def generation(self) -> int:
+        """Rises by one at each `invalidate()`."""
+        return self._history.generation
+
+    def invalidate(self) -> int:
+        """Retire every present connection, without waiting, and give the new generation."""
+        return self._history.invalidate()
+
+    def check(self) -> None:
+        """Test the idle connections, and replace those that are broken."""
+        (self._revive()).check()
+
+    def drain(self) -> None:
+        """Replace every connection, the lent ones as they come back."""
+        (self._revive()).drain()
+
+    def resize(self, min_size: int, max_size: int | None = None) -> None:
+        self.options.set_sizes(min_size, max_size)
+        if lender := self._current_lender():
+            lender.supply.resize()
+
+    # Watching.
+
+    @property
+    def connection_error(self) -> str | None:
+        """Why the last attempt to connect failed, or None if it succeeded."""
+        return lender.connector.failure if (lender := self._own_lender()) else None
+
+    @property
+    def connections_lent(self) -> int:
+        return len(lender.lent()) if (lender := self._own_lender()) else 0
+
+    @property
+    def retired(self) -> int:
+        """How many connections were closed for being of an older generation."""
+        return self.get_stats()["connections_retired"]
+
+    def get_stats(self, *, lifetime: bool = False) -> dict[str, int]:
+        """The pool's figures. With `lifetime`, the counters ignore `pop_stats()`."""
+        return self._measures() | self._stats.read(lifetime=lifetime)
+
+    def pop_stats(self) -> dict[str, int]:
+        """The same as `get_stats()`, after which the `COUNTERS` start again from zero."""
+        return self._measures() | self._stats.read(pop=True)
+
+    def _measures(self) -> dict[str, int]:
+        lender = self._own_lender()
+        return {
+            "generation": self.generation,
+            "pool_min": self.min_size,
+            "pool_max": self.max_size,
+            "pool_size": lender.supply.size if lender else 0,
+            "pool_available": len(lender.queue.idle) + lender.supply.resting if lender else 0,
+            "requests_waiting": len(lender.queue.waiters) if lender else 0,
+        }
+
+
+forward_options(ConnectionPool)
 
 
 class NullConnectionPool(ConnectionPool):
     """Keeps no connection: opens one for each borrow, `max_size` at most, and closes it after."""
 
-    _keeps_connections = False
+    _options_class = _NullOptions
+    _supply = NullSupply
 
 
-def _budget(timeout: float | None, deadline: Deadline | None) -> Deadline:
-    if deadline is not None:
-        check_deadline(deadline)
-    if timeout is None:
-        return deadline or UNLIMITED
-    own = Deadline(timeout)
-    return deadline if deadline and deadline.expires_at < own.expires_at else own
+def _tenant(graph: str | None, settings: GivenSettings) -> Tenant:
+    return Tenant(
+        None if graph is None else check_graph_name(graph),
+        () if settings is None else check_settings(settings),
+    )
+
+
+def _report_outage(find_pool: Callable[[], ConnectionPool | None]) -> None:
+    """The pool is found weakly, so that background work does not keep a forgotten one alive."""
+    if (pool := find_pool()) and pool.reconnect_failed:
+        runtime.spawn(partial(pool.reconnect_failed, pool), f"{pool.name}-reconnect-failed")

@@ -1,5 +1,9 @@
 # Generated from _async/pooler.py by `make sync`. Edit that file, not this one.
-"""Telling a pooler's mode, which it does not announce, from how it deals out server processes."""
+"""A pooler's mode, which it does not announce.
+
+Session mode cannot be proved from outside: two poolers in transaction mode behind one address look
+the same. So only the user can declare it, and all that we can do is prove that wrong.
+"""
 
 from time import monotonic
 
@@ -7,50 +11,55 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from .._deadline import Deadline
-from .._policy.framing import Pooling
-from .link import Link, Slot
+from .._session.framing import PoolMode
+from ..errors import ConfigurationError
+from .backend import Backend
 
 _PID = b"SELECT pg_catalog.pg_backend_pid()"
 _ROUNDS = 4
 _PATIENCE = 0.5
+_NOT_SESSION = (
+    'the pool has pooler="session", but the pooler in front of the server moves clients between '
+    "server connections, so one borrower's graph and role would reach another: remove the option"
+)
 
 
-def detect_pooling(link: Link, deadline: Deadline) -> Pooling:
-    """Only in session mode do two clients each keep a server process that the other never gets."""
-    options = {o.keyword.decode(): o.val.decode() for o in link.pgconn.info if o.val is not None}
+def find_mode(backend: Backend, declared: str | None, deadline: Deadline) -> PoolMode:
+    assumed = PoolMode(declared or "transaction")
+    info = backend.pgconn.info
+    options = {it.keyword.decode(): it.val.decode() for it in info if it.val is not None}
     try:
-        other = Link(Slot.open_one(make_conninfo(**options), deadline.remaining()))
+        other = Backend.open(make_conninfo(**options), deadline.remaining())
     except psycopg.OperationalError:
-        return Pooling.TRANSACTION  # What is right for it is never wrong for the others.
+        return assumed
     try:
-        ours, theirs = _processes(link, other, deadline)
-        if len(ours) == 1 and len(theirs) <= 1 and ours != theirs:
-            return Pooling.SESSION
-        return _shared_mode(other, deadline)
+        if assumed is not PoolMode.SESSION:
+            return PoolMode.STATEMENT if _refuses_begin(other, deadline) else assumed
+        if _share_processes(backend, other, deadline):
+            raise ConfigurationError(_NOT_SESSION)
+        return assumed
     finally:
         other.slot.shut()
 
 
-def _processes(link: Link, other: Link, deadline: Deadline) -> tuple[set[str], set[str]]:
+def _share_processes(backend: Backend, other: Backend, deadline: Deadline) -> bool:
     ours: set[str] = set()
     theirs: set[str] = set()
     for _ in range(_ROUNDS):
-        for _ in range(2):
-            ours.update(link.drive_own(link.ask(_PID), deadline.expires_at))
-        if not other.broken:
-            try:
-                theirs.update(other.drive_own(other.ask(_PID), monotonic() + _PATIENCE))
-            except psycopg.OperationalError:
-                other.failed = True  # In session mode it may wait for the process that we hold.
-    return ours, theirs
-
-
-def _shared_mode(other: Link, deadline: Deadline) -> Pooling:
-    if not other.broken:
+        ours.update(backend.drive_own(backend.session.ask(_PID), deadline.expires_at))
         try:
-            other.drive_own(other.ask(b"BEGIN"), deadline.expires_at)
-            other.drive_own(other.ask(b"ROLLBACK"), deadline.expires_at)
-        except psycopg.OperationalError as error:
-            if "statement pooling" in str(error):
-                return Pooling.STATEMENT
-    return Pooling.TRANSACTION
+            theirs.update(other.drive_own(other.session.ask(_PID), monotonic() + _PATIENCE))
+        except psycopg.OperationalError:
+            break  # In session mode it may wait for the process that we hold.
+    return len(ours) > 1 or len(theirs) > 1 or ours == theirs
+
+
+def _refuses_begin(other: Backend, deadline: Deadline) -> bool:
+    """In statement mode that costs the client its connection, and hence the second one."""
+    patience = min(deadline.expires_at, monotonic() + _PATIENCE)
+    try:
+        other.drive_own(other.session.ask(b"BEGIN"), patience)
+        other.drive_own(other.session.ask(b"ROLLBACK"), patience)
+    except psycopg.OperationalError as error:
+        return "statement pooling" in str(error)
+    return False

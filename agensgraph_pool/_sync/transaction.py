@@ -2,52 +2,66 @@
 """`conn.transaction()`: its BEGIN and SAVEPOINT travel with the block's first statement."""
 
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import psycopg
 from psycopg import sql
 
-from .._protocol.session import ABORTED, IDLE
+from .._session.transaction import ABORTED, IDLE
 from ..errors import TransactionAborted
-from .link import Link
-from .runner import Runner
+from .backend import Backend
+from .borrow import Borrow
 
 
 class Transaction(psycopg.Transaction):
-    _conn: Runner
+    def __init__(self, conn: Any, savepoint_name: str | None, force_rollback: bool) -> None:
+        super().__init__(conn, savepoint_name, force_rollback)
+        self._borrow: Borrow = conn.borrow
+        self._name = savepoint_name or ""
+
+    @property
+    def savepoint_name(self) -> str | None:
+        return self._name
 
     def __enter__(self) -> Self:
-        conn = self._conn
-        self._check_enter()
-        link = conn._enter_turn()
+        borrow = self._borrow
+        if self.status is not self.Status.NOT_STARTED:
+            raise TypeError("transaction blocks can be used only once")
+        backend = borrow.enter_turn()
         try:
-            conn._before_other_work(link)
-            if link.status == ABORTED:
+            borrow.finish_other_work(backend)
+            if borrow.status == ABORTED:
                 raise psycopg.errors.InFailedSqlTransaction(
                     "an earlier error aborted this transaction: roll it back first"
                 )
-            self._open(link)
+            self._open()
+            if borrow.client.is_brought and borrow.status == IDLE:
+                self._begin_now(backend)
         finally:
-            conn._leave_turn()
+            borrow.leave_turn()
         return self
 
-    def _open(self, link: Link) -> None:
-        conn = self._conn
-        self._stack_index = conn._num_transactions
-        self._outer_transaction = conn._autocommit and link.status == IDLE and not self._stack_index
-        self._savepoint = b""
-        if self._savepoint_name:
-            self._savepoint = sql.Identifier(self._savepoint_name).as_bytes(conn)
-        elif not self._outer_transaction:
-            self._savepoint_name = f"_agp_{self._stack_index + 1}"
-            self._savepoint = self._savepoint_name.encode()
+    def _open(self) -> None:
+        borrow, transaction = self._borrow, self._borrow.transaction
+        self._depth = transaction.depth
+        may_commit = transaction.autocommit or not borrow.managed
+        self._is_outermost = may_commit and borrow.status == IDLE and not self._depth
+        if not (self._name or self._is_outermost):
+            self._name = f"_agp_{self._depth + 1}"
+        self._savepoint = sql.Identifier(self._name).as_bytes() if self._name else b""
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
-            conn._deferred = (*conn._deferred, self._set_savepoint)
-        self._scopes = conn._open_scope()
-        conn._num_transactions += 1
-        conn._pins += 1
+            transaction.defer(self._set_savepoint)
+        self._blocks = borrow.enter_block()
         self.status = self.Status.ACTIVE
+
+    def _begin_now(self, backend: Backend) -> None:
+        """A user's connection class may ask libpq itself whether a transaction is open."""
+        try:
+            self._borrow.send_opening(backend)
+        except BaseException:
+            self._give_up()
+            raise
 
     def __exit__(
         self,
@@ -55,13 +69,13 @@ class Transaction(psycopg.Transaction):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        conn = self._conn
+        borrow = self._borrow
         self.status = self.Status.FAILED
-        if conn._released and error:
+        if error and borrow.has_ended:
             return False
         commit = not (error or self.force_rollback)
         try:
-            conn._take_turn()
+            borrow.take_turn()
         except BaseException as failure:
             self._give_up()
             if error and isinstance(failure, psycopg.Error):
@@ -70,72 +84,58 @@ class Transaction(psycopg.Transaction):
         try:
             self._end(commit)
         finally:
-            self._close()
-            conn._leave_turn()
-        asked = isinstance(error, psycopg.Rollback)
+            borrow.leave_block(self._blocks)
+            borrow.leave_turn()
         if commit:
             self.status = self.Status.COMMITTED
-        elif asked or self.force_rollback:
+        elif isinstance(error, psycopg.Rollback) or self.force_rollback:
             self.status = self.Status.ROLLED_BACK_EXPLICITLY
         else:
             self.status = self.Status.ROLLED_BACK_WITH_ERROR
         return isinstance(error, psycopg.Rollback) and error.transaction in (None, self)
 
     def _end(self, commit: bool) -> None:
-        conn = self._conn
-        conn._check_live()
-        link = conn._link
-        if link is None:
+        borrow = self._borrow
+        borrow.check_live()
+        if (backend := borrow.backend) is None:
             return
-        if conn._num_transactions != self._stack_index + 1:
-            link.interrupt()
+        if borrow.transaction.depth != self._depth + 1:
+            backend.interrupt()
             raise psycopg.transaction.OutOfOrderTransactionNesting(
                 "transaction() blocks ended out of order, so nothing of them was committed"
             )
-        if self._outer_transaction:
-            conn._end_in_turn(link, commit)
+        if self._is_outermost:
+            borrow.end_in_turn(backend, commit)
         else:
-            self._end_savepoint(link, commit)
+            self._end_savepoint(backend, commit)
 
-    def _end_savepoint(self, link: Link, commit: bool) -> None:
-        conn = self._conn
+    def _end_savepoint(self, backend: Backend, commit: bool) -> None:
+        borrow = self._borrow
         try:
-            conn._before_other_work(link)
+            borrow.finish_other_work(backend)
         except psycopg.Error:
-            self._roll_back(link)
+            self._roll_back(backend)
             if commit:
                 raise
             return
-        if commit and link.status == ABORTED:
-            self._roll_back(link)
+        if commit and borrow.status == ABORTED:
+            self._roll_back(backend)
             raise TransactionAborted
         if not commit:
-            self._roll_back(link)
-        elif link.broken and link.status != IDLE:
-            conn._check_connection_ok()
-        elif not self._withdraw() and link.status != IDLE:
-            conn._deferred = (*conn._deferred, b"RELEASE " + self._savepoint)
+            self._roll_back(backend)
+        elif backend.session.broken and borrow.status != IDLE:
+            borrow.check_usable()
+        elif not borrow.transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
+            borrow.transaction.defer(b"RELEASE " + self._savepoint)
 
-    def _roll_back(self, link: Link) -> None:
-        if not self._withdraw() and link.status != IDLE:
-            self._conn._deferred = ()
-            self._conn._undo(link, link.roll_back_to(self._savepoint))
-
-    def _withdraw(self) -> bool:
-        """Take the savepoint back if no statement has carried it to the server."""
-        deferred = self._conn._deferred
-        if unsent := bool(deferred) and deferred[-1] is self._set_savepoint:
-            self._conn._deferred = deferred[:-1]
-        return unsent
+    def _roll_back(self, backend: Backend) -> None:
+        borrow, transaction = self._borrow, self._borrow.transaction
+        if not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
+            pending = transaction.take_opening(borrow.status)
+            borrow.undo(backend, backend.session.roll_back_to(self._savepoint, pending))
 
     def _give_up(self) -> None:
         """The block cannot be ended properly, so nothing of its transaction may be committed."""
-        if link := self._conn._link:
-            link.interrupt()
-        self._close()
-
-    def _close(self) -> None:
-        conn = self._conn
-        conn._num_transactions -= 1
-        conn._pins -= 1
-        conn._close_scope(self._scopes)
+        if backend := self._borrow.backend:
+            backend.interrupt()
+        self._borrow.leave_block(self._blocks)

@@ -12,8 +12,8 @@ def rolled_back(pool: ConnectionPool | AsyncConnectionPool) -> Iterator[None]:
 
     The pool may be open or not yet open, on any loop. Borrows take turns.
     """
-    pool._set_sandboxed(True)
+    pool.set_sandboxed(True)
     try:
         yield
     finally:
-        pool._set_sandboxed(False)
+        pool.set_sandboxed(False)

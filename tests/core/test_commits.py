@@ -331,10 +331,13 @@ def test_a_null_from_the_data_fails_its_statement_at_every_door(keeping, dsn, gu
 @pytest.mark.cypher
 def test_a_cursor_made_by_hand_cannot_bypass_the_guard(dsn):
     with ConnectionPool(dsn, graph="moviekb", min_size=1) as pool, pool.connection() as conn:
+        conn.execute("CREATE (:counter {n: 0})")
         for kind in (psycopg.Cursor, psycopg.ClientCursor):
-            assert kind(conn).execute("MATCH (c) RETURN count(c)").fetchone() == (0,)
-            with pytest.raises(errors.UnsafeStatement, match=r"conn\.cursor"):
-                kind(conn).execute(INCREMENT, ("1",))
+            assert kind(conn).execute("MATCH (c) RETURN count(c)").fetchone() == (1,)
+            with pytest.raises(errors.ParameterError, match="must be a map"):
+                kind(conn).execute("MATCH (c) SET c += NULL")
+            cursor = kind(conn).execute("MATCH (c:counter) SET c.n = c.n + 1")
+            assert b"WHERE false" in cursor._query.query
 
 
 def test_another_tasks_statement_is_not_undone_by_a_transaction_block(dsn, stored):

@@ -97,7 +97,7 @@ SILENCED = {
 def test_a_silent_network_frees_the_caller_at_the_deadline(keeping, proxy, work):
     pool = keeping.open(proxy.dsn)
     with ends_by(0.4), pool.connection(timeout=0.4) as conn:
-        conn.execute("SELECT 1")
+        conn.execute("SELECT pg_sleep(0)")  # No plain read, whose commit is not waited for.
         proxy.silence()
         SILENCED[work](conn)
     proxy.resume()

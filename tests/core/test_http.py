@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import psycopg
 import pytest
 
@@ -29,19 +27,6 @@ def test_a_retry_is_invited_only_when_nothing_may_be_stored(error, status, statu
 @pytest.mark.parametrize("error", [KeyError(), psycopg.DataError(), errors.GraphNotFound()])
 def test_other_errors_are_left_to_the_framework(error):
     assert http.answer_for(error, may_have_committed=False) is None
-
-
-def test_a_witness_learns_of_writes_but_not_of_reads_or_hooks(dsn, stored):
-    witness = SimpleNamespace(may_have_committed=False)
-    token = http.commits.set(witness)
-    with ConnectionPool(
-        dsn, min_size=1, setup=lambda conn: conn.execute("SELECT txid_current()")
-    ) as pool:
-        pool.execute_query("SELECT n FROM t")
-        assert not witness.may_have_committed
-        pool.execute_query("INSERT INTO t VALUES (1)")
-    http.commits.reset(token)
-    assert witness.may_have_committed
 
 
 def test_a_description_leaves_out_what_the_server_quotes(dsn):

@@ -31,9 +31,19 @@ def through(server, dsn):
 
 @pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
 @pytest.mark.parametrize("servers", [1, 5])
-def test_the_mode_is_noticed(through, keeping, mode, servers):
-    with keeping.open(through(mode, default_pool_size=servers)).connection() as conn:
-        assert conn.shares_server is (mode != "session")
+def test_session_mode_is_never_assumed_and_a_false_claim_is_refused(
+    through, keeping, mode, servers
+):
+    bounced = through(mode, default_pool_size=servers, query_wait_timeout=2)
+    with keeping.open(bounced).connection() as conn:
+        assert conn.shares_server
+    keeping.made.pop().close()
+    if mode == "session":
+        with keeping.open(bounced, pooler="session").connection() as conn:
+            assert not conn.shares_server
+    else:
+        with pytest.raises(errors.ConfigurationError, match='pooler="session"'):
+            keeping.open(bounced, pooler="session")
 
 
 @pytest.mark.cypher
@@ -96,7 +106,8 @@ def test_the_deadline_holds_and_the_borrow_goes_on_after_an_error(through, keepi
 
 
 def test_session_mode_keeps_session_state_and_the_clients_own_settings(through, keeping):
-    pool = keeping.open(through("session"), kwargs={"autocommit": True, "application_name": "us"})
+    kwargs = {"autocommit": True, "application_name": "us"}
+    pool = keeping.open(through("session"), pooler="session", kwargs=kwargs)
     for _ in range(2):
         with pool.connection() as conn:
             conn.execute("SET app.x = 1")

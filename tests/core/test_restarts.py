@@ -149,9 +149,8 @@ def test_a_pool_opened_while_its_primary_was_down_moves_to_it(keeping, own_serve
         own_server.stop()
         pool = keeping.open(hosts(own_server, standby), 2)
         own_server.start()
-        with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
-            pool.execute_query("CREATE TABLE written ()")
-        eventually(lambda: pool.generation == 1)
+        pool.execute_query("CREATE TABLE written ()")
+        assert pool.generation == 1
         assert one(pool, WHERE) == own_server.port
 
 

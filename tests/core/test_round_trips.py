@@ -1,6 +1,9 @@
 import itertools
+import time
 
 import pytest
+from psycopg import IsolationLevel
+from psycopg.types.json import Jsonb
 
 from agensgraph_pool import Deadline
 from agensgraph_pool.testing import PgBouncer, Proxy
@@ -17,11 +20,33 @@ def query_in_a_block(pool, query):
 
 def cursor_in_a_block(pool, query):
     with pool.connection(deadline=Deadline(30)) as conn:
-        conn.execute(query, ("1",)).fetchall()
+        conn.execute(query, (Jsonb(1) if "MATCH" in query else 1,)).fetchall()
 
 
 def transaction_block(pool, query):
     with pool.connection(deadline=Deadline(30)) as conn, conn.transaction():
+        conn.execute_query(query, (1,))
+
+
+def with_settings(pool, query):
+    with pool.connection(deadline=Deadline(30), settings={"app.tenant": "north"}) as conn:
+        conn.execute_query(query, (1,))
+
+
+def in_a_scope(pool, query):
+    with pool.scope(30, settings={"app.tenant": "north"}), pool.connection() as conn:
+        conn.execute_query(query, (1,))
+        conn.commit()
+
+
+def write_in_a_block(pool, query):
+    with pool.connection(deadline=Deadline(30)) as conn:
+        conn.execute("NOTIFY news")
+
+
+def serializable_read(pool, query):
+    with pool.connection(deadline=Deadline(30)) as conn:
+        conn.set_isolation_level(IsolationLevel.SERIALIZABLE)
         conn.execute_query(query, (1,))
 
 
@@ -38,32 +63,40 @@ JOBS = [
     (query_in_a_block, True, 1),
     (cursor_in_a_block, True, 1),
     (changing_budget, True, 1),
-    (query_in_a_block, False, 2),
-    (cursor_in_a_block, False, 2),
-    (transaction_block, True, 2),
+    (query_in_a_block, False, 1),
+    (cursor_in_a_block, False, 1),
+    (transaction_block, True, 1),
+    (with_settings, False, 1),
+    (in_a_scope, False, 1),
+    (write_in_a_block, True, 1),
+    (write_in_a_block, False, 2),
+    (serializable_read, False, 2),
 ]
 
 
-def trips(keeping, dsn, graph):
+def trips(keeping, dsn, graph, pooler=None):
     query = "MATCH (n) WHERE n.id = %s RETURN n" if graph else "SELECT %s::int"
     counts = []
-    with Proxy(dsn, delay=0.001) as proxy:
+    with Proxy(dsn, delay=0.002) as proxy:
         for job, autocommit, _ in JOBS:
-            pool, each = keeping.open(proxy.dsn, graph=graph, autocommit=autocommit), []
-            for _ in range(15):
+            pool = keeping.open(proxy.dsn, graph=graph, autocommit=autocommit, pooler=pooler)
+            each = []
+            for _ in range(12):
                 before = proxy.round_trips
                 job(pool, query)
                 each.append(proxy.round_trips - before)
+                if pooler == "transaction":
+                    time.sleep(0.015)  # The replies to a commit that nobody waited for.
             pool.close()
-            counts.append(sorted(each)[-3])  # A stalled machine lets a connection rest.
+            counts.append(sorted(each)[-4])  # A stalled machine lets a connection rest.
     return counts
 
 
 @pytest.mark.parametrize("pooler", [None, "session", "transaction"])
-def test_a_borrow_takes_one_round_trip_and_a_transaction_two(keeping, server, dsn, graph, pooler):
+def test_a_read_waits_for_one_round_trip_and_a_write_for_two(keeping, server, dsn, graph, pooler):
     expected = [count for *_, count in JOBS]
     if pooler is None:
         assert trips(keeping, dsn, graph) == expected
     else:
         with PgBouncer(server, pooler) as bouncer:
-            assert trips(keeping, bouncer.dsn_for(dsn), graph) == expected
+            assert trips(keeping, bouncer.dsn_for(dsn), graph, pooler) == expected

@@ -1,0 +1,50 @@
+"""What a borrower asks for, once its scope has filled in what it left open."""
+
+from msgspec import Struct
+
+from ._deadline import UNLIMITED, Deadline, check_deadline
+from ._policy.holders import Holder
+from ._policy.settings import NO_TENANT, Tenant, merged
+from .scope import Scope
+
+
+class Claim(Struct, frozen=True):
+    deadline: Deadline | None
+    """None follows the scope's."""
+    tenant: Tenant = NO_TENANT
+    holder: Holder = None
+    is_block: bool = False
+    """Whether a `with` block ends its transaction, and so holds it for as long as the block."""
+    timeout: float | None = None
+    scope: Scope | None = None
+    worker: object = None
+    """In a scope, the task or thread that asked."""
+
+    def resolved(self, scope: Scope | None, inherited: Tenant, worker: object) -> "Claim":
+        """With the scope's tenant and name, and with `timeout` made a deadline."""
+        deadline, holder = self.deadline, self.holder
+        if deadline is not None:
+            check_deadline(deadline)
+        if self.timeout is not None:
+            own, other = Deadline(self.timeout), deadline or (scope.deadline if scope else None)
+            deadline = other if other and other.expires_at < own.expires_at else own
+        if scope is None:
+            return Claim(deadline or UNLIMITED, self.tenant, holder, self.is_block, self.timeout)
+        if self.tenant.settings:
+            inherited = Tenant(inherited.graph, merged(inherited.settings, self.tenant.settings))
+        if isinstance(holder, tuple):
+            holder = scope.name or holder
+        return Claim(deadline, inherited, holder, self.is_block, self.timeout, scope, worker)
+
+    @property
+    def budget(self) -> Deadline:
+        return self.deadline or (self.scope.deadline if self.scope else UNLIMITED)
+
+    @property
+    def root(self) -> Scope | None:
+        return self.scope and (self.scope.root or self.scope)
+
+    @property
+    def is_scopes_own(self) -> bool:
+        """Whether this is a request's connection, which is held until its response."""
+        return isinstance(self.holder, Scope)

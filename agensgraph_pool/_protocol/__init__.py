@@ -1,1 +1,0 @@
-"""Talking to the server, as generators that yield whenever they would wait."""

@@ -1,0 +1,365 @@
+"""Every private name of psycopg that the pool uses, checked at import.
+
+Each borrow gets a new psycopg connection object over a lent libpq connection, so client-side
+changes die with it. psycopg does all its I/O through that object's `lock` and `wait`, and the
+classes here point its other private state at the borrow.
+"""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, wraps
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import ref
+
+import psycopg
+from psycopg import pq
+from psycopg._connection_base import BaseConnection
+from psycopg._cursor_base import BaseCursor
+from psycopg._pipeline_base import BasePipeline
+from psycopg._preparing import Prepare, PrepareManager
+from psycopg._queries import PostgresClientQuery, PostgresQuery
+from psycopg.abc import Buffer, PQGen
+from psycopg.adapt import AdaptersMap, Transformer
+from psycopg.pq.abc import PGconn, PGresult
+from psycopg.rows import tuple_row
+
+from ._query import Statement, check_sent
+from ._session.failures import WRITABLE_CHECK
+
+# For each class, the private methods that we call or override, and the attributes that it sets.
+_NEEDED: dict[Any, str] = {
+    BaseConnection: """_start_query _exec_command _check_connection_ok _check_intrans_gen
+        _should_cancel _get_tx_start_command _notice_handler _notify_handler _set_autocommit_gen
+        _set_isolation_level_gen _set_read_only_gen _set_deferrable_gen _autocommit _adapters
+        _notice_handlers _notify_handlers _num_transactions _closed _prepared _tpc _pipeline
+        _notifies_backlog _isolation_level _read_only _deferrable _begin_statement""",
+    psycopg.Connection: "_connect_attempt _pool",
+    psycopg.AsyncConnection: "_connect_attempt _pool",
+    BaseCursor: """_convert_query _check_result_for_fetch _stream_send_gen _start_copy_gen _reset
+        _set_results _close _conn _pgconn _closed _last_query _query _tx""",
+    BasePipeline: "_sync_gen",
+    psycopg.errors: "_WaitTimeout",
+    pq.PGconn: "_encoding",
+}
+
+
+def _names_of(owner: Any) -> set[str]:
+    """Its attributes, and the names that its methods use, which include those set on instances."""
+    codes = [it.__code__ for it in vars(owner).values() if inspect.isfunction(it)]
+    names = {name for code in codes for name in (*code.co_names, *code.co_consts)}
+    return {*dir(owner), *(name for name in names if isinstance(name, str))}
+
+
+def missing_names() -> list[str]:
+    """A renamed method would silently lose our override, and with it a promise."""
+    return [
+        f"{owner.__name__}.{name}"
+        for owner, needed in _NEEDED.items()
+        for name in sorted(set(needed.split()) - _names_of(owner))
+    ]
+
+
+if missing := missing_names():
+    raise ImportError(
+        f"psycopg {psycopg.__version__} lacks {', '.join(missing)}, which agensgraph-pool needs: "
+        "install an earlier psycopg, or a later agensgraph-pool"
+    )
+
+WaitTimeout = psycopg.errors._WaitTimeout
+
+
+# Connecting.
+
+
+def connect_attempt(connection_class: Any, conninfo: str, timeout: float) -> Any:
+    """psycopg's connect() cannot wait less than two seconds, which is too long for a failover."""
+    return connection_class._connect_attempt(conninfo, timeout=timeout)
+
+
+def take_pgconn(conn: BaseConnection[Any]) -> PGconn:
+    conn._pool = None  # Or it would warn that it was left open.
+    return conn.pgconn
+
+
+def forward_messages(pgconn: PGconn, find_handle: Callable[[], Any]) -> None:
+    """Send notices and notifications to whichever handle has the connection."""
+    pgconn.notice_handler = partial(BaseConnection._notice_handler, find_handle)  # type: ignore[arg-type]
+    pgconn.notify_handler = partial(BaseConnection._notify_handler, find_handle)  # type: ignore[arg-type]
+
+
+# The connection.
+
+
+class _UnnamedStatements(PrepareManager):
+    """Lets executemany() parse once, as the unnamed statement, which leaves nothing behind."""
+
+    _parsed: object = None
+
+    def forget(self) -> None:
+        self._parsed = None
+
+    def get(self, query: Any, prepare: bool | None = None) -> tuple[Prepare, bytes]:
+        if not prepare:
+            return Prepare.NO, b""
+        parsed, self._parsed = self._parsed, self.key(query)
+        return Prepare.YES if parsed == self._parsed else Prepare.SHOULD, b""
+
+    def maybe_add_to_cache(self, query: Any, prep: Prepare, name: bytes) -> None:
+        return None
+
+    def validate(self, key: Any, prep: Prepare, name: bytes, results: Sequence[Any]) -> None:
+        return None
+
+
+def _set_on_transaction(method: str) -> Callable[[Any, Any], None]:
+    return lambda conn, value: getattr(conn.borrow.transaction, method)(value)
+
+
+class ConnectionHooks:
+    """Class attributes stand in for psycopg's __init__, which would cost as much as a borrow."""
+
+    borrow: Any
+    lock: Any
+    prepare_threshold: int | None = 5
+    prepared_max: int | None = 100
+    row_factory: Any = staticmethod(tuple_row)
+
+    _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.
+    _pipeline: Any = None
+    _isolation_level: Any = None
+    _read_only: bool | None = None
+    _deferrable: bool | None = None
+    _begin_statement = b""
+    _notice_handlers: Any = ()
+    _notify_handlers: Any = ()
+
+    pgconn: Any = property(attrgetter("borrow.pgconn"))
+    _num_transactions: Any = property(attrgetter("borrow.transaction.depth"))
+    _autocommit: Any = property(
+        attrgetter("borrow.transaction.autocommit"), _set_on_transaction("set_autocommit")
+    )
+    _tpc: Any = property(
+        attrgetter("borrow.transaction.two_phase"), _set_on_transaction("set_two_phase")
+    )
+
+    def __init__(self, *_: object, **__: object) -> None:
+        """Where the __init__ of a `connection_class` ends."""
+
+    def __del__(self, *_: object) -> None:
+        """The backend's finalizer reclaims a dropped borrow."""
+
+    @cached_property
+    def adapters(self) -> AdaptersMap:
+        return AdaptersMap(self.borrow.client.adapters)
+
+    @cached_property
+    def _notifies_backlog(self) -> Any:
+        return deque()
+
+    @cached_property
+    def _prepared(self) -> Any:
+        return _UnnamedStatements()
+
+    def _check_connection_ok(self) -> None:
+        self.borrow.check_usable()
+
+    def _should_cancel(self) -> bool:
+        return bool(self.borrow.is_running and super()._should_cancel())  # type: ignore[misc]
+
+    def _check_intrans_gen(self, attribute: str) -> PQGen[None]:
+        self.borrow.check_between_transactions(attribute)
+        yield from ()
+
+    def _start_query(self) -> PQGen[None]:
+        """psycopg calls this before each statement that it sends by itself."""
+        self._prepared.forget()
+        commands, begins = self.lock.preamble()
+        for command in commands:
+            yield from self._exec_command(command)  # type: ignore[attr-defined]
+        if begins and self._pipeline:
+            yield from self._pipeline._sync_gen()
+
+    # Handlers are replaced, not appended to, since every handle starts with those of configure=.
+
+    def add_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
+        self._notice_handlers = [*self._notice_handlers, callback]
+
+    def remove_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
+        self._notice_handlers = [*self._notice_handlers]
+        self._notice_handlers.remove(callback)
+
+    def add_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
+        self._notify_handlers = [*self._notify_handlers, callback]
+
+    def remove_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
+        self._notify_handlers = [*self._notify_handlers]
+        self._notify_handlers.remove(callback)
+
+
+def set_characteristic(conn: Any, name: str, value: object) -> None:
+    """Set autocommit, isolation_level, read_only or deferrable, which needs no I/O."""
+    next(getattr(conn, f"_set_{name}_gen")(value), None)
+    conn.borrow.transaction.set_begin(conn._get_tx_start_command())
+
+
+pipeline_of: Callable[[Any], Any] = attrgetter("_pipeline")
+
+
+def sync_steps(pipeline: BasePipeline) -> PQGen[None]:
+    return pipeline._sync_gen()
+
+
+_OF_ONE_HANDLE = ("borrow", "lock", "adapters", "_prepared", "_notifies_backlog", "_pipeline")
+
+
+class ClientState(NamedTuple):
+    """What each handle of one server connection starts with."""
+
+    connection_class: Any
+    is_brought: bool
+    """Whether that class comes from the user, and so may have an __init__ and read `pgconn`."""
+    adapters: AdaptersMap
+    autocommit: bool
+    begin: bytes = b"BEGIN"
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    def initialise(self, conn: Any) -> None:
+        if self.is_brought:
+            conn.__init__(conn.pgconn)
+        for name, value in self.attributes:
+            setattr(conn, name, AdaptersMap(value) if isinstance(value, AdaptersMap) else value)
+
+    def changed_by(self, conn: Any, before: dict[str, Any]) -> "ClientState":
+        """With what configure= did to a handle whose attributes were `before`."""
+        changed = {
+            name: value
+            for name, value in vars(conn).items()
+            if name not in _OF_ONE_HANDLE
+            and (isinstance(value, AdaptersMap) or name not in before or value is not before[name])
+        }
+        return self._replace(
+            adapters=vars(conn).get("adapters", self.adapters),
+            autocommit=conn.autocommit,
+            begin=conn.borrow.transaction.begin,
+            attributes=tuple((dict(self.attributes) | changed).items()),
+        )
+
+
+class PGconnAtRest:
+    """What `info` shows of a libpq connection that another borrower may have by now."""
+
+    status = pq.ConnStatus.OK
+    error_message = b""
+    _encoding = "utf-8"
+
+    def __init__(self, pgconn: PGconn, reports: dict[bytes, bytes | None]) -> None:
+        self._pgconn, self._reports = pgconn, reports
+
+    def parameter_status(self, name: bytes) -> bytes | None:
+        return self._reports.get(name.lower())
+
+    def get_error_message(self, encoding: str = "") -> str:
+        return ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pgconn, name)
+
+
+# Cursors.
+
+
+class CursorHooks:
+    _conn: Any
+    _pgconn: Any = property(attrgetter("_conn.borrow.pgconn"), lambda cursor, pgconn: None)
+    """Looked up each time, since a handle can move to another connection."""
+
+    def _check_result_for_fetch(self) -> PGresult:
+        self._conn.borrow.check_live()
+        return super()._check_result_for_fetch()  # type: ignore[misc,no-any-return]
+
+    def _stream_send_gen(self, *args: Any, **kwargs: Any) -> PQGen[None]:
+        self._conn.lock.expect_stream()
+        return super()._stream_send_gen(*args, **kwargs)  # type: ignore[misc,no-any-return]
+
+    def _start_copy_gen(self, statement: Any, *args: Any, **kwargs: Any) -> PQGen[None]:
+        self._conn.lock.expect_copy(statement)
+        return super()._start_copy_gen(statement, *args, **kwargs)  # type: ignore[misc,no-any-return]
+
+
+def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:
+    """With client-side binding they are already in the text."""
+    return None if isinstance(converted, PostgresClientQuery) else converted.params
+
+
+def _inspect(cursor: Any, converted: PostgresQuery) -> Statement:
+    statement: Statement = cursor._conn.borrow.backend.session.dialect.analyse_sent(converted.query)
+    if statement.checked:
+        check_sent(statement, _values(converted), converted.types)
+    return statement
+
+
+def convert(cursor: Any, query: Any, params: Any) -> tuple[Statement, Any, Any, Any]:
+    """Begin a cursor's execute(). Gives the statement, and its values, types and formats."""
+    cursor._reset()
+    if cursor._last_query is not query or cursor._conn.borrow.is_detached:
+        cursor._last_query, cursor._tx = None, Transformer(cursor)
+    converted = cursor._query = _stock_convert_query(cursor, query, params)
+    return _inspect(cursor, converted), _values(converted), converted.types, converted.formats
+
+
+def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
+    if moved:
+        cursor._tx = Transformer(cursor)
+    cursor._set_results([result])
+    cursor._last_query = query
+
+
+def close_on_client(cursor: Any) -> None:
+    cursor._close()
+
+
+class _GuardedQuery:
+    """executemany() converts once and then only dumps, so each dump must be looked at."""
+
+    def __init__(self, cursor: Any, query: object, converted: PostgresQuery) -> None:
+        self._cursor, self._written, self._converted = ref(cursor), query, converted
+        self._guard()
+
+    def _guard(self) -> None:
+        cursor: Any = self._cursor()  # Weak, since the cursor keeps its query.
+        conn, converted = cursor._conn, self._converted
+        self.statement = statement = _inspect(cursor, converted)
+        conn.lock.see(statement, _values(converted), self._written)
+        self.query = statement.text
+        if statement.refused_read_only and conn._pipeline:
+            next(conn._exec_command(WRITABLE_CHECK), None)  # Only queued, so it does not wait.
+            conn._prepared.forget()
+
+    def dump(self, params: Any) -> None:
+        self._converted.dump(params)
+        self._guard()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._converted, name)
+
+
+_stock_convert_query = BaseCursor._convert_query
+
+
+@wraps(_stock_convert_query)
+def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
+    """Our one look at what psycopg sends by itself.
+
+    It is put on psycopg's own class, because a cursor made by calling its class has no other hook.
+    """
+    converted, conn = _stock_convert_query(cursor, query, params), cursor._conn
+    if not (isinstance(conn, ConnectionHooks) and conn.lock.is_sending):
+        return converted
+    guarded = _GuardedQuery(cursor, query, converted)
+    statement = guarded.statement
+    return guarded if statement.cypher or statement.sets or statement.rewritten else converted
+
+
+BaseCursor._convert_query = _convert_query  # type: ignore[method-assign,assignment]

@@ -1,0 +1,162 @@
+"""The sync pools wait in poll() and on locks, and work in threads.
+
+gevent may patch the standard library after this import, so its names are looked up at each use.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextvars import Context
+from time import monotonic
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+
+from psycopg.abc import PQGen
+from psycopg.waiting import Ready, Wait
+
+from . import BaseWatcher, Expired
+
+T = TypeVar("T")
+Outcome: TypeAlias = Annotated[T, "given at once"]
+
+IS_ASYNC = False
+_READ, _READY_TO_READ = Wait.R, Ready.R
+_LONGEST_POLL = 86_400.0
+
+
+def current_loop() -> Any:
+    return None
+
+
+def spawn(work: Callable[[], object], name: str) -> None:
+    threading.Thread(target=Context().run, args=(work,), name=name, daemon=True).start()
+
+
+def sleep(seconds: float) -> None:
+    time.sleep(seconds)
+
+
+def current_worker() -> object:
+    return threading.get_ident()
+
+
+def waits_for(worker: object, other: object, holds_for_scope: bool) -> bool:
+    """A framework moves a request between threads, and waits for each that carries its context."""
+    return holds_for_scope
+
+
+def without_context(work: Callable[[], object]) -> None:
+    Context().run(work)
+
+
+def let_others_run() -> None:
+    """The interpreter sees to that."""
+
+
+def resolve(value: Any) -> Any:
+    return value() if callable(value) else value
+
+
+def within(expires_at: float, hook: Callable[[Any], object], argument: object) -> None:
+    """A thread cannot be interrupted, so a hook is found late only once it returns."""
+    hook(argument)
+    if monotonic() >= expires_at:
+        raise Expired
+
+
+def flush_soon(pgconn: object) -> None:
+    """Never needed: a thread flushes before it hands a connection to another."""
+
+
+def _seconds_until(expires_at: float) -> float:
+    return max(0.0, min(expires_at - monotonic(), threading.TIMEOUT_MAX))
+
+
+class Watcher(BaseWatcher):
+    def drive(self, steps: PQGen[T], expires_at: float) -> T:
+        poll = self._poller.poll
+        try:
+            wanted = next(steps)
+            while True:
+                if (seconds := expires_at - monotonic()) > _LONGEST_POLL:
+                    seconds = _LONGEST_POLL
+                elif seconds <= 0:
+                    raise Expired
+                if wanted != _READ:
+                    wanted = steps.send(self._poll_for(wanted, seconds))
+                elif poll(seconds * 1000):
+                    self.receive()
+                    wanted = steps.send(_READY_TO_READ)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+
+
+class Mutex:
+    __slots__ = ("_lock", "_owner", "locked", "release")
+
+    def __init__(self) -> None:
+        self._lock = lock = threading.Lock()
+        self.locked, self.release, self._owner = lock.locked, lock.release, 0
+
+    def try_acquire(self) -> bool:
+        if self.locked():
+            return False
+        # Claimed first, so that a KeyboardInterrupt just after the acquire leaves a known owner.
+        self._owner = caller = threading.get_ident()
+        if self._lock.acquire(False):
+            return True
+        if self._owner == caller:
+            self._owner = 0
+        return False
+
+    def acquire(self, expires_at: float) -> None:
+        if not self._lock.acquire(timeout=_seconds_until(expires_at)):
+            raise Expired
+        self._owner = 0
+
+    def held_by_caller(self) -> bool:
+        """If so, waiting for it would never end."""
+        return self._owner == threading.get_ident() and self.locked()
+
+
+class Signal:
+    """Set once, awaited once."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        self._lock.release()
+
+    def wait(self, expires_at: float) -> None:
+        self._lock.acquire(timeout=_seconds_until(expires_at))
+
+
+class Inbox(Generic[T]):
+    """A queue that can be fed from any thread, and from a finalizer."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[T] = queue.SimpleQueue()
+        self.put = self._queue.put
+
+    def get(self, timeout: float | None = None) -> T | None:
+        try:
+            return self._queue.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
+
+class Block:
+    """Threads share a transaction block, since a framework may move one request between them."""
+
+    def excludes_caller(self) -> bool:
+        return False
+
+    def wait_for_end(self, expires_at: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,136 @@
+"""The role and settings that a borrower set by hand, kept for when it is on another connection.
+
+Otherwise a streamed response, a background task, or the next transaction behind a pooler would run
+without its tenant, and row security would show it everyone's rows.
+
+The server cannot list custom settings. So their names come from the statements' text and from the
+source of the functions that those call, and their values from the server.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from .._policy.settings import Settings, Tenant, in_order, literal, merged
+from .._query import UNKNOWN_SETTING
+
+Row = Sequence[str | None]
+
+# The pool sets the first two itself, and the others belong to one transaction.
+_NOT_CARRIED = {
+    *("statement_timeout", "client_encoding", "all"),
+    *("transaction_isolation", "transaction_read_only", "transaction_deferrable"),
+}
+
+# For the functions named in $1 and those that they call: the name of each setting that they may set
+# ('' if it is computed), its value now, and whether it may outlast the transaction.
+_FUNCTIONS_QUERY = rb"""
+WITH RECURSIVE called (source) AS (
+    SELECT <body> FROM pg_catalog.pg_proc WHERE proname = ANY ($1::name[]) AND oid >= 16384
+    UNION SELECT <body> FROM called,
+        pg_catalog.regexp_matches(source, $$([^]["'\s(),;.:=<>|*/+-]+)"?\s*\($$, 'g') AS word,
+        pg_catalog.pg_proc
+    WHERE proname IN (word[1]::name, lower(word[1])::name) AND oid >= 16384
+), named (name, lasts) AS (
+    SELECT coalesce(lower(part[1]), ''), part[2] !~* $$,\s*true\s*\)$$
+    FROM called, pg_catalog.regexp_matches(source,
+        $$set_config"?\s*\(\s*(?:'([^']+)'(?:::text)?\s*(?=,))?((?:[^;s]|s(?!et_config))*)$$, 'gi'
+    ) AS part
+    UNION ALL SELECT
+        CASE WHEN part[1] <> '' AND part[4] <> '' THEN '' ELSE CASE lower(part[3])
+            WHEN 'time' THEN 'timezone' WHEN 'schema' THEN 'search_path'
+            WHEN 'authorization' THEN 'session_authorization'
+            ELSE lower(replace(part[3], '"', '')) END END,
+        part[2] IS DISTINCT FROM 'local'
+    FROM called, pg_catalog.regexp_matches(lower(source),
+        $$(['$]\s*)?\m(?:re)?set\s+(?:(local|session)\s+)?([\w."]*)(%|'\s*\|\|)?$$, 'g') AS part
+    WHERE part[3] <> '' OR part[1] <> '' AND part[4] <> ''
+)
+SELECT name, pg_catalog.current_setting(name, true), lasts FROM named
+WHERE CASE WHEN name IN ('', 'role', 'session_authorization') THEN true
+    WHEN strpos(name, '.') > 0 THEN pg_catalog.current_setting(name, true) IS NOT NULL
+    ELSE name IN (SELECT lower(name) FROM pg_catalog.pg_settings WHERE source = 'session') END
+"""
+_BODY = b'coalesce(pg_catalog.pg_get_function_sqlbody(oid), prosrc) COLLATE "C"'
+_FIRST_WITH_SQL_BODIES = 140000
+
+
+def functions_query(server_version: int) -> bytes:
+    return _FUNCTIONS_QUERY.replace(
+        b"<body>", _BODY if server_version >= _FIRST_WITH_SQL_BODIES else b"prosrc"
+    )
+
+
+def name_array(functions: Iterable[str]) -> bytes:
+    escaped = (name.replace("\\", "\\\\").replace('"', '\\"') for name in functions)
+    return ("{" + ",".join(f'"{name}"' for name in escaped) + "}").encode()
+
+
+class Carried:
+    def __init__(self) -> None:
+        self.names: dict[str, bool] = {}
+        """The settings whose values are yet to be read, and whether each outlasts a commit."""
+        self.functions: set[str] = set()
+        """The called functions whose source is yet to be looked at."""
+        self.is_lost = False
+        """Whether something was set that could not be read."""
+        self._values: dict[str, str] = {}
+        self._before_commit: dict[str, str] | None = None
+
+    def note_names(self, names: Iterable[str], lasts: bool) -> None:
+        for name in names:
+            self.names[name] = lasts or self.names.get(name, False)
+        if "all" in self.names:  # RESET ALL
+            self.names.update(dict.fromkeys(self._values, True))
+
+    def note_calls(self, functions: Iterable[str]) -> None:
+        self.functions.update(functions)
+
+    def note_functions(self, rows: Iterable[Row]) -> dict[str, str]:
+        """Take the answer to `functions_query`, and give the values in it."""
+        self.functions.clear()
+        for name, _, lasts in rows:
+            self.note_names([name or UNKNOWN_SETTING], lasts == "t")
+        return {name: value for name, value, _ in rows if name and value is not None}
+
+    def note_statement(self) -> None:
+        """It ran after the commit, and so no longer saw the local settings."""
+        self._before_commit = None
+
+    def read_query(self) -> bytes:
+        calls = (b"pg_catalog.current_setting(%b, true)" % literal(name) for name in self.names)
+        return b"SELECT " + b", ".join(calls)
+
+    def values_in(self, row: Row) -> dict[str, str]:
+        return {name: it for name, it in zip(self.names, row, strict=True) if it is not None}
+
+    def committed(self, seen: dict[str, str] | None, leaves_connection: bool) -> None:
+        """`seen` is what was in force just before. What outlasts the commit is kept if need be."""
+        self._before_commit = seen
+        if leaves_connection:
+            lasting = {name for name, lasts in self.names.items() if lasts}
+            self.is_lost |= bool(lasting) if seen is None else UNKNOWN_SETTING in lasting
+            self._values.update((name, it) for name, it in (seen or {}).items() if name in lasting)
+
+    @property
+    def seen_before_commit(self) -> dict[str, str] | None:
+        return self._before_commit
+
+    def keep_all(self, seen: dict[str, str] | None) -> None:
+        """At `detach()` the local settings are kept too. None says that they could not be read."""
+        self.is_lost |= seen is None or UNKNOWN_SETTING in self.names
+        self._values.update(seen or {})
+        self.forget_names()
+
+    def forget_names(self) -> None:
+        self.names.clear()
+        self.functions.clear()
+
+    def override(self, names: Iterable[str]) -> None:
+        """The borrower has chosen these anew, by other means."""
+        for name in names:
+            self._values.pop(name, None)
+
+    def applied_to(self, tenant: Tenant) -> Tenant:
+        values = {name: it for name, it in self._values.items() if name not in _NOT_CARRIED}
+        graph = values.pop("graph_path", None)
+        settings: Settings = in_order(values)
+        return Tenant(graph or tenant.graph, merged(tenant.settings, settings))

@@ -1,0 +1,52 @@
+"""What an error proves about the statement that met it."""
+
+import psycopg
+from psycopg.pq import DiagnosticField
+from psycopg.pq.abc import PGresult
+
+_NO_SERVER = ("server login has been failing", "cannot connect to server", "query_wait_timeout")
+
+
+class NeverRan(psycopg.OperationalError):
+    """The connection failed before the server reached the statement."""
+
+
+def from_server(error: PGresult) -> bool:
+    """libpq and PgBouncer make errors up when replies are lost, and those prove nothing."""
+    return error.error_field(DiagnosticField.SEVERITY_NONLOCALIZED) is not None
+
+
+def pooler_had_no_server(error: psycopg.Error) -> bool:
+    """PgBouncer turned the client away before giving it a server connection."""
+    message = error.diag.message_primary or ""
+    return error.sqlstate == "08P01" and any(words in message for words in _NO_SERVER)
+
+
+def is_stale_plan(error: psycopg.Error) -> bool:
+    """A prepared statement is gone, or another session changed the columns that it returns."""
+    return error.sqlstate == "26000" or (
+        error.sqlstate == "0A000" and error.diag.source_function == "RevalidateCachedQuery"
+    )
+
+
+def is_refused_write(error: psycopg.Error) -> bool:
+    """A standby meets some Cypher writes only when they ask for a transaction id."""
+    message = error.diag.message_primary
+    return error.sqlstate == "25006" or message == "cannot assign TransactionIds during recovery"
+
+
+# The server lets some Cypher writes through in a READ ONLY transaction. SQL has no way to raise, so
+# this fails on a setting that cannot exist.
+_READ_ONLY = "a write in a read-only transaction"
+WRITABLE_CHECK = (
+    b"SELECT pg_catalog.current_setting('%b') "
+    b"WHERE pg_catalog.current_setting('transaction_read_only') = 'on'" % _READ_ONLY.encode()
+)
+
+
+def explain_writable_check(error: psycopg.Error) -> psycopg.Error:
+    if error.sqlstate == "42704" and _READ_ONLY in (error.diag.message_primary or ""):
+        return psycopg.errors.ReadOnlySqlTransaction(
+            "cannot execute a Cypher write in a read-only transaction"
+        )
+    return error

@@ -1,0 +1,62 @@
+"""What counts as a restart or a failover."""
+
+from collections import deque
+from itertools import count
+from typing import NamedTuple
+
+# A crash keeps the start time but resets the statistics. Hex keeps DateStyle and TimeZone out.
+IDENTITY_COLUMNS = b"""pg_catalog.pg_is_in_recovery(),
+    pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.pg_postmaster_start_time()), 'hex'),
+    pg_catalog.encode(
+        pg_catalog.timestamptz_send((pg_catalog.pg_stat_get_archiver()).stats_reset), 'hex')"""
+
+
+class Identity(NamedTuple):
+    """One run of one server in one role."""
+
+    is_standby: bool
+    started: str
+    statistics_reset: str
+    address: str
+
+
+def identity_from(row: list[str], address: str) -> Identity:
+    return Identity(row[0] == "t", row[1], row[2], address)
+
+
+class ServerHistory:
+    """The servers that a pool has met, and its generation, which rises at each new one.
+
+    Replicas behind one address are each news only once.
+    """
+
+    def __init__(self) -> None:
+        self.generation = 0
+        self.met_primary = False
+        self._generations = count(1)
+        self._met: deque[Identity] = deque(maxlen=64)
+        self._generation_when_met = 0
+
+    def invalidate(self) -> int:
+        """Takes no lock, since a signal handler or a forked child may call it."""
+        generation = next(self._generations)
+        self.generation = max(self.generation, generation)
+        return generation
+
+    def has_met(self, identity: Identity) -> bool:
+        return any(identity[:3] == known[:3] for known in reversed(tuple(self._met)))
+
+    def meet(self, identity: Identity, writable: bool) -> str | None:
+        """What has happened, if this server is news that began a new generation."""
+        event = None
+        if not self.has_met(identity):
+            # After the user's own invalidate() nothing of the old server is left to retire.
+            if self._met and self.generation == self._generation_when_met:
+                last = self._met[-1]
+                moved = last.address != identity.address or last.is_standby != identity.is_standby
+                event = "failover" if moved else "restart"
+                self.invalidate()
+            self._met.append(identity)
+        self.met_primary |= writable
+        self._generation_when_met = self.generation
+        return event

@@ -1,0 +1,535 @@
+"""One server session: a statement and all that must precede it in one round trip, the ends of its
+transactions, and what its failures mean."""
+
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import PQGen
+from psycopg.errors import error_from_result
+from psycopg.pq.abc import PGconn, PGresult
+
+from .._policy.settings import Settings, Tenant
+from .._query import Dialect, Kind, Statement, dialect_for, explain_error
+from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
+from .baseline import NO_LIMIT, Baseline
+from .carried import functions_query, name_array
+from .failures import (
+    WRITABLE_CHECK,
+    NeverRan,
+    explain_writable_check,
+    from_server,
+    is_refused_write,
+    is_stale_plan,
+    pooler_had_no_server,
+)
+from .framing import DIRECT, NESTED, SHARED, PoolMode
+from .greeting import Greeting
+from .health import Health
+from .reset import Reset
+from .restarts import IDENTITY_COLUMNS, identity_from
+from .state import SessionState, runs_plans
+from .transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint, TransactionState
+from .wire import Execution, Wire
+
+BAD = int(pq.ConnStatus.BAD)
+
+Rows = list[list[str | None]]
+
+_QUERY = Kind.QUERY
+_BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
+_NOTHING = Execution(Statement(b"", Kind.BEGIN, reads_only=True))
+# Follows each query. It takes a snapshot, so after anything else only SHOW is sent.
+_PROBE = b"""SELECT CASE WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL THEN 'wrote'
+WHEN pg_catalog.current_setting('transaction_isolation') = 'serializable' THEN 'unknown' END,
+pg_catalog.current_setting('graph_path', true)"""
+# The reset that follows a wrapped statement would hide a change of encoding.
+_WRAPPED_PROBE = _PROBE + b", pg_catalog.current_setting('client_encoding')"
+_SHOW_GRAPH = b"SHOW graph_path"
+_PREPARED = (b"BEGIN", WRITABLE_CHECK)
+_NO_TRANSACTIONS = (
+    "the pooler in front of the server is in statement mode, which allows no transactions. Use "
+    'single statements with kwargs={"autocommit": True}, or transaction or session mode'
+)
+_STATE_WAS_LOST = (
+    "an earlier transaction of this borrow left session state (such as SET, LISTEN or a temporary "
+    "table), which the pooler in front of the server has not kept. Keep such work in one "
+    "transaction, or put settings in settings=, configure= or setup=. If the pooler is in session "
+    'mode, give the pool pooler="session"'
+)
+
+
+class Server(NamedTuple):
+    """What connecting has learned of the other end."""
+
+    greeting: Greeting
+    mode: PoolMode | None
+    """None when there is no pooler."""
+    pooler_settings: Settings
+    faults_absent: frozenset[str]
+    expects_primary: bool
+    """Whether a new connection might reach a primary, should this one refuse a write."""
+
+
+class Extras(NamedTuple):
+    """What else is to travel with a statement."""
+
+    reset_for: float = 0.0
+    """The budget of a borrow that ends with this statement, whose reset can trail it."""
+    looks_into_calls: bool = False
+
+
+NO_EXTRAS = Extras()
+
+
+class Session:
+    dialect: Dialect
+    server: Server
+    footprint = Footprint.READ
+    """What the probe after the last statement showed of its transaction."""
+    function_settings: Rows | None = None
+    """What the last statement's functions may have set, if that was asked."""
+    stopped_before_commit = False
+    """Whether the server itself said that the last statement failed."""
+    rows_unreadable = False
+    """Whether the last statement's rows came in an encoding that libpq has not heard of."""
+
+    def __init__(self, pgconn: PGconn) -> None:
+        self.pgconn = pgconn
+        self.wire = Wire(pgconn)
+        self.reset = Reset(self.wire)
+        self.agversion = (pgconn.parameter_status(b"agversion") or b"").decode() or None
+        self.has_graphs = self.agversion is not None
+        self.state = SessionState(Baseline("", NO_LIMIT), "", self.has_graphs)
+        self.framing = DIRECT
+        self.health = Health.SOUND
+        self.status = IDLE
+        """The borrower's transaction status. It outlives a lost connection."""
+        self.used = False
+        """Whether anything was sent since the last reset."""
+        self._asks_identity = self._reset_sent = False
+        self._dead_cursors: list[bytes] = []
+        self._asked_graph = ""
+
+    def start(self, server: Server, graph: str | None, guard_updates: bool) -> None:
+        """Take the state that the greeting found as the one that borrows start in."""
+        self.server, greeting = server, server.greeting
+        self.identity = greeting.identity
+        self._dialect_for = partial(
+            dialect_for, self.agversion, server.faults_absent, guard_updates=guard_updates
+        )
+        self.reset = Reset(self.wire, server.pooler_settings)
+        if server.mode in (None, PoolMode.SESSION):
+            role = (("role", greeting.role),) if greeting.role != "none" else ()
+            settings = server.pooler_settings + role
+            baseline = Baseline(graph or greeting.graph, greeting.limit, settings)
+            self.state = SessionState(baseline, greeting.graph, self.has_graphs)
+        else:
+            self.state = SessionState(Baseline(graph or "", greeting.limit), "", self.has_graphs)
+            self._share()
+        self.refresh()
+        self._usual_dialect = self.dialect
+
+    def rebase(self, baseline: Baseline) -> None:
+        """After configure=."""
+        self.state.rebase(baseline)
+        self.refresh()
+        self.used, self._usual_dialect = False, self.dialect
+
+    def _share(self) -> None:
+        """From now on, leave nothing on the server connection after any transaction."""
+        self.framing = SHARED
+        self.wire.set_prepares(False)
+        if self.server.mode is PoolMode.STATEMENT:
+            self.wire.sync_late()
+        self.state.set_shared(True)
+
+    def nest(self) -> PQGen[None]:
+        """Open a transaction of ours, in which the borrower's become savepoints."""
+        if self.server.mode is PoolMode.STATEMENT:
+            raise PoolerLimit(
+                "configure= and setup= need a transaction, which the pooler in front of the server "
+                "does not allow in statement mode: drop the hook, or use another mode"
+            )
+        yield from self.ask(b"BEGIN")
+        self.framing = NESTED
+        self.state.set_shared(False)
+
+    def unnest(self) -> PQGen[None]:
+        self._share()
+        yield from self.end(commit=True)
+
+    # Its condition.
+
+    @property
+    def broken(self) -> bool:
+        return self.health >= Health.FAILED or self.pgconn.status == BAD
+
+    def mark(self, health: Health) -> None:
+        self.health = max(self.health, health)
+
+    def mark_used(self) -> None:
+        self.used, self._reset_sent = True, False
+
+    def speaks_utf8(self) -> bool:
+        return self.pgconn.parameter_status(b"client_encoding") == b"UTF8"
+
+    def ask_identity_soon(self) -> None:
+        """Behind a pooler the server can change while we stay connected."""
+        self._asks_identity = self.state.shared
+
+    def refresh(self) -> None:
+        """Take in what the server has reported to libpq."""
+        status = self.pgconn.transaction_status
+        is_ours = status == IN_TRANSACTION and self.framing is NESTED and self.status == IDLE
+        if status in _BETWEEN_STATEMENTS and not is_ours:
+            self.status = status
+        if self.pgconn.status != BAD and hasattr(self, "server"):
+            strings = self.pgconn.parameter_status(b"standard_conforming_strings")
+            self.dialect = self._dialect_for(standard_strings=strings != b"off")
+
+    def give_up_transaction(self) -> None:
+        """The connection is broken, so the server has rolled back or soon will."""
+        self.status = IDLE
+
+    def close_cursor_soon(self, name: bytes) -> None:
+        self._dead_cursors.append(name)
+
+    # The pool's own exchanges.
+
+    def run_bare(self, query: bytes, values: Sequence[bytes] | None = None) -> PQGen[PGresult]:
+        """Run a statement with nothing before or after it."""
+        self.wire.start()
+        self.wire.send_once(query, values)
+        results = yield from self.wire.read()
+        self._raise_any(results)
+        return results[-1]
+
+    def ask(self, query: bytes) -> PQGen[list[str]]:
+        """Run a query, and give its first row as text."""
+        return _first_row((yield from self.run_bare(query)))
+
+    def settle(self) -> PQGen[None]:
+        """Read the replies that nobody waited for. With none, this is a ping."""
+        self.wire.start()
+        try:
+            self._raise_any((yield from self.wire.read()))
+        except psycopg.Error as error:
+            self.mark(Health.FAILED)
+            raise NeverRan(str(error)) from error
+        if self.health is Health.SUSPECT:
+            self.health = Health.SOUND
+        self.refresh()
+        self._take_notifications(stale=not self.used)
+
+    def _raise_any(self, results: list[PGresult]) -> None:
+        if self.wire.failed_at >= 0:
+            raise self.explain(error_from_result(results[self.wire.failed_at]))
+
+    def _take_notifications(self, stale: bool, notification: pq.PGnotify | None = None) -> None:
+        """Those that come with a reset's replies were the last borrower's."""
+        while notification := notification or self.pgconn.notifies():
+            if not stale and self.pgconn.notify_handler:
+                self.pgconn.notify_handler(notification)
+            notification = None
+
+    # A borrower's statement.
+
+    def preamble(
+        self,
+        transaction: TransactionState,
+        tenant: Tenant,
+        expires_at: float,
+        plans: bool = True,
+        wrapped: bool = False,
+    ) -> list[bytes]:
+        """Everything that must precede a statement: BEGIN, settings, savepoints, graph and limit.
+
+        `wrapped` asks for a transaction even in autocommit.
+        """
+        now, state, status = monotonic(), self.state, self.status
+        if now >= expires_at:
+            raise DeadlineExceeded("the deadline had passed before the statement was sent")
+        graph = tenant.graph or state.baseline.graph
+        if graph and not self.has_graphs:
+            raise GraphNotFound.named(graph, on_agensgraph=False)
+        if status == IDLE and state.shared:
+            self._check_can_begin(wrapped)
+        commands = [*(transaction.take_opening(status) or ((b"BEGIN",) if wrapped else ()))]
+        if status == ABORTED:
+            return commands
+        begins = status == IDLE and bool(commands)
+        if begins:
+            self.status, commands[0] = IN_TRANSACTION, self.framing.begin or commands[0]
+        if tenant.settings != state.settings:
+            # Ahead of the savepoints, whose rollback would otherwise undo them.
+            commands[begins:begins] = state.put_in_force(tenant.settings, status != IDLE)
+        self.used, self._reset_sent, self._asked_graph = True, False, graph
+        return commands + state.prelude(graph, now, expires_at, plans)
+
+    def _check_can_begin(self, wrapped: bool) -> None:
+        if self.server.mode is PoolMode.STATEMENT and not wrapped:
+            raise PoolerLimit(_NO_TRANSACTIONS)
+        if self.state.lost_state:
+            raise PoolerLimit(_STATE_WAS_LOST)
+
+    def run(
+        self,
+        execution: Execution,
+        transaction: TransactionState,
+        tenant: Tenant,
+        expires_at: float,
+        extras: Extras,
+    ) -> PQGen[PGresult]:
+        """Run one statement in one round trip."""
+        wire, statement, fresh = self.wire, execution.statement, not self.used
+        is_query = statement.kind is _QUERY
+        alone = self.status == IDLE and transaction.autocommit and not transaction.depth
+        wrapped = alone and self.framing.wraps
+        self.stopped_before_commit = False
+        if is_query:
+            commands = self.preamble(transaction, tenant, expires_at, True, wrapped)
+        else:
+            if wrapped and statement.kind is Kind.BEGIN:  # The framing has to stand in for it.
+                transaction, execution = TransactionState(False, statement.text), _NOTHING
+                wrapped = alone = False
+            commands = self.preamble(
+                transaction, tenant, expires_at, runs_plans(statement), wrapped
+            )
+            if statement.kind is Kind.OTHER:
+                self.reset.distrust_prepared()
+                if alone and not wrapped:
+                    # VACUUM and its like refuse to share their transaction with a preamble.
+                    yield from self._run_apart(commands, fresh)
+                    self.state.committed()
+                    commands = []
+        if statement.refused_read_only:
+            commands.append(WRITABLE_CHECK)
+        behind = wire.unread
+        wire.start()
+        while self._dead_cursors:
+            wire.close_portal(self._dead_cursors.pop())
+        for command in commands:
+            (wire.send_own if command in _PREPARED else wire.send_once)(command)
+        place = wire.send(execution)
+        if probes := is_query or wrapped or execution.takes_snapshot:
+            wire.send_own(_WRAPPED_PROBE if wrapped else _PROBE)
+        elif self.has_graphs:
+            wire.send_own(_SHOW_GRAPH)
+        probed = wire.unread - 1
+        if looks := extras.looks_into_calls and statement.calls:
+            wire.send_own(functions_query(self.pgconn.server_version), [name_array(looks)])
+        looked = wire.unread - 1
+        ended = self._send_end(self.framing.commit) if wrapped else 0
+        if trails := extras.reset_for and alone and is_query and not wrapped:
+            trails = not self.reset.deallocates
+        if trails:
+            wire.sync()
+            limit = self.reset.send(extras.reset_for, self.framing, self.state.baseline)
+        results = yield from wire.read()
+        if notification := self.pgconn.notifies():
+            self._take_notifications(fresh and behind > 0, notification)
+        try:
+            if wire.failed_at >= 0 and not (wrapped and wire.failed_at >= ended):
+                failure = results[wire.failed_at]
+                self.stopped_before_commit = wire.failed_at <= place and from_server(failure)
+                yield from self._fail(results, behind, wrapped)
+            self.function_settings = rows_of(results[looked]) if looks else None
+            probe = results[probed]
+            self.footprint = _FOOTPRINTS[probe.get_value(0, 0)] if probes else Footprint.UNKNOWN
+            if wrapped:
+                self._ended(results)
+                self.rows_unreadable = probe.get_value(0, 2) != b"UTF8"
+            elif is_query and statement.reads_only:
+                self.state.ran(probe.get_value(0, 1) if self.has_graphs else None, alone)
+            else:
+                self._after_command(results[place], probe)
+        finally:
+            if trails:
+                self.state.restored(limit)
+                self._reset_sent = True
+        return results[place]
+
+    def _after_command(self, result: PGresult, probe: PGresult) -> None:
+        self.refresh()
+        if result.command_status == b"ROLLBACK":
+            self.state.rolled_back(to_savepoint=True)
+        else:
+            graph = probe.get_value(0, probe.nfields - 1) if self.has_graphs else None
+            self.state.ran(graph, self.status == IDLE)
+
+    def _run_apart(self, commands: Sequence[bytes], fresh: bool = False) -> PQGen[None]:
+        if (behind := self.wire.unread) or commands:
+            self.wire.start()
+            for command in commands:
+                self.wire.send_once(command)
+            results = yield from self.wire.read()
+            self._take_notifications(fresh and behind > 0)
+            if self.wire.failed_at >= 0:
+                yield from self._fail(results, behind, False)
+
+    def _fail(self, results: list[PGresult], behind: int, wrapped: bool) -> PQGen[None]:
+        """Raise the error of a batch whose first `behind` results nobody had waited for."""
+        place = self.wire.failed_at
+        error = error_from_result(results[place])
+        if place < behind:
+            self.mark(Health.FAILED)
+        if (place < behind and from_server(results[place])) or (
+            place == 0 and pooler_had_no_server(error)
+        ):
+            raise NeverRan(str(error)) from error
+        self.lose_track()
+        if wrapped and self.pgconn.status != BAD:
+            try:
+                yield from self.end(commit=False)
+            except psycopg.Error:
+                self.mark(Health.FAILED)
+        if wrapped:
+            self.status = IDLE
+        try:
+            raise self.explain(error)
+        finally:
+            del error  # A cycle through the traceback would keep a dropped handle's slot.
+
+    def lose_track(self) -> None:
+        """After an error, which has undone an implicit transaction or aborted an open one."""
+        self.refresh()
+        self.state.forget_plans()
+        self.state.rolled_back(to_savepoint=self.status == ABORTED)
+
+    def explain(self, error: psycopg.Error) -> psycopg.Error:
+        """What a server error means for the borrow and the session."""
+        explained = explain_error(error) or explain_writable_check(error)
+        if error.sqlstate == "57014" and monotonic() >= self.state.limit_ends_at - 0.001:
+            explained = DeadlineExceeded("the server stopped the statement to meet the deadline")
+            explained.__cause__ = error
+        elif error.sqlstate == "22023" and self._is_missing_graph(error):
+            explained = GraphNotFound.named(self._asked_graph)
+            explained.__cause__ = error
+        elif type(error) is psycopg.DatabaseError and self.pgconn.status == BAD:
+            return psycopg.OperationalError(str(error))
+        elif is_refused_write(explained):
+            self._note_refused_write()
+        elif is_stale_plan(error):
+            self.reset.distrust_prepared()
+        return explained
+
+    def _is_missing_graph(self, error: psycopg.Error) -> bool:
+        message = error.diag.message_primary or ""
+        return "graph_path" in message and f'"{self._asked_graph}"' in message
+
+    def _note_refused_write(self) -> None:
+        """The primary may have been demoted, while its address has moved on or soon will."""
+        self.ask_identity_soon()
+        by_default = self.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+        on_purpose = "default_transaction_read_only" in dict(self.state.baseline.settings)
+        demoted = self.identity.is_standby or (by_default and not on_purpose)
+        if demoted and self.server.expects_primary:
+            self.mark(Health.READ_ONLY)
+
+    # The end of a transaction, and of a borrow.
+
+    def roll_back_to(self, savepoint: bytes, pending: Sequence[bytes]) -> PQGen[None]:
+        """An inner savepoint of the same name must be released first, or it would be the one."""
+        commands = (*pending, b"ROLLBACK TO " + savepoint, b"RELEASE " + savepoint)
+        yield from self._run_apart(commands)
+        self.refresh()
+        self.state.rolled_back(to_savepoint=True)
+
+    def end(self, commit: bool, text: bytes | None = None) -> PQGen[PGresult]:
+        """End the borrower's transaction. `text` is their own COMMIT or ROLLBACK, if any."""
+        wire, framing = self.wire, self.framing
+        commands = framing.commit if commit else framing.rollback
+        if text and framing is not NESTED:
+            commands = (*commands[:-1], text)
+        wire.start()
+        while self._dead_cursors:
+            wire.close_portal(self._dead_cursors.pop())
+        ended = self._send_end(commands, prepared=commit and not text)
+        results = yield from wire.read()
+        self._take_notifications(stale=False)
+        if 0 <= wire.failed_at < ended:
+            yield from self._fail(results, 0, commit and framing.wraps)
+        self._ended(results)
+        (self.state.committed if commit else self.state.rolled_back)()
+        return results[ended - 1]
+
+    def end_without_waiting(self, commit: bool) -> bool:
+        """Queue the end of a transaction that only read. The caller flushes, or sends the reset."""
+        framing = self.framing
+        if framing is NESTED or self._asks_identity:
+            return False
+        self.wire.start()
+        if framing is DIRECT:
+            self.wire.send_own(b"COMMIT" if commit else b"ROLLBACK")
+        else:
+            self._send_end_to_pooler(framing.commit if commit else framing.rollback)
+        self.status = IDLE
+        (self.state.committed if commit else self.state.rolled_back)()
+        return True
+
+    def _send_end(self, commands: Sequence[bytes], prepared: bool = False) -> int:
+        """Send the end of a transaction, and give the number of results up to it."""
+        wire = self.wire
+        for command in commands:
+            (wire.send_own if prepared else wire.send_once)(command)
+        ended = wire.unread
+        if self.framing is SHARED:
+            self.reset.send_for_pooler()
+            if self._asks_identity:
+                wire.send_once(b"SELECT " + IDENTITY_COLUMNS)
+            self.state.handed_back()
+        return ended
+
+    def _send_end_to_pooler(self, commands: Sequence[bytes]) -> None:
+        """Until a Sync the pooler keeps its server for us, and a batch behind one could lose it."""
+        self._send_end(commands)
+        self.wire.sync()
+        self.mark(Health.SUSPECT)
+
+    def _ended(self, results: list[PGresult]) -> None:
+        if self.wire.failed_at >= 0:
+            self.mark(Health.FAILED)
+        elif self._asks_identity and self.framing is SHARED:
+            self.identity = identity_from(_first_row(results[-1]), self.identity.address)
+            self._asks_identity = False
+        self.status = IDLE
+        self.refresh()  # COMMIT AND CHAIN begins another.
+
+    def send_reset(self, budget: float) -> None:
+        """Queue the clean-up for the next borrower, whose budget is guessed to be the same."""
+        wire, state = self.wire, self.state
+        encoding = self.pgconn.parameter_status(b"client_encoding")
+        if state.reports_stale or encoding != b"UTF8" or self.dialect is not self._usual_dialect:
+            self.mark(Health.SUSPECT)
+        if self._dead_cursors:
+            self._dead_cursors.clear()
+        if self.framing is SHARED:
+            if self.status != IDLE:
+                wire.start()
+                self._send_end_to_pooler(SHARED.rollback)
+            state.restored(NO_LIMIT)
+        elif self.reset.deallocates or not self._reset_sent:
+            wire.start()
+            if self.status != IDLE:
+                self._send_end(self.framing.rollback)
+            state.restored(self.reset.send(budget, self.framing, state.baseline))
+        self.status, self.used, self._reset_sent = IDLE, False, False
+
+
+_FOOTPRINTS = {None: Footprint.READ, b"unknown": Footprint.UNKNOWN, b"wrote": Footprint.WROTE}
+
+
+def rows_of(result: PGresult) -> Rows:
+    cells = (
+        [result.get_value(row, column) for column in range(result.nfields)]
+        for row in range(result.ntuples)
+    )
+    return [[None if it is None else it.decode(errors="replace") for it in row] for row in cells]
+
+
+def _first_row(result: PGresult) -> list[str]:
+    return [cell or "" for row in rows_of(result)[:1] for cell in row]

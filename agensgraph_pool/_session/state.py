@@ -1,0 +1,195 @@
+"""What is believed to be in force on a server session, and what a statement must send first.
+
+Invariants:
+- The graph, the limit and each setting are what we last set, or unknown. Whatever may have undone
+  one, such as an error or a rollback, makes it unknown, and an unknown one is sent again.
+- Every cached plan was made on `_plans_for`. A plan stays on its graph whatever graph_path says
+  later, so a statement for another graph discards the plans first.
+- The limit in force ends a statement before the deadline, and is never above the baseline's.
+"""
+
+from math import inf
+
+from .._policy.settings import Settings, in_order, literal, set_commands
+from .._query import Kind, Statement
+from ..errors import PoolerLimit
+from .baseline import NO_LIMIT, Baseline
+
+_UNKNOWN_LIMIT = NO_LIMIT + 1
+_UNKNOWN_VALUE = "\0"
+_ROUNDING_MS = 2
+_REPORTED = frozenset(["timezone", "datestyle", "intervalstyle", "application_name"])
+
+
+def limit_for(remaining: float) -> int:
+    """The server's limit for a budget: inside it by the smaller of 0.5 s and a tenth."""
+    milliseconds = remaining * 900 if remaining < 5 else remaining * 1000 - 500
+    return int(milliseconds) or 1 if milliseconds < NO_LIMIT else NO_LIMIT
+
+
+def runs_plans(statement: Statement) -> bool:
+    """DISCARD PLANS takes a snapshot, which would keep these from choosing an isolation level."""
+    word = statement.commands[0].words[0] if statement.commands else b""
+    return statement.kind is not Kind.BEGIN and word not in (b"set", b"show", b"lock")
+
+
+class SessionState:
+    def __init__(self, baseline: Baseline, graph: str, has_graphs: bool) -> None:
+        self.baseline = baseline
+        self.shared = False
+        """Behind a pooler that may hand each transaction to another server connection."""
+        self.limit_ends_at = inf
+        self.borrower_owns_limit = False
+        self.reports_stale = False
+        """The server may have parameter reports to make, such as TimeZone, that libpq needs."""
+        self.strayed = False
+        """Whether the borrower, perhaps inside a function, has left the graph that we set."""
+        self.lost_state = False
+        """Whether the pooler has dropped session state that the borrower left."""
+        self.settings: Settings | None = ()
+        """The borrow's settings that are in force, or None when some must be sent."""
+        self.local_settings: Settings = ()
+        """Behind a pooler, what configure= and setup= set, which each transaction sets again."""
+        self._has_graphs = has_graphs
+        self._graph: str | None = graph
+        self._plans_for: str | None = baseline.graph
+        self._limit = self._ceiling = baseline.limit
+        self._values: dict[str, str | None] = {}
+        self._uncommitted: dict[str, bool] = {}
+        """The settings that a rollback would undo, and whether one to a savepoint could."""
+        self._left_state = self._set_graph = self._set_limit = False
+
+    def prelude(self, graph: str, now: float, expires_at: float, plans: bool) -> list[bytes]:
+        """The commands that put the graph and the limit in force; in steady state, none."""
+        commands = []
+        if graph != self._graph and self._has_graphs:
+            commands.append(self._set(b"graph_path", literal(graph) if graph else b"DEFAULT"))
+            self._graph, self._set_graph = graph, True
+        if graph != self._plans_for and self._has_graphs and plans:
+            commands.append(b"DISCARD PLANS")
+            self._plans_for = None if self.strayed else graph
+        if not self.borrower_owns_limit:
+            remaining, ceiling = expires_at - now, self._ceiling
+            if (wanted := limit_for(remaining)) > ceiling:
+                wanted = ceiling
+            # The value in force stays good until it has eaten half of the margin.
+            highest = wanted / 2 + remaining * 500
+            if not wanted - _ROUNDING_MS <= self._limit <= highest or self._limit > ceiling:
+                commands.append(self._set(b"statement_timeout", b"%d" % (wanted % NO_LIMIT)))
+                self._limit, self._set_limit = wanted, True
+            self.limit_ends_at = now + self._limit / 1000 if self._limit < ceiling else inf
+        return commands
+
+    def _set(self, name: bytes, value: bytes) -> bytes:
+        return b"SET %s%s = %s" % (b"LOCAL " if self.shared else b"", name, value)
+
+    def put_in_force(self, settings: Settings, in_transaction: bool) -> list[bytes]:
+        """The commands that bring the session to `settings`, and restore those no longer named."""
+        wanted: dict[str, str | None] = {}
+        if self._values:
+            usual = dict(self.baseline.settings)
+            wanted = {name: usual.get(name) for name in self._values}
+        wanted.update(self.local_settings + settings)
+        known = self._values
+        changes = {n: value for n, value in wanted.items() if known.get(n, _UNKNOWN_VALUE) != value}
+        self._values, self.settings = wanted, settings
+        self._uncommitted.update(dict.fromkeys(changes, in_transaction))
+        self.reports_stale |= not _REPORTED.isdisjoint(changes)
+        return set_commands(in_order(changes), self.shared)
+
+    @property
+    def rollback_undoes_tenant(self) -> bool:
+        return bool(self._uncommitted) or self._set_graph
+
+    def admit(self, statement: Statement, in_transaction: bool) -> None:
+        """Note what a statement will do to the session, or refuse it if that cannot last."""
+        if statement.session_state and self.shared:
+            if not in_transaction:
+                raise PoolerLimit(_STATE_CANNOT_LAST)
+            self._left_state = True
+        if statement.sets_limit:
+            self.leave_limit_alone()
+        if statement.kind is not Kind.QUERY or statement.session_state:
+            self.reports_stale |= statement.kind is not Kind.LIGHT
+
+    def leave_limit_alone(self) -> None:
+        self.borrower_owns_limit, self.limit_ends_at = True, inf
+
+    def ran(self, graph: bytes | None, committed: bool) -> None:
+        """`graph` is graph_path after the statement, which a function may have changed."""
+        if graph is not None and graph.decode(errors="replace") != self._graph:
+            self.strayed, self._plans_for = True, None
+        if committed and (self._set_graph or self._set_limit or self._uncommitted):
+            self.committed()
+
+    def forget_graph(self) -> None:
+        """The borrower may have set another by hand."""
+        self._graph = None
+
+    def forget_plans(self) -> None:
+        """After a statement whose effect on the graph we could not watch."""
+        self._plans_for = None
+
+    def forget_reports(self) -> None:
+        self.reports_stale = True
+
+    def rolled_back(self, to_savepoint: bool = False) -> None:
+        if self._set_graph:
+            self._graph = None
+        if self._set_limit:
+            self._limit = _UNKNOWN_LIMIT
+        for name, under_savepoint in self._uncommitted.items():
+            if under_savepoint or not to_savepoint:
+                self._values[name], self.settings = _UNKNOWN_VALUE, None
+
+    def committed(self) -> None:
+        """No rollback can undo what was set so far."""
+        self._set_graph = self._set_limit = False
+        self._uncommitted.clear()
+
+    def forgive_lost_state(self) -> None:
+        self._left_state = self.lost_state = False
+
+    def keep_for_borrow(self, settings: Settings, limit: int | None) -> None:
+        """Behind a pooler, what a hook set lasts only by being set again in each transaction."""
+        self.local_settings, self.settings = settings, None
+        self._ceiling = limit or self._ceiling
+
+    def rebase(self, baseline: Baseline) -> None:
+        """The baseline was just read from this session, so it is in force without a reset."""
+        self.baseline = baseline
+        self.restored(baseline.limit)
+        self.forget_plans()
+
+    def restored(self, limit: int) -> None:
+        """The baseline's reset was sent."""
+        self._graph, self._ceiling, self._limit = self.baseline.graph, self.baseline.limit, limit
+        self.borrower_owns_limit = self.reports_stale = self._left_state = self.lost_state = False
+        self.strayed = self._set_graph = self._set_limit = False
+        if self._values:
+            self._values, self._uncommitted, self.settings = {}, {}, ()
+        if self.shared:
+            self.local_settings = self.baseline.settings
+            self.handed_back()
+
+    def set_shared(self, shared: bool) -> None:
+        self.shared = shared
+        if shared:
+            self.handed_back()
+
+    def handed_back(self) -> None:
+        """The pooler has the server connection: the next transaction may run on any other."""
+        self._graph = self._plans_for = None
+        self.lost_state = self._left_state
+        self._limit = _UNKNOWN_LIMIT
+        self._values, self._uncommitted = {}, {}
+        self.settings = None if self.local_settings else ()
+        self.borrower_owns_limit = self.strayed = False
+
+
+_STATE_CANNOT_LAST = (
+    "this statement leaves session state, which the pooler in front of the server (PgBouncer in "
+    "transaction or statement mode) would hand to another client. Use its transaction-scoped form "
+    "(SET LOCAL, pg_advisory_xact_lock, ON COMMIT DROP) in `conn.transaction()`, or put settings "
+    'in settings= or configure=. If the pooler is in session mode, give the pool pooler="session"'
+)

@@ -1,0 +1,79 @@
+"""What the client knows of a borrower's transaction, and what it has yet to send of it."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+from psycopg import pq
+
+IDLE = int(pq.TransactionStatus.IDLE)
+IN_TRANSACTION = int(pq.TransactionStatus.INTRANS)
+ABORTED = int(pq.TransactionStatus.INERROR)
+
+
+class Footprint(IntEnum):
+    """The most that the open transaction may have done."""
+
+    READ = 0
+    """The server has shown that every statement only read, so its end need not be waited for."""
+    UNKNOWN = 1
+    WROTE = 2
+
+
+class TransactionState:
+    footprint = Footprint.READ
+    depth = 0
+    """How many `transaction()` blocks are open."""
+    pending: tuple[bytes, ...] = ()
+    """SAVEPOINT and RELEASE commands that will travel with the next statement."""
+    two_phase: Any = None
+    """psycopg's record of a two-phase transaction."""
+
+    def __init__(self, autocommit: bool, begin: bytes) -> None:
+        self.autocommit, self.begin = autocommit, begin
+
+    def set_autocommit(self, autocommit: bool) -> None:
+        self.autocommit = autocommit
+
+    def set_begin(self, begin: bytes) -> None:
+        self.begin = begin
+
+    def set_two_phase(self, record: object) -> None:
+        self.two_phase = record
+
+    def take_opening(self, status: int) -> Sequence[bytes]:
+        """The commands that must precede the next statement, which the caller is about to send."""
+        pending = self.pending
+        if pending:
+            self.pending = ()
+        if status == IDLE and (self.depth or not self.autocommit):
+            return self.begin, *pending
+        return pending
+
+    def defer(self, *commands: bytes) -> None:
+        self.pending += commands
+
+    def withdraw(self, command: bytes) -> bool:
+        """Take back this very command, if no statement has carried it to the server."""
+        if unsent := bool(self.pending) and self.pending[-1] is command:
+            self.pending = self.pending[:-1]
+        return unsent
+
+    def enter_block(self) -> None:
+        self.depth += 1
+
+    def leave_block(self) -> None:
+        self.depth -= 1
+
+    def note(self, footprint: Footprint) -> None:
+        if footprint > self.footprint:
+            self.footprint = footprint
+
+    def end(self) -> Footprint:
+        footprint = self.footprint
+        self.footprint, self.pending = Footprint.READ, ()
+        return footprint
+
+
+NO_OPENING = TransactionState(True, b"")
+"""For a statement of the pool's own, which joins an open transaction but begins none."""

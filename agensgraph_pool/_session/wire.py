@@ -1,0 +1,223 @@
+"""Batches of commands in a libpq pipeline, and the prepared statements behind them."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import psycopg
+from msgspec import Struct
+from psycopg import generators, pq
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGconn, PGresult
+from psycopg.waiting import Ready, Wait
+
+from .._query import Kind, Statement
+
+
+class Execution(Struct, gc=False):
+    """A statement with its parameters, and how to send it."""
+
+    statement: Statement
+    values: Sequence[Any] | None = None
+    types: tuple[int, ...] = ()
+    formats: Sequence[int] | None = None
+    query: object = None
+    """As the borrower wrote it. None for a statement of the pool's own."""
+    prepare_threshold: int | None = None
+    prepared_max: int | None = 100
+    result_format: int = 0
+    takes_snapshot: bool = False
+    """True of a command, such as FETCH, that does so as every query does."""
+
+
+_QUERY = Kind.QUERY
+_FAILED = int(pq.ExecStatus.FATAL_ERROR)
+_NOT_RUN = (_FAILED, int(pq.ExecStatus.PIPELINE_ABORTED))
+_SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
+_READ, _READ_OR_WRITE = Wait.R, Wait.RW
+_LONGEST_PREPARED = 32_768
+_MOST_PREPARED = 10_000
+
+_Key = bytes | tuple[bytes, tuple[int, ...]]
+
+
+class Wire:
+    def __init__(self, pgconn: PGconn) -> None:
+        self.pgconn = pgconn
+        self.start = pgconn.enter_pipeline_mode
+        self.unread = 0
+        """Commands sent whose results have not been read."""
+        self.failed_at = -1
+        """Which result of the last batch was the first error."""
+        self.prepares = True
+        self._syncs_late = False
+        self._own: dict[_Key, bytes] = {}
+        self._prepared: dict[_Key, bytes] = {}
+        self._series: dict[tuple[bytes, ...], list[bytes]] = {}
+        self._synced_after: int | None = None
+        self._uses: dict[_Key, int] = {}
+        self._unconfirmed: list[tuple[int, _Key]] = []
+        self._numbers = count()
+
+    def set_prepares(self, prepares: bool) -> None:
+        self.prepares = prepares
+
+    def sync_late(self) -> None:
+        """For a pooler that drops a client at a Sync in a failed transaction, error and all."""
+        self._syncs_late = True
+
+    def send_once(self, text: bytes, values: Sequence[bytes] | None = None) -> None:
+        self.pgconn.send_query_params(text, values)
+        self.unread += 1
+
+    def send_own(self, text: bytes, values: Sequence[bytes] | None = None) -> None:
+        """Send a command that the pool repeats, as a prepared statement."""
+        if not self.prepares:
+            return self.send_once(text, values)
+        name = self._own.get(text) or self._prepare(self._own, text, text, ())
+        self.pgconn.send_query_prepared(name, values)
+        self.unread += 1
+        return None
+
+    def send_series(self, series: tuple[bytes, ...], values: Sequence[list[bytes] | None]) -> None:
+        """Send several of the pool's commands, each with its values."""
+        if self.prepares and (names := self._series.get(series)):
+            self.unread += len([*map(self.pgconn.send_query_prepared, names, values)])
+            return
+        for text, its_values in zip(series, values, strict=False):
+            self.send_own(text, its_values)
+        if self.prepares:
+            self._series[series] = [self._own[text] for text in series]
+
+    def send(self, execution: Execution) -> int:
+        """Send a borrower's statement, prepared once it is used often enough. Gives its place."""
+        statement, values, formats = execution.statement, execution.values, execution.formats
+        threshold, name = execution.prepare_threshold, None
+        if threshold is not None and self.prepares and statement.kind is _QUERY:
+            key, most = (statement.text, execution.types), execution.prepared_max
+            name = self._prepared.get(key) or self._prepare_if_due(
+                key, threshold, _MOST_PREPARED if most is None else most
+            )
+        if name:
+            self.pgconn.send_query_prepared(name, values, formats, execution.result_format)
+        else:
+            self.pgconn.send_query_params(
+                statement.text, values, execution.types, formats, execution.result_format
+            )
+        self.unread += 1
+        return self.unread - 1
+
+    def _prepare_if_due(
+        self, key: tuple[bytes, tuple[int, ...]], threshold: int, most: int
+    ) -> bytes | None:
+        if len(key[0]) > _LONGEST_PREPARED or most < 1:
+            return None
+        uses = self._uses.pop(key, 0)
+        if uses < threshold:
+            self._uses[key] = uses + 1
+            if len(self._uses) > most:
+                del self._uses[next(iter(self._uses))]
+            return None
+        if len(self._prepared) >= most:
+            self.pgconn.send_close_prepared(self._prepared.pop(next(iter(self._prepared))))
+            self.unread += 1
+        return self._prepare(self._prepared, key, *key)
+
+    def _prepare(
+        self, cache: dict[_Key, bytes], key: _Key, text: bytes, types: tuple[int, ...]
+    ) -> bytes:
+        name = cache[key] = b"_agp%d" % next(self._numbers)
+        self.pgconn.send_prepare(name, text, types)
+        self._unconfirmed.append((self.unread, key))
+        self.unread += 1
+        return name
+
+    def close_portal(self, name: bytes) -> None:
+        """Unlike CLOSE, this is no error when a rollback has already taken the cursor."""
+        self.pgconn.send_close_portal(name)
+        self.unread += 1
+
+    def deallocate_all(self) -> None:
+        self._own.clear()
+        self._series.clear()
+        self._prepared.clear()
+        self.send_once(b"DEALLOCATE ALL")
+
+    def sync(self) -> None:
+        """End the batch. What is sent from now on belongs to the next."""
+        self.pgconn.pipeline_sync()
+        self._synced_after = self.unread
+
+    def read(self) -> PQGen[list[PGresult]]:
+        """Give one result for each command of the batch. The server skips those after an error."""
+        pgconn = self.pgconn
+        is_busy, get_result = pgconn.is_busy, pgconn.get_result
+        results: list[Any] = []
+        try:
+            if self._synced_after is None:
+                if self._syncs_late and self.unread:
+                    yield from self._read_before_sync(results)
+                self.sync()
+            while pgconn.flush():
+                if (yield _READ_OR_WRITE) & Ready.R:
+                    pgconn.consume_input()
+            count = self._synced_after or 0
+            # The hottest loop of a borrow, so errors are looked for afterwards.
+            for _ in range(count - len(results)):
+                while is_busy():
+                    yield _READ
+                results.append(get_result())
+                while is_busy():  # Out of step, libpq would wait here, and keep the GIL.
+                    yield _READ
+                get_result()  # libpq ends each command with None
+            while True:
+                while is_busy():
+                    yield _READ
+                if (result := get_result()) is None:
+                    raise psycopg.OperationalError("the connection to the server was lost")
+                if result.status == _SYNC:
+                    break
+                results.append(result)  # The commit that a Sync makes can fail too.
+                while is_busy():
+                    yield _READ
+                get_result()
+        except psycopg.OperationalError:
+            # The server's last words say more than "the connection was lost".
+            if self._find_failure(results) < 0:
+                raise
+            return results
+        self.failed_at = -1
+        if results and results[-1].status in _NOT_RUN:
+            self._find_failure(results)
+        self.unread -= count
+        self._synced_after = None
+        if not self.unread:
+            pgconn.exit_pipeline_mode()
+        if self._unconfirmed:
+            self._confirm(count)
+        return results
+
+    def _read_before_sync(self, results: list[Any]) -> PQGen[None]:
+        pgconn = self.pgconn
+        pgconn.send_flush_request()
+        yield from generators.send(pgconn)
+        while len(results) < self.unread and self._find_failure(results[-1:]) < 0:
+            while pgconn.is_busy():
+                yield _READ
+            results.append(pgconn.get_result())
+            while pgconn.is_busy():
+                yield _READ
+            pgconn.get_result()
+
+    def _find_failure(self, results: list[PGresult | None]) -> int:
+        failures = (n for n, result in enumerate(results) if result and result.status == _FAILED)
+        self.failed_at = next(failures, -1)
+        return self.failed_at
+
+    def _confirm(self, count: int) -> None:
+        """Forget the statements whose Parse the server skipped or refused."""
+        for place, key in self._unconfirmed:
+            if 0 <= self.failed_at <= place < count:
+                (self._own if isinstance(key, bytes) else self._prepared).pop(key, None)
+                self._series.clear()
+        self._unconfirmed = [(n - count, key) for n, key in self._unconfirmed if n >= count]
