@@ -1,0 +1,70 @@
+"""Opens a scope around each request, and ends its transaction before the status is sent."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import Context, copy_context
+from typing import Any, TypeAlias, TypeVar
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+import flask
+
+from agensgraph_pool import ConnectionPool
+
+from . import _values, flask_hooks
+from ._request import Request, current_request
+
+T = TypeVar("T")
+Choice: TypeAlias = T | Callable[[flask.Request], T | None] | None
+
+
+def init_app(
+    app: flask.Flask,
+    pool: ConnectionPool,
+    deadline: float | str | None = 30.0,
+    graph: Choice[str] = None,
+    settings: Choice[Mapping[str, object]] = None,
+) -> None:
+    """Open `pool` for `app`. `graph` and `settings` are values, or functions of the request."""
+    if not isinstance(pool, ConnectionPool):
+        raise TypeError(f"Flask needs a sync ConnectionPool, got {type(pool).__name__}")
+    if "agensgraph" in app.extensions:
+        raise RuntimeError("this app has its pool: borrow from others with pool.connection()")
+    Request(pool, deadline, graph, settings)  # Refuses bad values now, not at the first request.
+    pool.open(wait=True)  # So that no thread is still connecting when a server forks.
+    app.extensions["agensgraph"], inner = pool, app.wsgi_app
+
+    def wsgi_app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        def start(*args: Any) -> Any:
+            current_request().finish(commit=False)  # Unless it has committed.
+            return start_response(*args)
+
+        # In a context of its own, the scope cannot stay behind for the thread's next request.
+        request, context = Request(pool, deadline, graph, settings), copy_context()
+        context.run(request.open)
+        try:
+            return _Body(context.run(inner, environ, start), request, context)
+        except BaseException:
+            context.run(request.close)
+            raise
+
+    app.wsgi_app = wsgi_app  # type: ignore[method-assign]
+    flask_hooks.install(app)
+    _values.install(app)
+
+
+class _Body:
+    """A response's body, which runs inside its request's scope."""
+
+    def __init__(self, body: Iterable[bytes], request: Request, context: Context) -> None:
+        self._body, self._request, self._run = body, request, context.run
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunks = self._run(iter, self._body)
+        while (chunk := self._run(next, chunks, None)) is not None:
+            yield chunk
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._body, "close"):
+                self._run(self._body.close)
+        finally:
+            self._run(self._request.close)

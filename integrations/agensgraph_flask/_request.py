@@ -1,0 +1,135 @@
+"""One request's scope and connection, from its arrival to the end of its response."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from threading import Lock
+from typing import Any
+
+import flask
+
+from agensgraph_pool import Connection, ConnectionPool, Deadline
+from agensgraph_pool.errors import ReleasedConnection
+from agensgraph_pool.scope import Phase, Scope, Tenant
+
+_current: ContextVar["Request | None"] = ContextVar("agensgraph_flask_request", default=None)
+
+
+class Request:
+    def __init__(
+        self, pool: ConnectionPool, deadline: float | str | None, graph: Any, settings: Any
+    ) -> None:
+        self.scope = Scope(Deadline(deadline), name=self)
+        self.scope.assign(pool, self._bound(graph), self._bound(settings))
+        self.failed = False
+        """Whether the response comes from an exception, whatever its status."""
+        self._pool, self._route = pool, "a request"
+        self._conn: Connection | None = None
+        self._tenant = Tenant()
+        self._borrowing = Lock()
+        self._view_context: Context | None = None
+
+    def __str__(self) -> str:
+        return self._route
+
+    def open(self) -> None:
+        self.scope.open()
+        _current.set(self)
+
+    def note_route(self) -> None:
+        """Logs get the route's pattern, since the URL itself holds parameters."""
+        self._route = f"{flask.request.method} {flask.request.url_rule or '(no route)'}"
+
+    def note_failure(self) -> None:
+        self.failed = True
+
+    def _bound(self, choice: Any) -> Any:
+        return partial(self._ask, choice) if callable(choice) else choice
+
+    def _ask(self, chooser: Callable[[flask.Request], Any]) -> Any:
+        def ask() -> Any:
+            _current.set(None)  # Its own get_conn() would wait for its answer.
+            with Scope(inherit=False):
+                return flask.current_app.ensure_sync(chooser)(flask.request)
+
+        # A streamed body runs after Flask has put `request`, `session` and `g` away.
+        return (self._view_context or copy_context()).copy().run(ask)
+
+    def conn(self) -> Connection:
+        with self._borrowing:
+            if self.scope.phase is Phase.ENDED:
+                raise ReleasedConnection("this request has ended: borrow from the pool itself")
+            tenant = self.scope.tenant(self._pool)
+            if self._conn is None:
+                self._conn = self._pool.getconn(holder=self.scope)
+                if self.scope.phase is Phase.STREAMING:
+                    self._conn.detach()
+            elif tenant != self._tenant:  # It was borrowed to sign in, before there was a tenant.
+                self._conn.use_graph(tenant.graph or self._conn.graph_name)
+                self._conn.settings = {**self._conn.settings, **dict(tenant.settings)}
+            self._tenant = tenant
+            return self._conn
+
+    def finish(self, commit: bool) -> None:
+        """End the transaction, once. From here on each statement borrows for itself."""
+        if self.scope.phase is not Phase.OPEN:
+            return
+        participants = self.scope.take_participants()
+        try:
+            while participants:
+                participants[0].finish(commit)
+                del participants[0]
+            if self._conn:
+                self._conn.detach(commit=commit)
+        except Exception:
+            for participant in participants:
+                with suppress(Exception):
+                    participant.finish(False)
+            self._give_back()
+            if commit:
+                raise
+        finally:
+            self._view_context = copy_context()
+            self.scope.start_streaming()
+
+    def close(self) -> None:
+        try:
+            self.finish(commit=False)
+        finally:
+            self.scope.close()
+            self._view_context = None
+            self._give_back()
+
+    def _give_back(self) -> None:
+        if self._conn:
+            with suppress(ReleasedConnection):
+                self._pool.putconn(self._conn)
+
+
+def current_request() -> Request:
+    if request := _current.get():
+        return request
+    raise RuntimeError(
+        "this works only in a request of an app given to init_app(), and not in the function that "
+        "chooses its graph or settings. Elsewhere, use pool.connection() or pool.execute_query()"
+    )
+
+
+def get_conn() -> Connection:
+    """The request's connection. The first call borrows it."""
+    return current_request().conn()
+
+
+def get_deadline() -> Deadline:
+    return current_request().scope.deadline
+
+
+def set_deadline(seconds: float | str | None) -> None:
+    """Give the request a new budget, counted from now."""
+    current_request().scope.deadline = Deadline(seconds)
+
+
+def may_have_committed() -> bool:
+    """Whether a write of this request may be stored, so that repeating it is not safe."""
+    return current_request().scope.may_have_committed

@@ -1,0 +1,246 @@
+from contextlib import suppress
+from datetime import date
+
+import psycopg
+import pytest
+from flask import Flask, abort, g, jsonify, redirect, request, stream_with_context
+
+from agensgraph_flask import get_conn, get_deadline, init_app, may_have_committed, set_deadline
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
+from agensgraph_pool.scope import current_scope
+from agensgraph_pool.testing import Proxy
+from tests.driving import ask, value
+
+TENANT = "SELECT current_setting('app.tenant', true)"
+
+
+def sell(number=1):
+    get_conn().execute("INSERT INTO seat VALUES (%s)", [number])
+
+
+def sold(dsn):
+    return ask(dsn, "SELECT coalesce(array_agg(number ORDER BY number), '{}') FROM seat")
+
+
+def visit(app, view, url="/"):
+    app.add_url_rule("/", view_func=view)
+    return app.test_client().get(url, buffered=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "stored"),
+    [
+        (lambda: "", 200, [1]),
+        (lambda: redirect("/"), 302, [1]),
+        (lambda: ("", 400), 400, []),
+        (lambda: abort(404), 404, []),
+        (lambda: abort(redirect("/")), 302, []),
+        (lambda: 1 / 0, 500, []),
+        (lambda: {}["handled"], 200, []),
+        (lambda: None, 500, []),
+        (lambda: get_conn().commit() or abort(401), 401, [1]),
+    ],
+)
+def test_only_a_success_commits(make_app, dsn, ending, status, stored):
+    app, _ = make_app()
+    app.register_error_handler(KeyError, lambda error: sell(2) or "handled")
+    assert visit(app, lambda: sell() or ending()).status_code == status
+    assert sold(dsn) == stored
+
+
+@pytest.mark.parametrize(("status", "stored"), [(200, [1, 2]), (403, [])])
+def test_after_request_shares_the_transaction_and_has_the_last_word(make_app, dsn, status, stored):
+    app, _ = make_app()
+    app.after_request(lambda response: sell(2) or app.make_response(("", status)))
+    assert visit(app, lambda: sell() or "").status_code == status
+    assert sold(dsn) == stored
+
+
+def test_the_commit_and_the_return_come_before_the_status_line(make_app, dsn):
+    app, pool = make_app()
+    conns, seen = [], []
+    app.add_url_rule("/", view_func=lambda: conns.append(get_conn()) or sell() or "")
+    with app.test_request_context():
+        environ = request.environ
+    body = app(environ, lambda *_: seen.append((sold(dsn), pool.connections_lent)))
+    assert seen == [([1], 0)] and current_scope() is None
+    body.close()
+    with pytest.raises(errors.ReleasedConnection):
+        conns[0].execute("SELECT 1")
+
+
+@pytest.mark.parametrize(("handler", "status"), [(None, 500), (409, 409), (200, 500)])
+def test_a_failed_commit_is_never_a_success(make_app, dsn, handler, status):
+    app, _ = make_app()
+    app.after_request(lambda response: response.headers.set("X-Seen", "yes") or response)
+    if handler:
+        app.register_error_handler(psycopg.errors.UniqueViolation, lambda error: ("", handler))
+    response = visit(app, lambda: sell() or sell() or "sold twice")
+    assert (response.status_code, response.headers["X-Seen"], sold(dsn)) == (status, "yes", [])
+
+
+def test_a_swallowed_error_is_not_a_success(make_app, dsn):
+    def view():
+        sell()
+        with suppress(psycopg.DataError):
+            get_conn().execute("SELECT 1 / 0")
+        return ""
+
+    assert (visit(make_app()[0], view).status_code, sold(dsn)) == (500, [])
+
+
+def test_an_exception_that_leaves_flask_rolls_back(make_app, dsn):
+    app, _ = make_app()
+    app.testing = True
+    with pytest.raises(ZeroDivisionError):
+        visit(app, lambda: sell() or 1 / 0)
+    assert sold(dsn) == []
+
+
+@pytest.mark.parametrize("where", ["view", "pool", "after_request"])
+def test_a_spent_deadline_is_a_504_that_a_catch_all_does_not_hide(make_app, caplog, where):
+    app, pool = make_app(deadline=0.3)
+    app.register_error_handler(Exception, lambda error: ("caught", 500))
+
+    def sleep():
+        (pool if where == "pool" else get_conn()).execute_query("SELECT pg_sleep(60), 'secret'")
+
+    if where == "after_request":
+        app.after_request(lambda response: sleep() if response.status_code == 200 else response)
+    response = visit(app, (lambda: "") if where == "after_request" else sleep, "/?secret")
+    assert response.json == {"detail": "The database did not answer in time."}
+    assert response.status_code == 504
+    assert "GET / answered 504" in caplog.text and "secret" not in caplog.text
+
+
+def test_a_busy_pool_is_a_503_unless_the_app_has_a_handler(make_app):
+    app, pool = make_app(size=1, deadline=0.2)
+    other, other_pool = make_app(size=1, deadline=0.2)
+    other.register_error_handler(errors.PoolTimeout, lambda error: ("", 429))
+    with pool.connection(), other_pool.connection():
+        response = visit(app, sell)
+        assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+        assert visit(other, sell).status_code == 429
+
+
+@pytest.mark.parametrize(("commits", "status"), [(False, 503), (True, 500)])
+def test_a_lost_connection_invites_a_retry_only_if_nothing_is_stored(
+    make_app, dsn, commits, status
+):
+    def view():
+        if commits:
+            pool.execute_query("INSERT INTO seat VALUES (2)")
+        assert may_have_committed() == commits
+        sell()
+        proxy.cut()
+        sell(3)
+
+    with Proxy(dsn) as proxy:
+        app, pool = make_app(proxy.dsn)
+        response = visit(app, view)
+    assert (response.status_code, "was lost" in response.text) == (status, True)
+    assert sold(dsn) == [2] * commits
+
+
+def test_a_view_can_take_a_longer_budget(make_app):
+    def view():
+        conn = get_conn()
+        set_deadline(60)
+        conn.execute("SELECT pg_sleep(0.6)")
+        return {"budget": get_deadline().total}
+
+    assert visit(make_app(deadline="0.5")[0], view).json == {"budget": 60}
+
+
+def test_each_statement_of_a_stream_has_the_whole_budget(make_app):
+    def rows():
+        for number in range(4):
+            yield str(value(get_conn(), "SELECT %s FROM pg_sleep(0.3)", [number]))
+            assert pool.connections_lent == 0
+
+    app, pool = make_app(deadline=1)
+    assert visit(app, lambda: rows()).text == "0123"
+
+
+@pytest.mark.parametrize("wrap", [iter, stream_with_context])
+@pytest.mark.parametrize("borrows_first", [False, True])
+def test_a_stream_keeps_the_tenant(make_app, wrap, borrows_first):
+    def rows():
+        yield pool.execute_query(TENANT).records[0][0]
+        yield value(get_conn(), TENANT)
+
+    def view():
+        g.tenant = request.args["tenant"]
+        if borrows_first:
+            get_conn().execute("SELECT 1")
+        return wrap(rows())
+
+    app, pool = make_app(settings=lambda request: {"app.tenant": g.tenant})
+    app.add_url_rule("/", view_func=view)
+    north, south = (app.test_client().get(f"/?tenant={name}") for name in ("north", "south"))
+    assert (south.text, north.text) == ("southsouth", "northnorth")
+    assert not pool.execute_query(TENANT).records[0][0]
+
+
+def test_a_stream_keeps_what_the_view_set_locally(make_app):
+    def view():
+        get_conn().execute("SET LOCAL app.tenant = 'north'")
+        return (name for (name,) in get_conn().stream(TENANT))
+
+    assert visit(make_app()[0], view).text == "north"
+
+
+def test_a_stream_that_is_abandoned_gives_its_connection_back(make_app):
+    app, pool = make_app()
+    query = "SELECT generate_series(1, 10000)::text"
+    app.add_url_rule("/", view_func=lambda: (n for (n,) in get_conn().stream(query, size=10)))
+    with app.test_client().get("/"):
+        assert pool.connections_lent == 1
+    assert pool.connections_lent == 0
+
+
+def test_a_connection_borrowed_to_sign_in_gets_the_tenant_afterwards(make_app):
+    app, _ = make_app(settings=lambda request: g.get("settings"))
+
+    @app.before_request
+    def sign_in():
+        g.settings = {"app.tenant": value(get_conn(), "SELECT 'north'")}
+
+    assert visit(app, lambda: value(get_conn(), TENANT)).text == "north"
+
+
+@pytest.mark.parametrize(
+    ("chooser", "status"), [(lambda request: abort(403), 403), (lambda request: get_conn(), 500)]
+)
+def test_a_chooser_that_fails_stops_only_what_borrows(make_app, dsn, chooser, status):
+    app, _ = make_app(graph=chooser)
+    app.add_url_rule("/about", "about", lambda: "")
+    assert (visit(app, lambda: sell() or "").status_code, sold(dsn)) == (status, [])
+    assert app.test_client().get("/about").status_code == 200
+
+
+@pytest.mark.cypher
+def test_graph_values_become_json_in_the_requests_graph(make_app, graph):
+    app, _ = make_app(graph=lambda request: graph)
+    query = "CREATE p = (a:film {title: 'é'})-[r:follows]->(:film) RETURN a, r, p"
+    app.add_url_rule("/<graphid:id>", "echo", lambda id: jsonify(id.local_id))
+    body = visit(app, lambda: {"it": get_conn().execute_query(query), "on": date(2020, 1, 1)}).json
+    [[vertex, edge, path]] = body["it"]["records"]
+    assert vertex == {"id": edge["start"], "label": "film", "properties": {"title": "é"}}
+    assert (path["edges"], body["on"]) == ([edge], "Wed, 01 Jan 2020 00:00:00 GMT")
+    get = app.test_client().get
+    assert (get("/3.10").json, get("/99999.1").status_code) == (10, 404)
+
+
+def test_mistakes_in_wiring_are_named(make_app, dsn):
+    app, pool = make_app()
+    with pytest.raises(RuntimeError, match="has its pool"):
+        init_app(app, pool)
+    with pytest.raises(TypeError, match="sync ConnectionPool"):
+        init_app(Flask(__name__), AsyncConnectionPool(dsn))
+    with pytest.raises(ValueError, match="seconds"):
+        init_app(Flask(__name__), pool, deadline=0)
+    with pytest.raises(psycopg.OperationalError, match="nowhere"):
+        init_app(Flask(__name__), ConnectionPool(dsn, graph="nowhere"))
+    with pytest.raises(RuntimeError, match=r"pool\.connection"):
+        get_conn()
