@@ -1,0 +1,233 @@
+import asyncio
+import contextvars
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
+from agensgraph_pool.scope import Scope
+from tests.driving import eventually, value
+
+WHOSE = "MATCH (n:v) RETURN n.of"
+TENANT = "SELECT coalesce(current_setting('app.tenant', true), '')"
+
+
+def one(pool, query, **options):
+    return pool.execute_query(query, **options).records[0][0]
+
+
+@pytest.mark.cypher
+def test_every_way_to_borrow_inherits_the_graph_and_an_explicit_one_wins(pools, dsn, tenants):
+    pool = pools.open(dsn, 2, graph="a")
+    with pool.scope(graph="b"):
+        assert one(pool, WHOSE) == "b"
+        assert pool.run_transaction(lambda conn: value(conn, WHOSE)) == "b"
+        with pool.connection() as conn:
+            assert value(conn, WHOSE) == "b"
+        conn = pool.getconn()
+        assert value(conn, WHOSE) == "b"
+        pool.putconn(conn)
+        assert one(pool, WHOSE, graph="a") == "a"
+        with pool.scope(inherit=False):
+            assert one(pool, WHOSE) == "a"
+        with pool.scope(deadline=5):
+            assert one(pool, WHOSE) == "b"
+    assert one(pool, WHOSE) == "a"
+
+
+def test_settings_merge_by_name_and_reach_only_their_pool(pools, dsn):
+    pool, other = pools.open(dsn), pools.open(dsn)
+    both = f"{TENANT} || current_setting('work_mem')"
+    with pool.scope(settings={"app.tenant": "north", "work_mem": "5MB"}):
+        assert one(pool, both, settings={"WORK_MEM": "6MB"}) == "north6MB"
+        with pool.scope(settings={"work_mem": "7MB"}):
+            assert one(pool, both) == "north7MB"
+        assert one(other, both) == "4MB"
+    assert one(pool, both) == "4MB"
+
+
+def test_the_deadline_reaches_every_pool_and_an_explicit_one_wins(keeping, dsn):
+    pool, other = keeping.open(dsn), keeping.open(dsn)
+    with pool.scope(deadline="0.3"):
+        with pytest.raises(errors.DeadlineExceeded):
+            other.execute_query("SELECT pg_sleep(20)")
+        time.sleep(0.1)
+        with pytest.raises(errors.DeadlineExceeded):
+            other.execute_query("SELECT 1")
+        assert one(other, "SELECT 1", deadline=Deadline(20)) == 1
+
+
+def test_a_task_that_outlives_its_scope_keeps_the_tenant_and_loses_the_deadline(dsn):
+    async def job(pool, scope_ended):
+        async with pool.connection() as conn:
+            await scope_ended.wait()
+            await conn.execute("SELECT pg_sleep(0.6)")
+        return (await pool.execute_query(TENANT)).records
+
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=1) as pool:
+            ended = asyncio.Event()
+            async with pool.scope(0.5, settings={"app.tenant": "north"}):
+                task = asyncio.create_task(job(pool, ended))
+                await asyncio.sleep(0.01)
+            ended.set()
+            return await task
+
+    assert asyncio.run(main()) == [("north",)]
+
+
+def test_a_thread_inherits_only_if_it_carries_the_context(dsn):
+    with ConnectionPool(dsn, min_size=1) as pool, ThreadPoolExecutor(1) as thread:
+        thread.submit(int).result()
+        with pool.scope(settings={"app.tenant": "north"}):
+            assert (
+                thread.submit(contextvars.copy_context().run, one, pool, TENANT).result() == "north"
+            )
+            assert thread.submit(one, pool, TENANT).result() == ""
+
+
+@pytest.mark.parametrize("hook", ["configure", "reset"])
+def test_the_pools_own_hooks_run_outside_any_scope(pools, dsn, hook):
+    seen = []
+    with ConnectionPool(dsn, min_size=1) as other, other.scope(settings={"app.tenant": "north"}):
+        pool = pools.open(dsn, **{hook: lambda conn: seen.append(one(other, TENANT))})
+        pool.execute_query("SELECT 1")
+        assert set(eventually(lambda: seen)) == {""}
+
+
+def test_a_scope_learns_of_writes_but_not_of_reads_or_hooks(keeping, dsn, stored):
+    pool = keeping.open(dsn, setup=lambda conn: conn.execute("SELECT txid_current()"))
+    with pool.scope() as scope:
+        pool.execute_query("SELECT n FROM t")
+        assert not scope.may_have_committed
+        with pool.scope(inherit=False):
+            pool.execute_query("INSERT INTO t VALUES (1)")
+        assert scope.may_have_committed
+
+
+def test_a_chooser_borrows_outside_the_scope_and_its_failure_is_raised(keeping, dsn):
+    pool, directory = keeping.open(dsn), ConnectionPool(dsn, min_size=1, open=True)
+    target, answers = getattr(pool, "target", pool), [KeyError("nobody"), None, "north"]
+
+    def choose():
+        assert one(directory, TENANT) == ""
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer and {"app.tenant": answer}
+
+    scope = Scope()
+    scope.assign(target, settings=choose)
+    scope.assign(directory, settings={"app.tenant": "the directory's"})
+    with directory, scope:
+        assert pool.try_getconn() is None
+        with pytest.raises(KeyError, match="nobody"):
+            one(pool, TENANT)
+        assert [one(pool, TENANT) for _ in range(3)] == ["", "north", "north"]
+
+
+def test_an_async_chooser_serves_a_sync_pool_from_a_thread_and_is_refused_on_the_loop(dsn):
+    async def choose():
+        await asyncio.sleep(0)
+        return {"app.tenant": "north"}
+
+    async def main(pool):
+        scope = Scope(5)
+        scope.assign(pool, settings=choose)
+        with scope:
+            with pytest.raises(RuntimeError, match="is async"):
+                one(pool, TENANT)
+            return await asyncio.to_thread(one, pool, TENANT)
+
+    with ConnectionPool(dsn, min_size=1) as pool:
+        assert asyncio.run(main(pool)) == "north"
+
+
+def test_a_scope_left_in_another_context_says_that_it_did_not_hold(dsn):
+    scope = ConnectionPool(dsn).scope(graph="north")
+    contextvars.copy_context().run(scope.__enter__)
+    with pytest.raises(RuntimeError, match="ran outside"):
+        contextvars.copy_context().run(scope.__exit__, None)
+
+
+def test_each_fetch_of_a_streaming_scope_gets_the_budget_anew(keeping, dsn):
+    pool, query = (
+        keeping.open(dsn),
+        "SELECT pg_sleep(0.15), repeat('x', 9000) FROM generate_series(1, 5)",
+    )
+    with pool.scope(0.6) as scope, pool.connection() as conn:
+        scope.start_streaming()
+        assert len(list(conn.stream(query, size=1))) == 5
+        assert len(list(conn.cursor().stream(query))) == 5
+        with pytest.raises(errors.DeadlineExceeded):
+            conn.execute("SELECT pg_sleep(20)")
+        conn.rollback()
+
+
+def assert_one_gave_way(outcomes):
+    (failure,) = [outcome for outcome in outcomes if outcome]
+    assert type(failure) is errors.PoolTimeout
+    assert "itself waiting" in str(failure)
+    assert "job 0" in str(failure)
+
+
+def test_when_every_holder_is_a_waiting_thread_one_fails_and_the_rest_finish(dsn):
+    def job(number):
+        with Scope(60, name=f"job {number}"), pool.connection():
+            together.wait(20)
+            pool.execute_query("SELECT 1")
+
+    together = threading.Barrier(4)
+    with ConnectionPool(dsn, min_size=4, max_size=4) as pool, ThreadPoolExecutor(4) as threads:
+        assert_one_gave_way([it.exception(20) for it in [threads.submit(job, n) for n in range(4)]])
+
+
+async def directly(query):
+    await query
+
+
+async def in_a_gather(query):
+    await asyncio.gather(query)
+
+
+async def in_a_task_group(query):
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(query)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+@pytest.mark.parametrize("borrow_again", [directly, in_a_gather, in_a_task_group])
+def test_when_every_holder_is_a_waiting_task_one_fails_and_the_rest_finish(dsn, borrow_again):
+    async def job(pool, together, number):
+        with Scope(60, name=f"job {number}") as scope:
+            async with pool.connection(holder=scope):
+                await together.wait()
+                await borrow_again(pool.execute_query("SELECT 1"))
+
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=4, max_size=4) as pool, asyncio.timeout(20):
+            together = asyncio.Barrier(4)
+            jobs = [job(pool, together, number) for number in range(4)]
+            return await asyncio.gather(*jobs, return_exceptions=True)
+
+    assert_one_gave_way(asyncio.run(main()))
+
+
+def test_a_scope_that_only_queues_behind_itself_is_no_deadlock(dsn):
+    async def hold(pool):
+        async with pool.connection():
+            await asyncio.sleep(0.05)
+
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=1, max_size=1) as pool:
+            with pool.scope(20) as scope:
+                await asyncio.gather(*(hold(pool) for _ in range(4)))
+                async with pool.connection(holder=scope):
+                    started = asyncio.create_task(pool.execute_query("SELECT 1"))
+                    await asyncio.sleep(0.2)
+                return (await started).records
+
+    assert asyncio.run(main()) == [(1,)]
