@@ -3,6 +3,7 @@
 from . import errors, pool
 from ._async.connection import AsyncConnection
 from ._deadline import Deadline
+from ._policy.notifications import Notification
 from ._policy.queries import QueryEvent
 from ._sync.connection import Connection
 from ._values import Edge, GraphId, Path, Result, Vertex, to_json
@@ -17,6 +18,7 @@ __all__ = [
     "Deadline",
     "Edge",
     "GraphId",
+    "Notification",
     "NullConnectionPool",
     "Path",
     "QueryEvent",

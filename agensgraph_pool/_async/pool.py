@@ -14,6 +14,7 @@ from psycopg.abc import Params
 from .._claim import Claim
 from .._deadline import Deadline, seconds_from
 from .._policy.holders import Holder, calling_line
+from .._policy.notifications import Backlog, check_channels
 from .._policy.options import DEFAULT_TIMEOUT, Options, forward_options
 from .._policy.settings import NO_TENANT, Tenant, check_settings
 from .._policy.stats import Stats
@@ -27,6 +28,7 @@ from ..scope import Scope, current_scope
 from .connection import AsyncConnection, give_back, wait_for_reset
 from .hooks import Hook
 from .lender import AsyncLender
+from .listener import AsyncFeed, AsyncListener, AsyncSubscription
 from .supply import AsyncKeepingSupply, AsyncNullSupply, AsyncSandboxSupply, AsyncSupply
 
 T = TypeVar("T")
@@ -105,6 +107,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         self.options = options
         self._stats, self._history = Stats(), ServerHistory()
         self._lender: AsyncLender | None = None
+        self._listener: AsyncListener | None = None
         self._openings: dict[int, runtime.Mutex] = {}
         """A lock for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
@@ -250,6 +253,16 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             lender = await self._revive()
         return lender.lend_at_once(claim) or await lender.lend(claim)
 
+    def listen(self, *channels: str, max_queued: int = 10_000) -> AsyncFeed:
+        """A block that receives notifications. All such blocks share one extra connection."""
+        subscription = AsyncSubscription(check_channels(channels), Backlog(max_queued))
+        return AsyncFeed(self._find_listener, subscription)
+
+    async def _find_listener(self) -> AsyncListener:
+        await self._revive()
+        assert self._listener
+        return self._listener
+
     # Opening and closing.
 
     @property
@@ -276,8 +289,12 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
     async def close(self, timeout: float = 5.0) -> None:
         """Close the idle connections now, and the lent ones as they come back."""
         self._is_open = False
-        if self._current_lender() and (lender := self._detach_lender()):
-            await lender.close(timeout)
+        try:
+            if self._listener and self._listener.is_here():
+                await self._listener.close(timeout)
+        finally:
+            if self._current_lender() and (lender := self._detach_lender()):
+                await lender.close(timeout)
 
     async def __aenter__(self) -> Self:
         await self.open()
@@ -303,6 +320,8 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
                 self.options, self._stats, self._history, self._supply, on_long_outage
             )
             await lender.start(connect_by)
+            if not (self._is_open and self._listener and self._listener.is_here()):
+                self._listener = AsyncListener(self.options, self._stats, self._history)
             self._closer = finalize(self, lender.close_soon)
             self._closer.atexit = False
             self._lender, self._is_open, self._was_opened = lender, True, True

@@ -15,6 +15,7 @@ from psycopg.abc import Params
 from .._claim import Claim
 from .._deadline import Deadline, seconds_from
 from .._policy.holders import Holder, calling_line
+from .._policy.notifications import Backlog, check_channels
 from .._policy.options import DEFAULT_TIMEOUT, Options, forward_options
 from .._policy.settings import NO_TENANT, Tenant, check_settings
 from .._policy.stats import Stats
@@ -28,6 +29,7 @@ from ..scope import Scope, current_scope
 from .connection import Connection, give_back, wait_for_reset
 from .hooks import Hook
 from .lender import Lender
+from .listener import Feed, Listener, Subscription
 from .supply import KeepingSupply, NullSupply, SandboxSupply, Supply
 
 T = TypeVar("T")
@@ -106,6 +108,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         self.options = options
         self._stats, self._history = Stats(), ServerHistory()
         self._lender: Lender | None = None
+        self._listener: Listener | None = None
         self._openings: dict[int, runtime.Mutex] = {}
         """A lock for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
@@ -249,6 +252,16 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             lender = self._revive()
         return lender.lend_at_once(claim) or lender.lend(claim)
 
+    def listen(self, *channels: str, max_queued: int = 10_000) -> Feed:
+        """A block that receives notifications. All such blocks share one extra connection."""
+        subscription = Subscription(check_channels(channels), Backlog(max_queued))
+        return Feed(self._find_listener, subscription)
+
+    def _find_listener(self) -> Listener:
+        self._revive()
+        assert self._listener
+        return self._listener
+
     # Opening and closing.
 
     @property
@@ -275,8 +288,12 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
     def close(self, timeout: float = 5.0) -> None:
         """Close the idle connections now, and the lent ones as they come back."""
         self._is_open = False
-        if self._current_lender() and (lender := self._detach_lender()):
-            lender.close(timeout)
+        try:
+            if self._listener and self._listener.is_here():
+                self._listener.close(timeout)
+        finally:
+            if self._current_lender() and (lender := self._detach_lender()):
+                lender.close(timeout)
 
     def __enter__(self) -> Self:
         self.open()
@@ -300,6 +317,8 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             on_long_outage = partial(_report_outage, ref(self))
             lender = Lender(self.options, self._stats, self._history, self._supply, on_long_outage)
             lender.start(connect_by)
+            if not (self._is_open and self._listener and self._listener.is_here()):
+                self._listener = Listener(self.options, self._stats, self._history)
             self._closer = finalize(self, lender.close_soon)
             self._closer.atexit = False
             self._lender, self._is_open, self._was_opened = lender, True, True

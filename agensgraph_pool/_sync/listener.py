@@ -1,0 +1,376 @@
+# Generated from _async/listener.py by `make sync`. Edit that file, not this one.
+"""`pool.listen()`: any number of subscribers, served from one connection outside the pool.
+
+One worker does all of that connection's I/O, so a subscriber that is cancelled harms no other.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from math import inf
+from os import getpid
+from time import monotonic
+from typing import Any, Self
+
+import psycopg
+from psycopg import pq, sql
+from psycopg.abc import PQGen
+from psycopg.waiting import Wait
+
+from .._policy.notifications import Backlog, Notification
+from .._policy.options import Options
+from .._policy.stats import Stats
+from .._runtime import Expired
+from .._runtime import threads as runtime
+from .._session.restarts import ServerHistory
+from ..errors import PoolClosed, PoolerLimit, PoolTimeout, ReleasedConnection
+from ..http import describe, is_connection_loss
+from ..scope import current_scope
+from .backend import Backend
+from .connect import Connector
+
+logger = logging.getLogger("agensgraph_pool")
+
+_TICK = 0.05
+"""How often the worker looks up from its socket, to see whether the channels have changed."""
+_PING_AFTER = 2.0
+_PATIENCE = 3.0
+_LONGEST_PAUSE = 1.0
+_NEEDS_SESSION = (
+    "listen() needs a server connection of its own, but a pooler in transaction mode would lose "
+    "the notifications. Listen on a pool that connects directly, or, if the pooler is in session "
+    'mode, say so with pooler="session"'
+)
+
+
+class Subscription:
+    """Where the worker leaves one subscriber's notifications, and the subscriber waits for them."""
+
+    def __init__(self, channels: frozenset[str], backlog: Backlog) -> None:
+        self.channels = channels
+        self.has_begun = False
+        self._backlog = backlog
+        self._error: Exception | None = None
+        self._waiters: set[runtime.Signal] = set()
+        # Reentrant, since the collector can close a subscriber's generator at any point.
+        self._lock = threading.RLock()
+
+    def deliver(self, notification: Notification) -> None:
+        with self._lock:
+            self._backlog.add(notification)
+            self._wake()
+
+    def confirm(self) -> None:
+        """The server listens on its channels. From the second time on, that ends a gap."""
+        with self._lock:
+            for channel in sorted(self.channels) if self.has_begun else ():
+                self._backlog.add(Notification(channel, missed=True))
+            self.has_begun = True
+            self._wake()
+
+    def end(self, error: Exception) -> None:
+        with self._lock:
+            self._error = self._error or error
+            self._wake()
+
+    def _wake(self) -> None:
+        while self._waiters:
+            self._waiters.pop().set()
+
+    def wait_to_begin(self, expires_at: float) -> bool:
+        return bool(self._wait_for(lambda: self.has_begun, expires_at))
+
+    def take(self, expires_at: float) -> Notification | None:
+        taken: Notification | None = self._wait_for(self._backlog.take, expires_at)
+        return taken
+
+    def _wait_for(self, look: Callable[[], object], expires_at: float) -> Any:
+        while True:
+            with self._lock:
+                if found := look():
+                    return found
+                if self._error:
+                    raise copy(self._error)
+                if monotonic() >= expires_at:
+                    return None
+                self._waiters.add(signal := runtime.Signal())
+            try:
+                signal.wait(expires_at)
+            finally:
+                with self._lock:
+                    self._waiters.discard(signal)
+
+
+class Channels:
+    """Who wants each channel, and on which of them the server listens."""
+
+    def __init__(self) -> None:
+        self._subscribers: dict[str, set[Subscription]] = {}
+        self._listening: set[str] = set()
+        self._unconfirmed: set[Subscription] = set()
+        self._lock = threading.RLock()
+
+    def __bool__(self) -> bool:
+        return bool(self._subscribers)
+
+    def is_deserted(self) -> bool:
+        """If so, the connection can close: no newcomer counts on it."""
+        with self._lock:
+            return not (self._subscribers or self._listening)
+
+    def add(self, subscription: Subscription) -> None:
+        with self._lock:
+            for channel in subscription.channels:
+                self._subscribers.setdefault(channel, set()).add(subscription)
+            if subscription.channels <= self._listening:
+                subscription.confirm()
+            else:
+                self._unconfirmed.add(subscription)
+
+    def remove(self, subscription: Subscription, reason: Exception) -> None:
+        with self._lock:
+            self._unconfirmed.discard(subscription)
+            for channel in subscription.channels:
+                self._subscribers.get(channel, set()).discard(subscription)
+                if not self._subscribers.get(channel):
+                    self._subscribers.pop(channel, None)
+        subscription.end(reason)
+
+    def remove_all(self, reason: Exception) -> None:
+        with self._lock:
+            for subscription in set().union(*self._subscribers.values()):
+                self.remove(subscription, reason)
+
+    def refuse_newcomers(self, reason: Exception, channel: str | None = None) -> bool:
+        """Those of one channel, or all. Gives whether that channel is still wanted."""
+        with self._lock:
+            for subscription in tuple(self._unconfirmed):
+                if not subscription.has_begun and channel in (None, *subscription.channels):
+                    self.remove(subscription, reason)
+            return channel in self._subscribers
+
+    def wanted(self) -> set[str]:
+        """The channels that need a LISTEN."""
+        with self._lock:
+            return {name for it in self._unconfirmed for name in it.channels} - self._listening
+
+    def take_unwanted(self) -> set[str]:
+        """The channels that need an UNLISTEN. From now on a newcomer to one waits for a LISTEN."""
+        with self._lock:
+            if not self._unconfirmed and len(self._listening) == len(self._subscribers):
+                return set()
+            unwanted = self._listening - self._subscribers.keys()
+            self._listening -= unwanted
+            return unwanted
+
+    def note_listening(self, channels: set[str]) -> None:
+        with self._lock:
+            self._listening |= channels
+            for subscription in [it for it in self._unconfirmed if it.channels <= self._listening]:
+                self._unconfirmed.remove(subscription)
+                subscription.confirm()
+
+    def note_gap(self) -> None:
+        with self._lock:
+            self._listening.clear()
+            self._unconfirmed = set().union(*self._subscribers.values())
+
+    def deliver(self, received: pq.PGnotify) -> None:
+        notification = Notification(
+            received.relname.decode(errors="replace"), received.extra.decode(errors="replace")
+        )
+        with self._lock:
+            for subscription in tuple(self._subscribers.get(notification.channel, ())):
+                subscription.deliver(notification)
+
+
+class Listener:
+    """A pool's listener in one process and on one loop. It is connected while anyone subscribes."""
+
+    def __init__(self, options: Options[Any], stats: Stats, history: ServerHistory) -> None:
+        self.pid, self._loop = getpid(), runtime.current_loop()
+        self._options, self._history = options, history
+        self._connector = Connector(options, stats, history, on_long_outage=lambda: None)
+        self._channels = Channels()
+        self._failure: str | None = None
+        self._is_working = self._is_connected = self._is_closed = False
+        self._lock = threading.Lock()
+
+    def is_here(self) -> bool:
+        return self.pid == getpid() and self._loop is runtime.current_loop()
+
+    def subscribe(self, subscription: Subscription) -> None:
+        """Return once the server listens. It waits as long as a borrow would."""
+        scope, patience = current_scope(), self._options.patience
+        if scope and scope.deadline:
+            patience = min(patience, scope.deadline.remaining())
+        try:
+            self._add(subscription)
+            if not subscription.wait_to_begin(monotonic() + patience):
+                reason = self._connector.failure or self._failure or "the server has not answered"
+                raise PoolTimeout(
+                    f"the pool {self._options.name!r} was not listening after {patience:.2f} s: "
+                    f"{reason}"
+                )
+        except BaseException:
+            self.unsubscribe(subscription)
+            raise
+
+    def _add(self, subscription: Subscription) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise self._closed_error()
+            self._channels.add(subscription)
+            if not self._is_working:
+                runtime.spawn(self._work, f"{self._options.name}-listener")
+                self._is_working = True
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        if self.pid == getpid():
+            self._channels.remove(subscription, ReleasedConnection("this feed's block has ended"))
+
+    def close(self, timeout: float) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._channels.remove_all(self._closed_error())
+        expires_at = monotonic() + timeout
+        while self._is_connected and monotonic() < expires_at:
+            runtime.sleep(0.002)
+
+    def _closed_error(self) -> PoolClosed:
+        return PoolClosed(f"the pool {self._options.name!r} is closed")
+
+    # The worker.
+
+    def _work(self) -> None:
+        while self._keeps_working():
+            backend = self._connector.keep_trying(self._is_wanted, urgent=lambda: True)
+            if backend and not self._use(backend):
+                runtime.sleep(_TICK if self._failure is None else _LONGEST_PAUSE)
+
+    def _is_wanted(self) -> bool:
+        return bool(self._channels) and self.pid == getpid()  # A greenlet outlives a fork.
+
+    def _keeps_working(self) -> bool:
+        with self._lock:
+            self._is_working = self._is_wanted()
+            return self._is_working
+
+    def _use(self, backend: Backend) -> bool:
+        """Serve from one connection, and close it. False if it failed."""
+        self._is_connected = True
+        try:
+            self._serve(backend)
+        except Exception as error:
+            self._note_failure(error)
+            return False
+        finally:
+            if self.pid == getpid():
+                self._channels.note_gap()
+                backend.slot.shut()
+            self._is_connected = False
+        return True
+
+    def _note_failure(self, error: Exception) -> None:
+        """A lost connection is replaced at once. What a new one may not cure is remembered."""
+        reason = str(error) if isinstance(error, PoolerLimit) else describe(error)
+        if self._channels and reason != self._failure:
+            logger.warning("pool %r is not listening, and retries: %s", self._options.name, reason)
+        self._failure = None if is_connection_loss(error) else reason
+
+    def _serve(self, backend: Backend) -> None:
+        if backend.session.state.shared:
+            self._connector.forget_pooler()
+            self._channels.refuse_newcomers(refusal := PoolerLimit(_NEEDS_SESSION))
+            raise refusal
+        heard_at = monotonic()
+        while self.pid == getpid() and backend.generation == self._history.generation:
+            if not self._update_channels(backend):
+                return
+            if monotonic() - heard_at > _PING_AFTER:
+                _run(backend, sql.SQL("SELECT 1"))
+                heard_at = monotonic()
+            self._deliver(backend)
+            with suppress(Expired):
+                backend.watcher.drive(_receive(backend), monotonic() + _TICK)
+                heard_at = monotonic()
+
+    def _deliver(self, backend: Backend) -> None:
+        while received := backend.pgconn.notifies():
+            self._channels.deliver(received)
+
+    def _update_channels(self, backend: Backend) -> bool:
+        """False once nobody subscribes."""
+        wanted = self._channels.wanted()
+        self._channels.note_listening({it for it in wanted if self._listen(backend, it)})
+        unwanted = self._channels.take_unwanted()
+        if self._channels.is_deserted():
+            return False
+        for channel in unwanted:
+            _run(backend, sql.SQL("UNLISTEN {}").format(sql.Identifier(channel)))
+        self._failure = None
+        return True
+
+    def _listen(self, backend: Backend, channel: str) -> bool:
+        """A name that the database's encoding lacks must fail its own subscribers alone."""
+        try:
+            _run(backend, sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
+        except psycopg.Error as error:
+            if is_connection_loss(error) or self._channels.refuse_newcomers(error, channel):
+                raise
+            return False
+        return True
+
+
+def _run(backend: Backend, command: sql.Composable) -> None:
+    backend.drive_own(backend.session.run_bare(command.as_bytes()), monotonic() + _PATIENCE)
+
+
+def _receive(backend: Backend) -> PQGen[None]:
+    """The watcher reads what arrives. Reading again raises if the connection has ended."""
+    yield Wait.R
+    backend.pgconn.consume_input()
+
+
+class Feed:
+    """`pool.listen()`: from the start of its block to the end, the channels' notifications."""
+
+    def __init__(
+        self,
+        find_listener: Callable[[], runtime.Outcome[Listener]],
+        subscription: Subscription,
+    ) -> None:
+        self._find_listener, self._subscription = find_listener, subscription
+        self._listener: Listener | None = None
+
+    def __enter__(self) -> Self:
+        if self._listener:
+            raise RuntimeError("a feed is entered once: call pool.listen() for each block")
+        self._listener = self._find_listener()
+        self._listener.subscribe(self._subscription)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._listener
+        self._listener.unsubscribe(self._subscription)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Notification:
+        with suppress(PoolClosed):
+            if notification := self.get():
+                return notification
+        raise StopIteration
+
+    def get(self, timeout: float | None = None) -> Notification | None:
+        """The next notification, or None after `timeout` seconds. PoolClosed at the end."""
+        if self._listener is None:
+            raise RuntimeError("this feed is not listening: enter the block of pool.listen() first")
+        if self._listener.pid != getpid():
+            raise ReleasedConnection("this feed is the parent process's: call pool.listen() again")
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be at least 0 seconds, got {timeout!r}")
+        return self._subscription.take(inf if timeout is None else monotonic() + timeout)
