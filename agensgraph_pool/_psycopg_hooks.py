@@ -147,8 +147,8 @@ class ConnectionHooks:
     def __init__(self, *_: object, **__: object) -> None:
         """Where the __init__ of a `connection_class` ends."""
 
-    def __del__(self, *_: object) -> None:
-        """The backend's finalizer reclaims a dropped borrow."""
+    # Nothing to do, and no call into Python: the backend's finalizer reclaims a dropped borrow.
+    __del__: Any = type(None)
 
     @cached_property
     def adapters(self) -> AdaptersMap:

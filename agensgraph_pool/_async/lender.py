@@ -36,6 +36,7 @@ from .supply import AsyncSupply
 
 logger = logging.getLogger("agensgraph_pool")
 
+_SUSPECT = Health.SUSPECT
 _PING_AFTER = 1.0
 _SETTLE_AFTER = 0.25
 _LONGEST_DOUBT = 2.0
@@ -85,7 +86,9 @@ class AsyncLender:
     def lend_at_once(self, claim: Claim, pings_later: bool = False) -> AsyncConnection | None:
         """The hottest backend, if it is fit to lend with no waiting and no hook."""
         options, now = self._options, monotonic()
-        if options.setup or self._check or now >= (claim.deadline or claim.budget).expires_at:
+        if options.setup or self._check or not self.queue.idle:
+            return None
+        if now >= (claim.deadline or claim.budget).expires_at:
             return None
         try:
             backend = self.queue.pop()
@@ -93,7 +96,7 @@ class AsyncLender:
             return None
         is_fit = not (backend.needs_configure or self._unfit(backend, now))
         if is_fit and self._needs_ping(backend, now):
-            backend.session.mark(Health.SUSPECT)
+            backend.session.mark(_SUSPECT)
             is_fit = pings_later and not backend.watcher.readable()
         if not is_fit:
             self.supply.offer(backend)
@@ -139,13 +142,13 @@ class AsyncLender:
         return reason if self.supply.replaces else None
 
     def _needs_ping(self, backend: AsyncBackend, now: float) -> bool:
-        return bool(backend.session.health) or (
+        return backend.session.health > 0 or (
             self._options.check_connections
             and (now - backend.heard_at > _PING_AFTER or backend.watcher.readable())
         )
 
     async def _acquire(self, claim: Claim, asked_at: float) -> AsyncBackend:
-        deadline, options = claim.budget, self._options
+        deadline, options = claim.deadline or claim.budget, self._options
         expires_at = deadline.expires_at
         if claim.timeout is None and (options.timeout or expires_at == inf):
             expires_at = min(expires_at, asked_at + options.patience)
@@ -154,7 +157,9 @@ class AsyncLender:
                 raise PoolTimeout("the deadline had passed before a connection was asked for")
             again = False
             while True:
-                waiter = AsyncWaiter[AsyncBackend](asked_at, deadline.expires_at - asked_at, claim)
+                waiter: AsyncWaiter[AsyncBackend] = AsyncWaiter(
+                    asked_at, deadline.expires_at - asked_at, claim
+                )
                 backend = await self._next(waiter, expires_at, again)
                 if reason := self._unfit(backend, now := monotonic()):
                     self.supply.discard(backend, reason)
@@ -287,35 +292,29 @@ class AsyncLender:
 
     # Returning.
 
-    def release(self, backend: AsyncBackend, budget: float) -> runtime.Signal | None:
-        options, now = self._options, monotonic()
-        held_for = now - backend.slot.lent_at
-        self._stats.totals["usage_ms"] += held_for * 1000
-        if options.on_timing:
-            options.on_timing("use", held_for)
-        if options.reset is None or backend.session.broken or backend.exchanges:
-            self._put_back(backend, budget, now)
-            return None
-        done = runtime.Signal()
-        resetting = partial(self._reset, options.reset, backend, budget, done)
-        runtime.spawn(resetting, f"{options.name}-reset")
-        return done
-
-    def _put_back(self, backend: AsyncBackend, budget: float, now: float) -> None:
-        session, supply = backend.session, self.supply
+    def release(
+        self, backend: AsyncBackend, budget: float, was_reset: bool = False
+    ) -> runtime.Signal | None:
+        """Take a backend back. Gives what to wait on for `reset=`, after which this runs again."""
+        options, session, supply, now = self._options, backend.session, self.supply, monotonic()
+        if not was_reset:
+            held_for = now - backend.slot.lent_at
+            self._stats.totals["usage_ms"] += held_for * 1000
+            if options.on_timing:
+                options.on_timing("use", held_for)
+            if options.reset and not (session.broken or backend.exchanges):
+                return self._start_reset(options.reset, backend, budget)
         backend.slot.take_back()
         if session.state.shared:
             self._watch_identity(backend, now)
         if backend.exchanges:
             reason: Discard | None = discards.INTERRUPTED
-        elif session.health > Health.SUSPECT or backend.pgconn.status == BAD:
+        elif session.health > _SUSPECT or backend.pgconn.status == BAD:
             reason = _DISCARDS.get(session.health, discards.BROKEN)
-        elif not supply.lends_again:
-            reason = discards.NOT_KEPT
         else:
-            reason = self._unfit(backend, now)
+            reason = self._unfit(backend, now) if supply.lends_again else discards.NOT_KEPT
         # A waiting task takes the reset along with its statement, which saves both sides a wake-up.
-        rides_along = runtime.IS_ASYNC and session.used and self.queue.waiters
+        rides_along = runtime.IS_ASYNC and session.used and bool(self.queue.waiters)
         if session.used and not reason:
             backend.note_return(now)
             try:
@@ -325,12 +324,20 @@ class AsyncLender:
             except psycopg.Error:
                 reason = discards.BROKEN
         # One that must be heard from first goes under those that can be lent at once.
-        if not reason and len(supply.slots) > self._options.max_size > 0:
+        if not reason and len(supply.slots) > options.max_size > 0:
             supply.retire_excess(backend)
-        elif reason or not self.queue.offer(backend, returned_at=now, cold=bool(session.health)):
+        elif reason or not self.queue.offer(backend, returned_at=now, cold=session.health > 0):
             supply.discard(backend, reason or discards.NOT_KEPT)
         elif rides_along:
             runtime.flush_soon(backend.pgconn)
+        return None
+
+    def _start_reset(
+        self, hook: hooks.Hook, backend: AsyncBackend, budget: float
+    ) -> runtime.Signal:
+        done = runtime.Signal()
+        runtime.spawn(partial(self._reset, hook, backend, budget, done), f"{self.queue.name}-reset")
+        return done
 
     def _watch_identity(self, backend: AsyncBackend, now: float) -> None:
         """Have a backend behind a pooler ask, along with its next statement, who the server is."""
@@ -350,7 +357,7 @@ class AsyncLender:
             if reason := await self._run_hook(backend, hook, claim, discards.RESET_FAILED):
                 self.supply.discard(backend, reason)
             else:
-                self._put_back(backend, budget, monotonic())
+                self.release(backend, budget, was_reset=True)
         finally:
             done.set()
 

@@ -8,6 +8,7 @@ from weakref import finalize, ref
 
 import psycopg
 import psycopg_pool
+from msgspec import Struct
 from psycopg import sql
 from psycopg.abc import Params
 
@@ -38,14 +39,12 @@ _inherited: list[AsyncLender] = []
 """A parent process's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
-class AsyncBlock:
+class AsyncBlock(Struct, eq=False):
     """`pool.connection()`: commits at its end, rolls back on an exception, and returns."""
 
-    __slots__ = ("_claim", "_conn", "_lend")
-
-    def __init__(self, lend: Callable[[Claim], runtime.Outcome[AsyncConnection]], claim: Claim):
-        self._conn: AsyncConnection | None = None
-        self._lend, self._claim = lend, claim
+    _lend: Callable[[Claim], runtime.Outcome[AsyncConnection]]
+    _claim: Claim
+    _conn: AsyncConnection | None = None
 
     async def __aenter__(self) -> AsyncConnection:
         if self._conn:
@@ -69,7 +68,7 @@ class AsyncBlock:
 
     def __del__(self) -> None:
         # A KeyboardInterrupt can land before __exit__ has done anything.
-        if conn := getattr(self, "_conn", None):
+        if conn := self._conn:
             conn.borrow.disown()
 
 

@@ -24,8 +24,8 @@ _READ, _READY_TO_READ = Wait.R, Ready.R
 _LONGEST_POLL = 86_400.0
 
 
-def current_loop() -> Any:
-    return None
+current_loop: Callable[[], Any] = type(None)
+"""Gives None, and costs no call into Python."""
 
 
 def spawn(work: Callable[[], object], name: str) -> None:

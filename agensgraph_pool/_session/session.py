@@ -258,7 +258,11 @@ class Session:
             raise GraphNotFound.named(graph, on_agensgraph=False)
         if status == IDLE and state.shared:
             self._check_can_begin(wrapped)
-        commands = [*(transaction.take_opening(status) or ((b"BEGIN",) if wrapped else ()))]
+        commands = [b"BEGIN"] if wrapped else []
+        if transaction.pending or (
+            status == IDLE and (transaction.depth or not transaction.autocommit)
+        ):
+            commands = [*transaction.take_opening(status)]
         if status == ABORTED:
             return commands
         begins = status == IDLE and bool(commands)
@@ -339,7 +343,7 @@ class Session:
                 yield from self._fail(results, behind, wrapped)
             self.function_settings = rows_of(results[looked]) if looks else None
             probe = results[probed]
-            self.footprint = _FOOTPRINTS[probe.get_value(0, 0)] if probes else Footprint.UNKNOWN
+            self.footprint = _FOOTPRINTS[probe.get_value(0, 0) if probes else b"unknown"]
             if wrapped:
                 self._ended(results)
                 self.rows_unreadable = probe.get_value(0, 2) != b"UTF8"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
+from msgspec import Struct
 from psycopg import pq
 
 IDLE = int(pq.TransactionStatus.IDLE)
@@ -20,17 +21,16 @@ class Footprint(IntEnum):
     WROTE = 2
 
 
-class TransactionState:
-    footprint = Footprint.READ
-    depth = 0
+class TransactionState(Struct):
+    autocommit: bool
+    begin: bytes
+    footprint: Footprint = Footprint.READ
+    depth: int = 0
     """How many `transaction()` blocks are open."""
     pending: tuple[bytes, ...] = ()
     """SAVEPOINT and RELEASE commands that will travel with the next statement."""
     two_phase: Any = None
     """psycopg's record of a two-phase transaction."""
-
-    def __init__(self, autocommit: bool, begin: bytes) -> None:
-        self.autocommit, self.begin = autocommit, begin
 
     def set_autocommit(self, autocommit: bool) -> None:
         self.autocommit = autocommit

@@ -157,7 +157,8 @@ class Wire:
             if self._synced_after is None:
                 if self._syncs_late and self.unread:
                     yield from self._read_before_sync(results)
-                self.sync()
+                pgconn.pipeline_sync()
+                self._synced_after = self.unread
             while pgconn.flush():
                 if (yield _READ_OR_WRITE) & Ready.R:
                     pgconn.consume_input()

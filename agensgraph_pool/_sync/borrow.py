@@ -816,7 +816,7 @@ class Borrow:
             return False
         if backend is None or backend.session.status == IDLE:
             return self.phase is not ENDED
-        if self._pins or self._pid != getpid():
+        if self._pins:
             return False
         if self._follows:
             self.current_deadline()
@@ -922,18 +922,19 @@ class Borrow:
 
     def give_up_backend(self) -> Backend | None:
         """End for good, and leave the backend to the caller."""
-        backend = self.backend
+        backend, self._owner = self.backend, None
+        self.end()
+        return backend
+
+    def end(self) -> runtime.Signal | None:
+        """End for good. Gives what to wait on for `reset=` to finish."""
+        backend, owner = self.backend, self._owner
         self.phase, self.backend, self.pgconn = ENDED, None, CLOSED
         if backend is None or self._pid != getpid():
             return None
         if self.turns.locked() or self._sync_pipeline or self.transaction.two_phase:
             backend.interrupt()
-        return backend
-
-    def end(self) -> runtime.Signal | None:
-        """End for good. Gives what to wait on for `reset=` to finish."""
-        backend, owner = self.give_up_backend(), self._owner
-        return owner.release(backend, self.deadline.total) if backend and owner else None
+        return owner.release(backend, self.deadline.total) if owner else None
 
 
 def _leaves_doubt(error: Exception) -> bool:

@@ -9,6 +9,7 @@ from weakref import finalize, ref
 
 import psycopg
 import psycopg_pool
+from msgspec import Struct
 from psycopg import sql
 from psycopg.abc import Params
 
@@ -39,14 +40,12 @@ _inherited: list[Lender] = []
 """A parent process's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
-class Block:
+class Block(Struct, eq=False):
     """`pool.connection()`: commits at its end, rolls back on an exception, and returns."""
 
-    __slots__ = ("_claim", "_conn", "_lend")
-
-    def __init__(self, lend: Callable[[Claim], runtime.Outcome[Connection]], claim: Claim):
-        self._conn: Connection | None = None
-        self._lend, self._claim = lend, claim
+    _lend: Callable[[Claim], runtime.Outcome[Connection]]
+    _claim: Claim
+    _conn: Connection | None = None
 
     def __enter__(self) -> Connection:
         if self._conn:
@@ -70,7 +69,7 @@ class Block:
 
     def __del__(self) -> None:
         # A KeyboardInterrupt can land before __exit__ has done anything.
-        if conn := getattr(self, "_conn", None):
+        if conn := self._conn:
             conn.borrow.disown()
 
 
