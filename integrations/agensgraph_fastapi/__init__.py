@@ -1,13 +1,19 @@
-"""A request is a borrow, for FastAPI."""
+"""A request is a scope, for FastAPI."""
 
 from importlib.util import find_spec
 
 if find_spec("fastapi") is None:
     raise ImportError("agensgraph_fastapi needs FastAPI: install agensgraph-pool[fastapi]")
 
-from agensgraph_starlette import GraphResponse, PoolMiddleware, may_have_committed, readiness
+from agensgraph_starlette import (
+    GraphResponse,
+    PoolMiddleware,
+    may_have_committed,
+    readiness,
+    set_rollback,
+)
 
-from . import _values  # noqa: F401 (it registers encoders)
+from . import _values, fastapi_hooks  # noqa: F401 (they register encoders and hooks)
 from ._dependencies import (
     Conn,
     SyncConn,
@@ -32,4 +38,5 @@ __all__ = [
     "pool_lifespan",
     "readiness",
     "route_deadline",
+    "set_rollback",
 ]

@@ -17,12 +17,12 @@ from agensgraph_pool import (
 
 
 async def get_conn(request: HTTPConnection) -> AsyncConnection:
-    """The request's connection from the app's first awaiting pool."""
+    """The request's connection from the app's first async pool."""
     return await asgi.get_conn(request)
 
 
 async def get_sync_conn(request: HTTPConnection) -> Connection:
-    """The request's connection from the app's first blocking pool, for a `def` route."""
+    """The request's connection from the app's first sync pool, for a `def` route."""
     return await asgi.get_sync_conn(request)
 
 

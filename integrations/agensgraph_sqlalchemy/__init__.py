@@ -1,4 +1,4 @@
-"""SQLAlchemy engines that draw their connections from an agensgraph_pool pool."""
+"""SQLAlchemy engines and sessions on an agensgraph_pool pool."""
 
 from importlib.util import find_spec
 
@@ -7,5 +7,6 @@ if not (find_spec("sqlalchemy") and find_spec("greenlet")):
 
 from ._cypher import execute_query
 from ._engine import create_async_engine, create_engine
+from ._session import session_on
 
-__all__ = ["create_async_engine", "create_engine", "execute_query"]
+__all__ = ["create_async_engine", "create_engine", "execute_query", "session_on"]

@@ -14,22 +14,22 @@ from agensgraph_pool import Result
 from ._dialect import IN_PLACE, Dialect
 
 Query = str | sql.Composable
-Blocking = Connection | Session | scoped_session[Any]
-Awaiting = AsyncConnection | AsyncSession | async_scoped_session[Any]
+SyncTarget = Connection | Session | scoped_session[Any]
+AsyncTarget = AsyncConnection | AsyncSession | async_scoped_session[Any]
 
 
 @overload
-def execute_query(on: Blocking, query: Query, params: Params | None = None) -> Result: ...
+def execute_query(on: SyncTarget, query: Query, params: Params | None = None) -> Result: ...
 @overload
 def execute_query(
-    on: Awaiting, query: Query, params: Params | None = None
+    on: AsyncTarget, query: Query, params: Params | None = None
 ) -> Coroutine[Any, Any, Result]: ...
 def execute_query(
-    on: Blocking | Awaiting,
+    on: SyncTarget | AsyncTarget,
     query: Query,
     params: Params | None = None,
 ) -> Result | Coroutine[Any, Any, Result]:
-    """Run Cypher in the transaction of `on`. Await it where `on` is awaiting."""
+    """Run Cypher in the transaction of `on`. Await it where `on` is async."""
     if isinstance(on, scoped_session | async_scoped_session):
         on = on()
     if isinstance(on, AsyncConnection | AsyncSession):
@@ -61,7 +61,8 @@ def _connection_of(on: Connection | Session) -> Connection:
         on = on.connection()
     if not (isinstance(on, Connection) and isinstance(on.dialect, Dialect)):
         raise TypeError(
-            "execute_query() takes a connection or a session of an engine that "
-            f"agensgraph_sqlalchemy made, got {type(on).__module__}.{type(on).__name__}"
+            "execute_query() takes a connection or a session that "
+            "agensgraph_sqlalchemy or one of its engines made, got "
+            f"{type(on).__module__}.{type(on).__name__}"
         )
     return on

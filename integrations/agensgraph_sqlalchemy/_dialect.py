@@ -1,127 +1,102 @@
-"""SQLAlchemy's psycopg dialect, for which connecting is a borrow and closing is a return."""
+"""SQLAlchemy's psycopg dialect, as an engine and `session_on()` both need it."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
-from psycopg.rows import tuple_row
-from psycopg.types.json import set_json_dumps, set_json_loads
-from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection, exc
-from sqlalchemy.dialects.postgresql import psycopg as stock
-from sqlalchemy.util import await_only
+from sqlalchemy import ARRAY, Connection, exc
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGExecutionContext_psycopg
+from sqlalchemy.engine import reflection
 
-from agensgraph_pool.errors import ReleasedConnection
+from ._options import NAMES, BorrowOptions
+from ._types import Array
 
-from ._terms import Terms, asked, calling_line
-from .sqlalchemy_hooks import adapt_async
-
-TERMS = "agensgraph_terms"
-"""The key, in a connection's `info`, of the terms in force."""
 IN_PLACE = "agensgraph_in_place"
-"""An execution option: a function of the handle and the text, to run in place of the cursor."""
+"""An execution option: a function of the borrow and the text, to run in place of the cursor."""
+STREAMED = "agensgraph_streamed"
+"""In a connection's `info`, once it has opened a cursor on the server."""
 
 
-class _Context(stock.PGExecutionContext_psycopg):
+@contextmanager
+def wrapping_errors() -> Iterator[None]:
+    """Raise the driver's errors as SQLAlchemy's, where SQLAlchemy does not do it itself."""
+    try:
+        yield
+    except psycopg.Error as error:
+        raise exc.DBAPIError.instance(None, None, error, psycopg.Error) from error
+
+
+class _Context(PGExecutionContext_psycopg):
     dialect: "Dialect"
 
     def create_cursor(self) -> Any:
-        if "deadline" in self.execution_options or "graph" in self.execution_options:
-            self._check_terms(self.root_connection)
+        if not NAMES.isdisjoint(self.execution_options):
+            self._check_options(self.root_connection)
         return super().create_cursor()
 
-    def _check_terms(self, connection: Connection) -> None:
-        if Terms.of(self.execution_options) != Terms.of(connection.get_execution_options()):
+    def create_server_side_cursor(self) -> Any:
+        self.root_connection.info[STREAMED] = True
+        return super().create_server_side_cursor()  # type: ignore[no-untyped-call]
+
+    def _check_options(self, connection: Connection) -> None:
+        wanted = BorrowOptions.of(connection.get_execution_options())
+        if BorrowOptions.of(self.execution_options) != wanted:
             raise exc.ArgumentError(
-                "deadline= and graph= hold for a whole borrow: set them on the engine, the "
-                "connection or the session, not on a statement"
+                "deadline=, graph= and settings= hold for a whole borrow: set them on the engine, "
+                "the connection or the session, not on a statement"
             )
-        # A connection that was lost has borrowed again by now, on its engine's terms.
-        self.dialect.follow_options(connection)
+        # A connection that was lost has borrowed again by now, with its engine's options.
+        self.dialect.follow(connection, wanted)
 
 
-class Dialect(stock.PGDialect_psycopg):
+class Dialect(PGDialect_psycopg):
     supports_statement_cache = True
     execution_ctx_cls = _Context
+    colspecs = {**PGDialect_psycopg.colspecs, ARRAY: Array}  # noqa: RUF012
 
-    def __init__(self, lender: Any = None, **options: Any) -> None:
+    finish: Callable[[Any], Any] = staticmethod(lambda outcome: outcome)
+    """Gives the result of a call to the pool or to a borrow, which an async dialect awaits."""
+
+    def __init__(self, **options: Any) -> None:
         # Native hstore is registered when connecting, which is the pool's business.
         super().__init__(**options | {"use_native_hstore": False})  # type: ignore[no-untyped-call]
-        self._lender = lender
 
-    @classmethod
-    def get_async_dialect_cls(cls, url: URL) -> type["AsyncDialect"]:
-        return AsyncDialect
-
-    def finish(self, outcome: Any) -> Any:
-        """The result of a call to the pool or to a handle."""
-        return outcome
-
-    def connect(self, *_: Any, **__: Any) -> Any:
-        terms = asked.get(None) or Terms(None, None)
-        handle = self.finish(
-            self._lender.getconn(None, terms.budget(), terms.graph, holder=calling_line())
-        )
-        # SQLAlchemy counts on these, whatever the pool's other borrowers prefer.
-        handle.row_factory = tuple_row
-        if handle.autocommit:
-            self.finish(handle.set_autocommit(False))
-        self._adapt_types(handle)
-        return handle
-
-    def _adapt_types(self, handle: Any) -> None:
-        if self._json_serializer:
-            set_json_dumps(self._json_serializer, handle)
-        if self._json_deserializer:
-            set_json_loads(self._json_deserializer, handle)  # type: ignore[arg-type]
-        if self._native_inet_types is False:
-            handle.adapters.register_loader("inet", TextLoader)
-            handle.adapters.register_loader("cidr", TextLoader)
-
-    def do_close(self, dbapi_connection: Any) -> None:
-        with suppress(ReleasedConnection):  # Under close_returns, closing it has returned it.
-            self.finish(self._lender.putconn(self.get_driver_connection(dbapi_connection)))
-
-    def do_terminate(self, dbapi_connection: Any) -> None:
-        dbapi_connection.close()
-        self.do_close(dbapi_connection)
+    def follow(self, connection: Connection, wanted: BorrowOptions) -> None:
+        """Bring the connection's borrow to the options that it now asks for."""
+        raise NotImplementedError
 
     def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
-        if context and (run := context.execution_options.get(IN_PLACE)):
-            run(context.root_connection.connection.driver_connection, statement)
+        if context and IN_PLACE in context.execution_options:
+            conn = context.root_connection.connection.driver_connection
+            context.execution_options[IN_PLACE](conn, statement)
         else:
             cursor.execute(statement, parameters)
 
-    def set_connection_execution_options(
-        self, connection: Connection, opts: Mapping[str, Any]
-    ) -> None:
-        super().set_connection_execution_options(connection, opts)
-        try:
-            self.follow_options(connection)
-        except psycopg.Error as error:
-            raise exc.DBAPIError.instance(None, None, error, psycopg.Error) from error
+    # A graph is a schema, and its labels are tables. Alembic would propose to drop them.
 
-    def follow_options(self, connection: Connection) -> None:
-        """Bring the borrow to the terms that the connection's options ask for."""
-        proxy: Any = connection.connection
-        held: Terms = proxy.info[TERMS]
-        wanted = Terms.of(connection.get_execution_options())
-        if wanted.deadline != held.deadline:
-            proxy.driver_connection.deadline = replace(wanted, began=held.began).budget()
-            held.deadline = wanted.deadline
-        if wanted.graph != held.graph:
-            graph = self._lender.graph if wanted.graph is None else wanted.graph
-            self.finish(proxy.driver_connection.graph(graph))
-            held.graph = wanted.graph
+    @reflection.cache
+    def get_schema_names(self, connection: Connection, **options: Any) -> list[str]:
+        graphs = _from_graph_catalog(connection, "SELECT graphname FROM pg_catalog.ag_graph")
+        names = super().get_schema_names(connection, **options)  # type: ignore[no-untyped-call]
+        return [name for name in names if name not in graphs]
+
+    @reflection.cache
+    def get_table_names(
+        self, connection: Connection, schema: str | None = None, **options: Any
+    ) -> list[str]:
+        """A graph's tables are listed only by its name, even when it is on the search path."""
+        names = super().get_table_names(connection, schema, **options)  # type: ignore[no-untyped-call]
+        labels = () if schema else _from_graph_catalog(connection, _VISIBLE_LABELS)
+        return [name for name in names if name not in labels]
 
 
-class AsyncDialect(Dialect, stock.PGDialectAsync_psycopg):
-    supports_statement_cache = True
+_VISIBLE_LABELS = (
+    "SELECT labname FROM pg_catalog.ag_label WHERE pg_catalog.pg_table_is_visible(relid)"
+)
 
-    def finish(self, outcome: Any) -> Any:
-        return await_only(outcome)
 
-    def connect(self, *_: Any, **__: Any) -> Any:
-        return adapt_async(self.loaded_dbapi, super().connect())
+def _from_graph_catalog(connection: Connection, query: str) -> set[str]:
+    """Empty on plain PostgreSQL."""
+    catalog = connection.exec_driver_sql("SELECT pg_catalog.to_regclass('pg_catalog.ag_graph')")
+    return set(connection.exec_driver_sql(query).scalars()) if catalog.scalar() else set()

@@ -1,21 +1,26 @@
 """Making engines."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy
-from sqlalchemy import Engine, NullPool, PoolProxiedConnection, PoolResetState, event
+from sqlalchemy import Connection, Engine, NullPool, PoolProxiedConnection, PoolResetState, event
 from sqlalchemy.dialects import registry
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.engine.base import OptionEngine
 from sqlalchemy.ext import asyncio
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline
 from agensgraph_pool.errors import DeadlineExceeded
+from agensgraph_pool.scope import Scope
 
-from ._dialect import TERMS, Dialect
-from ._terms import Terms, asked
+from ._blocks import offer_connection, watch_sessions
+from ._borrowing import CHECKOUT, BorrowingDialect, Checkout, asked
+from ._options import BorrowOptions
+from .sqlalchemy_hooks import OptionEngine
 
-registry.register("postgresql.agensgraph_pool", Dialect.__module__, Dialect.__name__)
+registry.register(
+    "postgresql.agensgraph_pool", BorrowingDialect.__module__, BorrowingDialect.__name__
+)
 _URL = "postgresql+agensgraph_pool://"
 
 _INSTEAD = {
@@ -39,12 +44,14 @@ def create_engine(
     *,
     deadline: float | str | None = None,
     graph: str | None = None,
+    settings: Mapping[str, object] | None = None,
     **options: Any,
 ) -> Engine:
     """An engine whose every connection is a borrow. `options` are SQLAlchemy's own."""
     if not isinstance(pool, ConnectionPool):
         raise _wrong_pool(pool, "create_engine", "a ConnectionPool", "create_async_engine")
-    return _borrowing(sqlalchemy.create_engine(_URL, **_arguments(pool, options)), deadline, graph)
+    plain = sqlalchemy.create_engine(_URL, **_arguments(pool, options))
+    return _borrowing(plain, BorrowOptions(deadline, graph, settings))
 
 
 def create_async_engine(
@@ -52,13 +59,16 @@ def create_async_engine(
     *,
     deadline: float | str | None = None,
     graph: str | None = None,
+    settings: Mapping[str, object] | None = None,
     **options: Any,
 ) -> asyncio.AsyncEngine:
-    """The same as `create_engine()`, for an awaiting pool."""
+    """The same as `create_engine()`, for an async pool."""
     if not isinstance(pool, AsyncConnectionPool):
         raise _wrong_pool(pool, "create_async_engine", "an AsyncConnectionPool", "create_engine")
     plain = asyncio.create_async_engine(_URL, **_arguments(pool, options))
-    return asyncio.AsyncEngine(_borrowing(plain.sync_engine, deadline, graph))
+    return asyncio.AsyncEngine(
+        _borrowing(plain.sync_engine, BorrowOptions(deadline, graph, settings))
+    )
 
 
 def _wrong_pool(given: object, function: str, wanted: str, other: str) -> TypeError:
@@ -75,28 +85,44 @@ def _arguments(pool: object, options: dict[str, Any]) -> dict[str, Any]:
     return {"hide_parameters": True} | options | ours
 
 
-def _borrowing(plain: Engine, deadline: float | str | None, graph: str | None) -> Engine:
-    Deadline(deadline)  # A bad budget is refused where it is given.
+def _borrowing(plain: Engine, options: BorrowOptions) -> Engine:
+    if callable(options.graph) or callable(options.settings):
+        raise TypeError(
+            "an engine's graph= and settings= are fixed. To choose them for each request, give the "
+            "function to `pool_lifespan` or `PoolMiddleware`: the engine inherits its answer"
+        )
+    # Bad values are refused where they are given.
+    Deadline(options.deadline)  # type: ignore[arg-type]
+    Scope().assign(None, options.graph, options.settings)
     event.listen(plain, "reset", _end_transaction)
     event.listen(plain, "handle_error", _keep_after_deadline)
-    given = {"deadline": deadline, "graph": graph}
-    return _BorrowingEngine(plain, {k: v for k, v in given.items() if v is not None})
+    watch_sessions()
+    given = zip(("deadline", "graph", "settings"), options, strict=True)
+    return _BorrowingEngine(plain, {name: value for name, value in given if value is not None})
 
 
 class _BorrowingEngine(OptionEngine):
-    """Borrows on the terms in its own options, so that they cover the wait too."""
+    """Borrows with its own execution options, so that they cover the wait too."""
 
     def execution_options(self, **options: Any) -> "_BorrowingEngine":
+        if "settings" in options:
+            inherited = self.get_execution_options().get("settings") or {}
+            options["settings"] = {**inherited, **(options["settings"] or {})}
         return _BorrowingEngine(self, options)
 
+    def connect(self) -> Connection:
+        connection = super().connect()
+        offer_connection(connection)
+        return connection
+
     def raw_connection(self) -> PoolProxiedConnection:
-        terms = Terms.of(self.get_execution_options())
-        token = asked.set(terms)
+        checkout = Checkout(BorrowOptions.of(self.get_execution_options()))
+        token = asked.set(checkout.options)
         try:
             connection = self.pool.connect()
         finally:
             asked.reset(token)
-        connection.info[TERMS] = terms
+        connection.info[CHECKOUT] = checkout
         return connection
 
 

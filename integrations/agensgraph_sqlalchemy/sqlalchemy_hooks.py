@@ -1,14 +1,75 @@
-"""Every name of SQLAlchemy's that we use and it does not document."""
+"""Every name of SQLAlchemy's that we use and that it does not offer to applications."""
 
 from typing import Any
 
 import sqlalchemy
-from sqlalchemy.dialects.postgresql.psycopg import AsyncAdapt_psycopg_connection
+from sqlalchemy import Connection
+from sqlalchemy.dialects.postgresql.psycopg import (
+    AsyncAdapt_psycopg_connection,
+    PGDialect_psycopg,
+)
+from sqlalchemy.engine.base import OptionEngine
+from sqlalchemy.engine.util import TransactionalContext
+from sqlalchemy.orm import Session, SessionTransaction
+
+__all__ = ["OptionEngine"]
 
 _ADAPTER_TAKES_MODULE = not sqlalchemy.__version__.startswith("2.0.")
 
 
 def adapt_async(dbapi: Any, conn: Any) -> Any:
-    """The sync face that SQLAlchemy puts on an async connection."""
+    """The sync interface that SQLAlchemy puts on an async connection."""
     adapter: Any = AsyncAdapt_psycopg_connection
     return adapter(dbapi, conn) if _ADAPTER_TAKES_MODULE else adapter(conn)
+
+
+def type_options(dialect: Any) -> tuple[Any, Any, bool | None]:
+    """An engine's `json_serializer`, `json_deserializer` and `native_inet_types`."""
+    return dialect._json_serializer, dialect._json_deserializer, dialect._native_inet_types
+
+
+def is_in_with_block(transaction: TransactionalContext) -> bool:
+    return getattr(transaction, "_trans_subject", None) is not None
+
+
+def connections_of(transaction: SessionTransaction) -> dict[Connection, bool]:
+    """Each with whether the session made it, and so owns its transaction."""
+    return {connection: made for connection, _, _, made in transaction._connections.values()}
+
+
+def is_clean(session: Session) -> bool:
+    """Whether a flush would do nothing. `session.dirty` builds a set to say so."""
+    return session._is_clean()
+
+
+class StartsWithoutSnapshot(PGDialect_psycopg):
+    """Learns of the server by SHOW alone, so a transaction can still choose its isolation."""
+
+    def _get_server_version_info(self, connection: Connection) -> tuple[int, int]:
+        return divmod(
+            int(connection.exec_driver_sql("SHOW server_version_num").scalar_one()), 10000
+        )
+
+    def _get_default_schema_name(self, connection: Connection) -> Any:
+        return None  # It differs from one borrow to the next.
+
+
+def _check() -> None:
+    with Session() as session, session.begin() as transaction:
+        needs = [
+            (transaction, "_trans_subject _connections"),
+            (session, "_is_clean"),
+            (PGDialect_psycopg, "_get_server_version_info _get_default_schema_name"),
+            (PGDialect_psycopg(), "_json_serializer _json_deserializer _native_inet_types"),  # type: ignore[no-untyped-call]
+        ]
+        missing = [
+            name for owner, names in needs for name in names.split() if not hasattr(owner, name)
+        ]
+    if missing:
+        raise ImportError(
+            f"SQLAlchemy {sqlalchemy.__version__} has no {', '.join(missing)}, which "
+            "agensgraph-pool needs: upgrade agensgraph-pool, or pin SQLAlchemy"
+        )
+
+
+_check()

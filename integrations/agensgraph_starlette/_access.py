@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from starlette.requests import HTTPConnection
-from starlette.types import Scope
+from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import (
     AsyncConnection,
@@ -13,43 +13,52 @@ from agensgraph_pool import (
     ConnectionPool,
     Deadline,
 )
+from agensgraph_pool.scope import Scope, current_scope
 
-from ._request import SCOPE_KEY, SOURCES_KEY, RequestBorrows
+from ._litestar import watch_litestar
+from ._request import RequestState
+from ._scope import REQUEST_KEY, SOURCES_KEY, MountScope
 from ._sources import Pool
+from ._tenants import CHOOSING_KEY
 
 
 async def get_conn(
-    request: HTTPConnection | Scope, pool: AsyncConnectionPool | None = None
+    request: HTTPConnection | ASGIScope, pool: AsyncConnectionPool | None = None
 ) -> AsyncConnection:
-    """The request's connection from `pool`, or else from the app's first awaiting pool."""
-    return await _borrow(request, pool, False)  # type: ignore[no-any-return]
+    """The request's connection from `pool`, or else from the app's first async pool."""
+    return await borrow(request, pool, False)  # type: ignore[no-any-return]
 
 
 async def get_sync_conn(
-    request: HTTPConnection | Scope, pool: ConnectionPool | None = None
+    request: HTTPConnection | ASGIScope, pool: ConnectionPool | None = None
 ) -> Connection:
-    """The same from a blocking pool, for code that runs in a thread."""
-    return await _borrow(request, pool, True)  # type: ignore[no-any-return]
+    """The same from a sync pool, for code that runs in a thread."""
+    return await borrow(request, pool, True)  # type: ignore[no-any-return]
 
 
-def get_deadline(request: HTTPConnection | Scope) -> Deadline:
+def get_deadline(request: HTTPConnection | ASGIScope) -> Deadline:
     """The request's deadline. Reading it borrows nothing."""
-    return borrows_of(request).deadline
+    return state_of(request).deadline
 
 
-def set_deadline(request: HTTPConnection | Scope, seconds: float | str | None) -> None:
+def set_deadline(request: HTTPConnection | ASGIScope, seconds: float | str | None) -> None:
     """Give this request another budget, still counted from its arrival."""
-    borrows_of(request).set_budget(seconds)
+    state_of(request).set_budget(seconds)
 
 
-def may_have_committed(request: HTTPConnection | Scope) -> bool:
+def set_rollback(request: HTTPConnection | ASGIScope) -> None:
+    """Roll this request back whatever its status, as when an error is reported inside a 200."""
+    state_of(request).set_rollback()
+
+
+def may_have_committed(request: HTTPConnection | ASGIScope) -> bool:
     """Whether a write of this request may be stored, so that repeating it is not safe."""
-    return not borrows_of(request).is_repeatable
+    return state_of(request).may_have_committed
 
 
-def borrows_of(request: HTTPConnection | Scope) -> RequestBorrows:
+def state_of(request: HTTPConnection | ASGIScope) -> RequestState:
     try:
-        return request[SCOPE_KEY]  # type: ignore[no-any-return]
+        return getattr(request, "scope", request)[REQUEST_KEY]  # type: ignore[no-any-return]
     except KeyError:
         raise RuntimeError(
             "no pool serves this request. With `pool_lifespan`, the lifespan has to run: use "
@@ -60,17 +69,36 @@ def borrows_of(request: HTTPConnection | Scope) -> RequestBorrows:
         ) from None
 
 
-def _borrow(
-    request: HTTPConnection | Scope, pool: Pool | None, blocks: bool
+def borrow(
+    request: HTTPConnection | ASGIScope, pool: Pool | None, is_sync: bool
 ) -> Coroutine[Any, Any, Any]:
-    scope: Any = getattr(request, "scope", request)
-    borrows = borrows_of(scope)
-    for source in scope[SOURCES_KEY]:
-        if source.blocks is blocks and (pool is None or source.pool is pool):
-            return borrows.conn(source, scope)
-    kind, other = ("blocking", "get_conn") if blocks else ("awaiting", "get_sync_conn")
+    asgi: Any = getattr(request, "scope", request)
+    state = state_of(asgi)
+    if "litestar_app" in asgi:
+        watch_litestar(asgi["litestar_app"])
+    for source, scope in asgi[SOURCES_KEY]:
+        if source.is_sync is is_sync and (pool is None or source.pool is pool):
+            if CHOOSING_KEY in asgi:
+                if asgi[CHOOSING_KEY] is source.pool:
+                    raise RuntimeError(_CHOOSER_BORROWS)
+            elif (current := current_scope()) is not scope:
+                scope = _opened_by_the_app(current, state) or scope
+            return state.conn(source, scope)
+    kind, other = ("sync", "get_conn") if is_sync else ("async", "get_sync_conn")
     named = f" {pool.name!r}" if pool else ""
     raise RuntimeError(
         f"the app has no {kind} pool{named}: give it to `pool_lifespan` or `PoolMiddleware`, or "
         f"use `{other}` for a pool of the other kind"
     )
+
+
+def _opened_by_the_app(scope: Scope | None, state: RequestState) -> Scope | None:
+    """`scope`, if it is a `pool.scope()` inside this request, such as a dependency's."""
+    inside = scope is not None and scope.root is state.scope
+    return scope if inside and not isinstance(scope, MountScope) else None
+
+
+_CHOOSER_BORROWS = (
+    "the function that chooses a request's graph or settings cannot use the request's connection, "
+    "which is waiting for its answer: use pool.execute_query() there"
+)

@@ -1,22 +1,23 @@
 """Turning the database's errors into responses."""
 
 import logging
-import sys
 from collections.abc import Awaitable, Callable
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
 import psycopg
+from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
-from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Send
+from starlette.types import Scope as ASGIScope
 from starlette.websockets import WebSocket
 
 from agensgraph_pool import http
 
-from ._request import SCOPE_KEY, RequestBorrows, route_of
+from ._request import AFTER_EXCEPTION, BEGINNINGS, RequestState
+from ._scope import REQUEST_KEY, route_of
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -28,55 +29,41 @@ _TRY_AGAIN_LATER, _INTERNAL_ERROR = 1013, 1011
 class AnswerErrors:
     """Answers for a database that is busy, slow or away, and notes every other exception."""
 
+    __slots__ = ("app",)
+
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request: RequestBorrows | None = scope.get(SCOPE_KEY)
-        if request is None:
-            return await self.app(scope, receive, send)
-        if request.raised and not request.detached:
+    async def __call__(self, asgi: ASGIScope, receive: Receive, send: Send) -> None:
+        if REQUEST_KEY not in asgi:
+            return await self.app(asgi, receive, send)
+        request: RequestState = asgi[REQUEST_KEY]
+        if request.location.asgi is not asgi:
+            request.location.move_to(asgi)
+        if request.phase in AFTER_EXCEPTION:
             await request.start_over()
-        sent, callers_error = "", sys.exception()
-        held: list[Message] = []
+        begun = ""
 
         def forward(message: Message) -> Awaitable[None]:
-            nonlocal sent
-            error = None if sent else sys.exception()
-            if error is not None and error is not callers_error and _is_replaced(error, request):
-                return _keep(held, message)
-            sent = message["type"]
+            nonlocal begun
+            if message["type"] in BEGINNINGS:
+                begun = message["type"]
+                request.scope.stop_taking_blocks()
             return send(message)
 
         try:
-            await self.app(scope, receive, forward)
+            await self.app(asgi, receive, forward)
         except Exception as error:
-            request.raised = request.unwound = True
-            if not request.commit_error and await _answer(error, request, scope, send, sent):
-                return held.clear()
-            raise
-        finally:
-            for message in held:
-                await send(message)
+            begun = begun or request.handshake  # A route's WebSocket sends round `forward`.
+            if not begun:
+                request.note_exception(handled=is_handled(error, asgi))
+            if request.failure or not await _answer(error, asgi, send, begun):
+                raise
 
 
-async def _keep(held: list[Message], message: Message) -> None:
-    held.append(message)
-
-
-def _is_replaced(error: BaseException, request: RequestBorrows) -> bool:
-    """Note a response that answers an exception, and say whether ours should take its place.
-
-    Starlette tells middleware nothing of a handled exception, but it sends the handler's response
-    from inside the `except`. Its last resort sends a 500 first, and raises afterwards.
-    """
-    catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
-    if catcher == "starlette._exception_handler":
-        request.raised = True
-    elif catcher == ServerErrorMiddleware.__module__:
-        request.raised = request.unwound = True
-        return _answer_for(error, request) is not None
-    return False
+def is_handled(error: Exception, asgi: ASGIScope) -> bool:
+    """Whether the app expects the exception. Every framework's HTTPException has a status code."""
+    return hasattr(error, "status_code") or _handler_for(error, asgi) is not None
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -85,89 +72,88 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-def _answer_for(error: BaseException, request: RequestBorrows) -> http.Answer | None:
+def answer_for(error: BaseException, request: RequestState) -> http.Answer | None:
     """In a group the first error decides: the database's later ones follow from it."""
-    leaves, committed = _leaves(error), not request.is_repeatable
+    leaves, committed = _leaves(error), request.may_have_committed
     answers = [http.answer_for(leaf, may_have_committed=committed) for leaf in leaves]
     for leaf, answer in zip(leaves, answers, strict=True):
-        if answer is None and not isinstance(leaf, psycopg.Error):
+        if answer is None and not isinstance(getattr(leaf, "orig", leaf), psycopg.Error):
             return None
-    return _CLIENT_GONE if request.gone else answers[0]
+    return _CLIENT_GONE if request.client.gone else answers[0]
 
 
-async def _answer(
-    error: Exception, request: RequestBorrows, scope: Scope, send: Send, sent: str
-) -> bool:
-    answer, cause = _answer_for(error, request), _leaves(error)[0]
+async def _answer(error: Exception, asgi: ASGIScope, send: Send, begun: str) -> bool:
+    request: RequestState = asgi[REQUEST_KEY]
+    answer, cause = answer_for(error, request), _leaves(error)[0]
     if answer is None:
         return False
-    if sent and sent not in ("websocket.accept", "websocket.send"):
-        return request.gone  # Too late for a status: the server breaks the response off.
-    if sent or (scope["type"] == "websocket" and not _can_refuse(scope)):
+    if begun and begun != "websocket.accept":
+        return request.client.gone  # Too late for a status: the server breaks the response off.
+    handler = None if request.client.gone else _handler_for(cause, asgi)
+    if begun or (asgi["type"] == "websocket" and not _can_refuse(asgi)):
+        if handler:
+            return False
         code = _TRY_AGAIN_LATER if answer.status == 503 else _INTERNAL_ERROR
-        _log(scope, code, cause)
+        _log(asgi, code, cause)
         await send({"type": "websocket.close", "code": code, "reason": answer.message})
         return True
-    handler = None if request.gone else _handler_for(cause, scope)
-    if response := await _respond(handler, answer, cause, request, scope, send):
-        await response(scope, request.receive, send)
+    response = await _call(handler, cause, asgi, send) if handler else _render(answer)
+    if response:
+        _log(asgi, response.status_code, cause)
+        await response(asgi, request.client.receive, send)
     return True
 
 
-def _can_refuse(scope: Scope) -> bool:
-    return "websocket.http.response" in (scope.get("extensions") or ())
+def _can_refuse(asgi: ASGIScope) -> bool:
+    return "websocket.http.response" in (asgi.get("extensions") or ())
 
 
-async def answer_failed_commit(request: RequestBorrows, send: Send) -> None:
+async def answer_failure(request: RequestState, send: Send) -> None:
     """Replace the app's response. The app believes it sent, so its handlers are called here."""
-    error, scope = request.commit_error, request.scope
-    assert error and request.withheld
-    answer = _answer_for(error, request)
-    handler = None if request.gone else _handler_for(error, scope, last_resort=answer is None)
-    answer = answer or _NOT_COMMITTED
-    response = await _respond(handler, answer, error, request, scope, send) or _render(answer)
-    if response.status_code < 400:
-        response = _render(answer)
+    assert request.failure
+    (error, withheld), asgi = request.failure, request.location.asgi
+    answer, response = answer_for(error, request), None
+    if not request.client.gone and (handler := _handler_for(error, asgi, answer is None)):
+        response = await _call(handler, error, asgi, send)
+    if response is None or response.status_code < 400:
+        response = _render(answer or _NOT_COMMITTED)
+    _log(asgi, response.status_code, error)
     # The middleware inside has had its turn, and without these a browser hides the answer.
     response.raw_headers += [
         (name, value)
-        for name, value in request.withheld.get("headers", ())
+        for name, value in withheld.get("headers", ())
         if name.lower().startswith(b"access-control-")
     ]
-    await response(scope, request.receive, send)
+    await response(asgi, request.client.receive, send)
 
 
 def _handler_for(
-    error: BaseException, scope: Scope, last_resort: bool = False
+    error: BaseException, asgi: ASGIScope, last_resort: bool = False
 ) -> Callable[..., Any] | None:
-    handlers = getattr(scope.get("app"), "exception_handlers", {})
+    app = asgi.get("app")
+    handlers = app.exception_handlers if isinstance(app, Starlette) else {}
     keys: list[object] = [kind for kind in type(error).__mro__ if kind is not Exception]
     keys += [Exception, 500] * last_resort
     return next((handlers[key] for key in keys if key in handlers), None)
 
 
-async def _respond(
-    handler: Callable[..., Any] | None,
-    answer: http.Answer,
-    error: BaseException,
-    request: RequestBorrows,
-    scope: Scope,
-    send: Send,
+async def _call(
+    handler: Callable[..., Any], error: BaseException, asgi: ASGIScope, send: Send
 ) -> Response | None:
-    response: Any = _render(answer)
-    if handler:
-        kind = Request if scope["type"] == "http" else WebSocket
-        response = await run_in_threadpool(handler, kind(scope, request.receive, send), error)
-        response = await response if isawaitable(response) else response
-    if response:
-        _log(scope, response.status_code, error)
-    return response  # type: ignore[no-any-return]
+    kind = Request if asgi["type"] == "http" else WebSocket
+    connection = kind(asgi, asgi[REQUEST_KEY].client.receive, send)
+    response: Any
+    if iscoroutinefunction(handler):
+        response = handler(connection, error)
+    else:
+        response = await run_in_threadpool(handler, connection, error)
+    return await response if isawaitable(response) else response  # type: ignore[no-any-return]
 
 
 def _render(answer: http.Answer) -> Response:
     return JSONResponse({"detail": answer.message}, answer.status, answer.headers)
 
 
-def _log(scope: Scope, status: int, error: BaseException) -> None:
+def _log(asgi: ASGIScope, status: int, error: BaseException) -> None:
     level = logging.INFO if status < 500 else logging.WARNING
-    logger.log(level, "%s answered %d: %s", route_of(scope), status, http.describe(error))
+    logger.log(level, "%s answered %d: %s", route_of(asgi), status, http.describe(error))

@@ -2,31 +2,33 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable, Coroutine
 from time import monotonic
+from typing import Any
 
-from starlette.types import Message, Receive, Scope
+from starlette.requests import empty_receive
+from starlette.types import Message, Receive
+
+from agensgraph_pool import Deadline
 
 _WATCH_AFTER = 0.05
 _stoppers: set[asyncio.Task[None]] = set()
 
 
 class Client:
-    scope: Scope
-    uses_database = False
-    answered = False
-    """Whether the whole response is sent, after which a server reports a disconnect anyway."""
     gone = False
-    """Whether the client of a safe request left before it was answered."""
-    _receive: Receive
+    """Whether the client left while someone was to be told of it."""
+    upload_seconds = 0.0
+    _on_gone: Callable[[], Coroutine[Any, Any, None]] | None = None
     _receivers = 0
     _ahead: deque[asyncio.Task[Message]] | None = None
     """Messages that were asked for in order to hear a disconnect, kept for the app."""
 
-    def on_upload(self, seconds: float) -> None:
-        raise NotImplementedError
+    def __init__(self, receive: Receive, deadline: Deadline) -> None:
+        self._receive, self._deadline = receive, deadline
 
-    async def on_gone(self) -> None:
-        raise NotImplementedError
+    def when_gone(self, callback: Callable[[], Coroutine[Any, Any, None]] | None) -> None:
+        self._on_gone = callback
 
     async def receive(self) -> Message:
         asked_at = monotonic()
@@ -36,7 +38,9 @@ class Client:
         finally:
             self._receivers -= 1
         if message["type"] == "http.request":
-            self.on_upload(monotonic() - asked_at)
+            seconds = monotonic() - asked_at
+            self.upload_seconds += seconds
+            self._deadline.extend(seconds)
         return message
 
     async def _take_ahead(self) -> Message:
@@ -49,30 +53,24 @@ class Client:
 
     async def _listen(self) -> Message:
         message = await self._receive()
-        if message["type"] == "http.disconnect" and self._may_be_stopped():
+        if message["type"] == "http.disconnect" and self._on_gone and not self.gone:
             self.gone = True
-            stopper = asyncio.create_task(self.on_gone())
+            stopper = asyncio.create_task(self._on_gone())
             _stoppers.add(stopper)
             stopper.add_done_callback(_stoppers.discard)
         return message
 
-    @property
-    def is_safe(self) -> bool:
-        return self.scope.get("method") in ("GET", "HEAD")
-
-    def _may_be_stopped(self) -> bool:
-        return self.is_safe and self.uses_database and not (self.answered or self.gone)
-
     def watch(self) -> None:
         """Read ahead of the app, unless it is reading. No more than one piece of a body is held."""
-        if self._receivers or not self._may_be_stopped():
+        if self._receivers or self.gone or not self._on_gone:
             return
         if self._ahead is None:
             self._ahead = deque()
         if not self._ahead or (len(self._ahead) == 1 and _ends_body(self._ahead[0])):
             self._ahead.append(asyncio.create_task(self._listen()))
 
-    def stop_watching(self) -> None:
+    def close(self) -> None:
+        self._receive, self._on_gone = empty_receive, None
         while self._ahead:
             self._ahead.pop().cancel()
 
@@ -84,22 +82,23 @@ def _ends_body(reading: asyncio.Task[Message]) -> bool:
 
 
 class InFlight:
-    """The requests on one event loop. They share a timer, so a quick one pays for no watcher."""
+    """The clients on one event loop. They share a timer, so a quick request pays for no watcher."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.requests: set[Client] = set()
+        self.clients: set[Client] = set()
+        self.discard = self.clients.discard
         self._ticking = False
 
-    def add(self, request: Client) -> None:
-        self.requests.add(request)
+    def add(self, client: Client) -> None:
+        self.clients.add(client)
         if not self._ticking:
             self._ticking = True
             self.loop.call_later(_WATCH_AFTER, self._tick, set())
 
     def _tick(self, earlier: set[Client]) -> None:
-        for request in earlier & self.requests:
-            request.watch()
-        self._ticking = bool(self.requests)
+        for client in earlier & self.clients:
+            client.watch()
+        self._ticking = bool(self.clients)
         if self._ticking:
-            self.loop.call_later(_WATCH_AFTER, self._tick, self.requests.copy())
+            self.loop.call_later(_WATCH_AFTER, self._tick, self.clients.copy())

@@ -4,91 +4,122 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from operator import attrgetter
 
-import anyio
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.applications import Starlette
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp, Receive, Send
+from starlette.types import Scope as ASGIScope
 
-from agensgraph_pool import Deadline, http
+from agensgraph_pool import Deadline
+from agensgraph_pool.pool import DEFAULT_TIMEOUT
+from agensgraph_pool.scope import Scope
 
-from ._answers import AnswerErrors, answer_failed_commit
+from . import starlette_hooks  # noqa: F401 (it installs them)
+from ._answers import AnswerErrors, answer_failure
 from ._client import InFlight
 from ._lifespan import run_lifespan
-from ._request import SCOPE_KEY, SOURCES_KEY, RequestBorrows
-from ._routes import prepare_routes
-from ._sources import DEFAULT_DEADLINE, GraphChooser, Pool, Source, source_for
+from ._litestar import watch_litestar
+from ._request import Phase, RequestState
+from ._scope import REQUEST_KEY, SOURCES_KEY, MountScope
+from ._sources import Pool, Source, source_for
+from ._tenants import Choosers, GraphChooser, Settings, SettingsChooser
 
+_is_unopened = attrgetter("unopened")
 _lifespans: Counter[Pool] = Counter()
 """How many running lifespans use each pool. The last one closes it."""
 
 
 class PoolMiddleware:
-    """Opens and closes the pools with the app, and makes each request a borrow.
+    """Opens and closes the pools with the app, and makes each request a scope.
 
-    `deadline` is a request's budget in seconds. `graph` chooses a request's graph.
+    `deadline` is a request's budget in seconds. `graph` and `settings` choose a request's tenant.
     """
 
     def __init__(
         self,
         app: ASGIApp,
         pool: Pool | Sequence[Pool],
-        deadline: float | str | None = DEFAULT_DEADLINE,
+        deadline: float | str | None = DEFAULT_TIMEOUT,
         graph: GraphChooser | None = None,
+        settings: SettingsChooser | Settings | None = None,
     ) -> None:
         if isinstance(deadline, Deadline):
             raise TypeError("each request gets a Deadline of its own: give deadline= in seconds")
-        if graph is not None and not callable(graph):
-            raise TypeError("graph= is a function of the request: give a fixed graph to the pool")
         pools = pool if isinstance(pool, list | tuple) else [pool]
         if not pools:
             raise ValueError("pool= is empty: give at least one pool")
         self.app = app
-        self._answering = AnswerErrors(app)
-        self._sources = tuple(source_for(each, graph) for each in pools)  # type: ignore[arg-type]
+        answers_itself = isinstance(app, Starlette | ServerErrorMiddleware)  # Through the hooks.
+        self._answering = app if answers_itself else AnswerErrors(app)
+        self._choosers = Choosers(graph, settings)
+        self._choosers.check()
+        self._chooses = graph is not None or settings is not None
+        self._sources = [source_for(each, self._choosers) for each in pools]  # type: ignore[arg-type]
         self._budget = Deadline(deadline).total
         self._in_flight: InFlight | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: ASGIScope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await run_lifespan(self.lifespan(), self.drain, self.app, scope, receive, send)
         in_flight = self._in_flight
         if in_flight is None or in_flight.loop is not asyncio.get_running_loop():
             in_flight = self._start_serving(scope)
-        if (outer := scope.get(SCOPE_KEY)) and not outer.ended:
-            outer.set_budget(self._budget)
+        if REQUEST_KEY in scope and scope[REQUEST_KEY].phase is not Phase.ENDED:
             return await self._serve_within(scope, receive, send)
-        request = scope[SCOPE_KEY] = RequestBorrows(scope, receive, send, self._budget)
-        scope[SOURCES_KEY] = self._sources
-        if not request.detached:
-            in_flight.add(request)
-        witnessing = http.commits.set(request)
+        request = scope[REQUEST_KEY] = RequestState(scope, receive, send, self._budget)
+        scope[SOURCES_KEY] = [self._enter(each, request.scope, request) for each in self._sources]
+        if scope["type"] == "http":
+            in_flight.add(request.client)
+        request.scope.open()
         try:
-            await self._answering(scope, request.receive, request.send)
+            if any(map(_is_unopened, self._sources)):
+                await self._try_open()
+            await self._answering(scope, request.client.receive, request.send)
         except Exception:
-            if not request.commit_error:
+            if not request.failure:
                 raise
         finally:
             try:
-                if request.commit_error:
-                    await answer_failed_commit(request, send)
+                if request.failure:
+                    await answer_failure(request, send)
             finally:
-                in_flight.requests.discard(request)
+                in_flight.discard(request.client)
                 await request.end()
-                http.commits.reset(witnessing)
 
-    async def _serve_within(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Inside another of these. Our pools go in a copy of the scope, for no one outside it."""
-        outer: tuple[Source, ...] = scope[SOURCES_KEY]
-        own = [next(filter(each.defers_to, outer), each) for each in self._sources]
-        scope.setdefault("state", {})
-        inner = {**scope, SOURCES_KEY: (*own, *outer)}
-        try:
-            await self._answering(inner, receive, send)
-        finally:
-            scope.update(inner | {SOURCES_KEY: outer})
+    async def _try_open(self) -> None:
+        """Where no lifespan runs, as in a mounted app."""
+        for source in filter(_is_unopened, self._sources):
+            await source.try_open()
 
-    def _start_serving(self, scope: Scope) -> InFlight:
-        for app in (self.app, scope.get("app")):
-            prepare_routes(app, PoolMiddleware)
+    def _enter(self, source: Source, scope: Scope, request: RequestState) -> tuple[Source, Scope]:
+        if self._chooses:
+            self._choosers.assign(scope, source.pool, request.location)
+        return source, scope
+
+    async def _serve_within(self, asgi: ASGIScope, receive: Receive, send: Send) -> None:
+        """Inside another of these. Our pools go in a copy of `asgi`, for no one outside it."""
+        request: RequestState = asgi[REQUEST_KEY]
+        request.set_budget(self._budget)
+        asgi.setdefault("state", {})
+        outer, inner = asgi[SOURCES_KEY], {**asgi}
+        request.location.move_to(inner)
+        with MountScope() as scope:
+            inner[SOURCES_KEY] = [
+                next((each for each in outer if source.defers_to(each[0])), None)
+                or self._enter(source, scope, request)
+                for source in self._sources
+            ] + outer
+            try:
+                if any(map(_is_unopened, self._sources)):
+                    await self._try_open()
+                await self._answering(inner, receive, send)
+            finally:
+                asgi.update(inner | {SOURCES_KEY: outer})
+
+    def _start_serving(self, asgi: ASGIScope) -> InFlight:
+        watch_litestar(self.app)
+        watch_litestar(asgi.get("app"))
         self._in_flight = InFlight(asyncio.get_running_loop())
         return self._in_flight
 
@@ -97,15 +128,15 @@ class PoolMiddleware:
         """Keep the pools open for a block."""
         async with AsyncExitStack() as stack:
             for source in self._sources:
-                await source.open(DEFAULT_DEADLINE)
+                await source.open(DEFAULT_TIMEOUT)
                 _lifespans[source.pool] += 1
                 stack.push_async_callback(_close, source)
             yield
 
     async def drain(self) -> None:
         """Wait for the HTTP requests in flight and their background tasks, for 30 s at most."""
-        patience = Deadline(DEFAULT_DEADLINE)
-        while self._in_flight and self._in_flight.requests and not patience.expired:
+        patience = Deadline(DEFAULT_TIMEOUT)
+        while self._in_flight and self._in_flight.clients and not patience.expired:
             await asyncio.sleep(0.01)
 
 
@@ -113,6 +144,4 @@ async def _close(source: Source) -> None:
     _lifespans[source.pool] -= 1
     if not _lifespans[source.pool]:
         del _lifespans[source.pool]
-        with anyio.CancelScope(shield=True):
-            await source.call(source.pool.close)
-        source.unopened = True
+        await source.close()

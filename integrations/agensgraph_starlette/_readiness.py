@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+from contextvars import Context
 
 import psycopg
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from agensgraph_pool import AsyncNullConnectionPool, Deadline, NullConnectionPool, errors, http
+from agensgraph_pool.scope import Scope
 
-from ._access import borrows_of
-from ._request import SOURCES_KEY
+from ._access import state_of
+from ._scope import SOURCES_KEY
 from ._sources import Source
 
 logger = logging.getLogger("agensgraph_pool")
@@ -18,12 +20,13 @@ logger = logging.getLogger("agensgraph_pool")
 _STATES = ("ready", "busy", "down")
 _BORROW_WITHIN = 0.3
 _CONNECT_WITHIN = 0.5
+_probes: dict[tuple[Source, asyncio.AbstractEventLoop], asyncio.Task[str]] = {}
 
 
 async def readiness(request: Request) -> JSONResponse:
     """200 while the database answers, even if the pool is busy, and 503 while it does not."""
-    borrows_of(request)  # Names the fix if no pool serves this request.
-    sources = {source.pool: source for source in request[SOURCES_KEY]}.values()
+    state_of(request)  # Names the fix if no pool serves this request.
+    sources = {source.pool: source for source, _ in request[SOURCES_KEY]}.values()
     states = await asyncio.gather(*map(_shared_probe, sources))
     worst = max(states, key=_STATES.index)
     pools = {source.pool.name: state for source, state in zip(sources, states, strict=True)}
@@ -33,10 +36,12 @@ async def readiness(request: Request) -> JSONResponse:
 
 def _shared_probe(source: Source) -> asyncio.Future[str]:
     """However many ask, one probe runs at a time."""
-    probe = source.probe
-    if probe is None or probe.done() or probe.get_loop() is not asyncio.get_running_loop():
-        probe = source.probe = asyncio.create_task(_probe(source))
-    return asyncio.shield(probe)
+    key = source, asyncio.get_running_loop()
+    if key not in _probes:
+        # In an empty context it is outside the request's scope, so no tenant is chosen.
+        _probes[key] = asyncio.create_task(_probe(source), context=Context())
+        _probes[key].add_done_callback(lambda _: _probes.pop(key))
+    return asyncio.shield(_probes[key])
 
 
 async def _probe(source: Source) -> str:
@@ -55,7 +60,7 @@ async def _probe(source: Source) -> str:
 async def _ask_through_pool(source: Source) -> None:
     if source.unopened:
         await source.open(_CONNECT_WITHIN)
-    conn = await source.borrow(Deadline(_BORROW_WITHIN), None, "the readiness check")
+    conn = await source.borrow(Scope(_BORROW_WITHIN, name="the readiness check"))
     try:
         conn.deadline = Deadline(_CONNECT_WITHIN)
         await source.call(conn.execute, "SELECT 1")
@@ -66,7 +71,7 @@ async def _ask_through_pool(source: Source) -> None:
 async def _ask_beside_pool(source: Source) -> None:
     """Lent connections say nothing of the server, so only a new one can show that it is up."""
     pool = source.pool
-    kind = NullConnectionPool if source.blocks else AsyncNullConnectionPool
+    kind = NullConnectionPool if source.is_sync else AsyncNullConnectionPool
     spare = kind(pool.conninfo, kwargs=pool.kwargs, graph=pool.graph, name=f"{pool.name}-readiness")
     try:
         await source.call(spare.open, timeout=_CONNECT_WITHIN)

@@ -1,30 +1,36 @@
-"""One request's borrows, from its arrival to the end of its background tasks.
+"""One request, from its arrival to the end of its background tasks.
 
 Invariants:
-- A request has at most one handle for each pool and way of choosing its graph.
-- Before the status line the handles share `deadline`. From then on they are detached.
+- A request has at most one connection for each pool and way of choosing its tenant.
+- Before the status line its connections share `deadline`. From then on they are detached.
 - No status below 400 is sent after a failed commit.
 """
 
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
-from inspect import isawaitable
+from enum import Enum
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg.pq import TransactionStatus
-from starlette.requests import HTTPConnection, empty_receive, empty_send
-from starlette.types import Message, Receive, Scope, Send
+from starlette.requests import empty_send
+from starlette.types import Message, Receive, Send
+from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline, errors
+from agensgraph_pool.pool import DEFAULT_TIMEOUT
+from agensgraph_pool.scope import Participant, Scope
 
 from ._client import Client
-from ._sources import DEFAULT_DEADLINE, Source
+from ._scope import Location, RequestScope
+from ._sources import Source, in_thread
 
-SCOPE_KEY = "agensgraph_pool.request"
-SOURCES_KEY = "agensgraph_pool.sources"
+# Other messages, such as early hints, leave the response open to replacement.
+BEGINNINGS = frozenset(
+    ("http.response.start", "websocket.accept", "websocket.close", "websocket.http.response.start")
+)
 _CANCEL_TIMEOUT = 2.0
 _LEFT_OPEN = (
     "nothing was committed: a transaction() block was still open when the response began. "
@@ -32,150 +38,195 @@ _LEFT_OPEN = (
 )
 
 
-def route_of(scope: Scope) -> str:
-    """A name for logs: the route's pattern, since the URL itself holds parameters."""
-    # FastAPI's own route lacks the prefix that include_router() gave it.
-    included = scope.get("fastapi", {}).get("effective_route_context")
-    route = getattr(included or scope.get("route"), "path", None)
-    name = route or getattr(scope.get("endpoint"), "__qualname__", "request")
-    return f"{scope.get('method', 'WebSocket')} {name}"
+class Phase(Enum):
+    RUNNING = "the status will decide whether to commit"
+    ROLLBACK_ONLY = "the app has called set_rollback()"
+    RAISED = "the response comes from an exception's handler, whatever its status"
+    UNWOUND = "an exception had no handler, so no task of the route should go on"
+    COMMITTING = "the status line is waiting for the transactions to end"
+    RESPONDING = "the transactions are over, and each statement stands alone"
+    ANSWERED = "the whole response is sent, and background tasks may be running"
+    ENDED = "the connections are dead"
 
 
-class RequestBorrows(Client):
-    detached = False
-    """Whether the request's transaction is over, so that each statement stands alone."""
-    raised = False
-    """Whether the response comes from an exception, whatever its status."""
-    unwound = False
-    """Whether that exception left the route unhandled, so that no task of it should go on."""
-    ended = False
-    may_have_committed = False
-    """Set by the core, for every borrow that the request makes, also from the pool itself."""
-    commit_error: Exception | None = None
-    withheld: Message | None = None
-    """The status line that `commit_error` kept from the client."""
-    _committing = False
+_RUNNING, _ROLLBACK_ONLY, _RAISED, _UNWOUND, _COMMITTING, _RESPONDING, _ANSWERED, _ENDED = Phase
+_BEFORE_STATUS = (_RUNNING, _ROLLBACK_ONLY, _RAISED, _UNWOUND)
+AFTER_EXCEPTION = (_RAISED, _UNWOUND)
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: float) -> None:
-        self.scope, self._receive, self._send = scope, receive, send
-        self.deadline = Deadline(budget)
-        self.began = monotonic()
-        self.conns: dict[Source, Any] = {}
+
+class Failure(NamedTuple):
+    """An error whose answer takes the place of the app's response."""
+
+    error: Exception
+    withheld: Message
+
+
+class RequestState:
+    phase = _RUNNING
+    failure: Failure | None = None
+    handshake = ""
+    """The type of the message that last accepted, refused or closed a WebSocket."""
+    _behind_500: Exception | None = None
+
+    def __init__(self, asgi: ASGIScope, receive: Receive, send: Send, budget: float) -> None:
+        self.deadline = deadline = Deadline(budget)
+        self.location = Location(asgi)
+        self.scope = RequestScope(deadline, self.location)
+        self.client = Client(receive, deadline)
+        self._send, self._arrived = send, monotonic()
+        self._is_safe = asgi.get("method") in ("GET", "HEAD")
+        self._conns: dict[Source, Any] = {}
         self._pending: dict[Source, asyncio.Event | None] = {}
-        if scope["type"] == "websocket":
-            self.detached = True
+        if asgi["type"] == "websocket":
+            self.phase = _RESPONDING
+            self.scope.start_streaming()
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether no write is stored, nor on its way from a task that outlived an error."""
-        under_way = any(conn.autocommit and not conn.idle for conn in self.conns.values())
-        return not (self.may_have_committed or (under_way and not self.is_safe))
+    def may_have_committed(self) -> bool:
+        """Whether a write is stored, or on its way from a task that outlived an error."""
+        under_way = any(conn.autocommit and not conn.idle for conn in self._conns.values())
+        return self.scope.may_have_committed or (under_way and not self._is_safe)
 
     def set_budget(self, seconds: float | str | None) -> None:
         # In place, so that whoever holds the deadline already sees the change.
         self.deadline.total = total = Deadline(seconds).total
-        if self.detached:
-            for conn in self.conns.values():
-                conn.statement_budget = total
-        if not self.gone:
-            self.deadline.expires_at = self.began + total
+        if not self.client.gone:
+            self.deadline.expires_at = self._arrived + self.client.upload_seconds + total
 
-    def on_upload(self, seconds: float) -> None:
-        self.began += seconds
-        self.deadline.extend(seconds)
+    # Borrowing.
 
-    async def conn(self, source: Source, scope: Scope) -> Any:
+    async def conn(self, source: Source, holder: Scope) -> Any:
         while source in self._pending:
             borrowed = self._pending[source] = self._pending[source] or asyncio.Event()
             await borrowed.wait()
-        if self.ended:
+        if self.phase is _ENDED:
             raise errors.ReleasedConnection("this request has ended: borrow from the pool itself")
-        if source in self.conns:
-            return self.conns[source]
-        self.scope, self._pending[source] = scope, None
-        self.uses_database = True
+        if source in self._conns:
+            return self._conns[source]
+        self._pending[source] = None
+        if self._is_safe and self.phase is not _ANSWERED:
+            self.client.when_gone(self._stop_statements)
         try:
-            deadline = Deadline(self.deadline.total) if self.detached else self.deadline
-            graph = await _choose_graph(source, scope) if source.choose_graph else None
             if source.unopened:
-                await source.open(min(max(deadline.remaining(), 0.001), DEFAULT_DEADLINE))
-            conn = await source.borrow(deadline, graph, route_of(scope))
-            if self.detached or self.gone:
+                await source.open(min(max(holder.deadline.remaining(), 0.001), DEFAULT_TIMEOUT))
+            conn = await source.borrow(holder)
+            if self.phase is not _RUNNING or self.client.gone:
                 return await self._adopt_late(source, conn)
-            self.conns[source] = conn
+            self._conns[source] = conn
             return conn
         finally:
             if waiting := self._pending.pop(source):
                 waiting.set()
 
     async def _adopt_late(self, source: Source, conn: Any) -> Any:
-        if self.ended or not self.detached:
+        before_status = self.phase in _BEFORE_STATUS
+        if self.phase is _ENDED or (before_status and self.client.gone):
             await source.give_back(conn)
             raise errors.ReleasedConnection("the request ended while it waited for a connection")
-        self.conns[source] = conn
-        await source.detach(conn, True)
-        conn.statement_budget = self.deadline.total
+        self._conns[source] = conn
+        if not (before_status or conn.try_detach()):
+            await source.call(conn.detach)
         return conn
 
-    def send(self, message: Message) -> Awaitable[None]:
-        kind = message["type"]
-        if self.commit_error:
-            raise self.commit_error
-        if kind == "http.response.start":
-            self.detached = True
-            if self.conns:
-                return self._send_status(message)
-        elif not message.get("more_body"):
-            self.answered = True
-        return self._send(message)
-
-    async def _send_status(self, message: Message) -> None:
-        commit = message["status"] < 400 and not self.raised
-        borrows = [*self.conns.items()]
-        if len(borrows) > 1:
-            # A commit that is bound to fail goes first, so that it takes the others with it.
-            borrows.sort(key=lambda borrow: not _is_doomed(borrow[1]))
-        self._committing = True
-        for source, conn in borrows:
-            try:
-                await source.detach(conn, commit)
-            except Exception as error:
-                left_open = type(error) is psycopg.ProgrammingError and not error.sqlstate
-                if commit or (left_open and not (self.raised or self.commit_error)):
-                    self.commit_error = psycopg.ProgrammingError(_LEFT_OPEN) if left_open else error
-                    commit, self.withheld = False, message
-            conn.statement_budget = self.deadline.total
-            if (self.unwound or self.commit_error) and not conn.closed:
-                # What is left of a gather() would otherwise carry on in autocommit.
-                await source.give_back(conn)
-        self._committing = False
-        if self.commit_error:
-            raise self.commit_error  # Unwinds the app, so that no background task runs.
-        await self._send(message)
-
-    async def start_over(self) -> None:
-        """A middleware is trying the route again after an exception."""
-        for source, conn in [*self.conns.items()]:
-            await source.call(conn.rollback)
-        self.raised = self.unwound = False
-
-    async def on_gone(self) -> None:
-        if self._committing:
+    async def _stop_statements(self) -> None:
+        if self.phase is _COMMITTING:
             return
-        if not self.detached:
+        if self.phase in _BEFORE_STATUS:
             self.deadline.expires_at = monotonic()
-        for source, conn in [*self.conns.items()]:
+        for source, conn in [*self._conns.items()]:
             with suppress(psycopg.Error):  # The statement then ends at its own time limit.
                 await source.call(conn.cancel_safe, timeout=_CANCEL_TIMEOUT)
 
+    # Reasons not to commit.
+
+    def set_rollback(self) -> None:
+        if self.phase not in _BEFORE_STATUS:
+            raise RuntimeError(
+                "it is too late to roll back: after the status line, and in a WebSocket, each "
+                "statement commits by itself. Use conn.transaction() there"
+            )
+        if self.phase is _RUNNING:
+            self.phase = _ROLLBACK_ONLY
+
+    def note_exception(self, *, handled: bool) -> None:
+        if self.phase in _BEFORE_STATUS and self.phase is not _UNWOUND:
+            self.phase = _RAISED if handled else _UNWOUND
+
+    def replace_500_for(self, error: Exception) -> None:
+        """For a framework that answers every exception itself, and raises none to middleware."""
+        self._behind_500 = error
+
+    async def start_over(self) -> None:
+        """A middleware is trying the route again after an exception."""
+        for session in self.scope.take_participants():
+            await _finish(session, False)
+        for source, conn in [*self._conns.items()]:
+            await source.call(conn.rollback)
+        self.phase = _RUNNING
+
+    # Responding.
+
+    def send(self, message: Message) -> Awaitable[None]:
+        kind = message["type"]
+        if self.failure:
+            raise self.failure.error
+        if kind == "http.response.start":
+            return self._send_status(message)
+        if kind in BEGINNINGS:
+            self.handshake = kind
+        elif self.phase is _RESPONDING and not message.get("more_body"):
+            self.phase = _ANSWERED
+            self.client.when_gone(None)  # A server now reports a disconnect in any case.
+        return self._send(message)
+
+    async def _send_status(self, message: Message) -> None:
+        if self.phase in _BEFORE_STATUS:
+            error = await self._end_transactions(message["status"] < 400)
+            if error := error or (self._behind_500 if message["status"] == 500 else None):
+                self.failure = Failure(error, message)
+                raise error  # Unwinds the app, so that no background task runs.
+        await self._send(message)
+
+    async def _end_transactions(self, succeeded: bool) -> Exception | None:
+        """Gives the error that kept them from committing."""
+        before, self.phase = self.phase, _COMMITTING
+        commit, failure = succeeded and before is _RUNNING, None
+        for session in self.scope.take_participants():
+            if (error := await _finish(session, commit)) and commit:
+                commit, failure = False, error
+        borrows = [*self._conns.items()]
+        if len(borrows) > 1:
+            # A commit that is bound to fail goes first, so that it takes the others with it.
+            borrows.sort(key=lambda borrow: not _is_doomed(borrow[1]))
+        for source, conn in borrows:
+            try:
+                if not conn.try_detach(commit=commit):
+                    await source.call(conn.detach, commit=commit)
+            except Exception as error:
+                left_open = type(error) is psycopg.ProgrammingError and not error.sqlstate
+                if commit or (left_open and before is _RUNNING and not failure):
+                    commit = False
+                    failure = psycopg.ProgrammingError(_LEFT_OPEN) if left_open else error
+            if (failure or before is _UNWOUND) and not conn.closed:
+                # What is left of a gather() would otherwise carry on in autocommit.
+                await source.give_back(conn)
+        for block in self.scope.take_blocks():
+            if (succeeded or before is _ROLLBACK_ONLY) and (
+                refusal := await _finish(block, commit)
+            ):
+                commit, failure = False, failure or refusal
+        self.scope.start_streaming()
+        if self.phase is _COMMITTING:
+            self.phase = _RESPONDING
+        return failure
+
     async def end(self) -> None:
-        self.ended = self.detached = True
-        if self._ahead is not None:
-            self.stop_watching()
-        # The scope points here, and a cycle would keep the request's body until a collection.
-        self.scope, self._receive, self._send = {}, empty_receive, empty_send
+        self.phase, self._send, self.failure, self._behind_500 = _ENDED, empty_send, None, None
+        self.client.close()
+        self.location.leave()
+        self.scope.close()
         interruption = None
-        for source, conn in self.conns.items():
+        for source, conn in self._conns.items():
             try:
                 await source.give_back(conn)
             except errors.ReleasedConnection:
@@ -186,11 +237,18 @@ class RequestBorrows(Client):
             raise interruption
 
 
+async def _finish(session: Participant, commit: bool) -> Exception | None:
+    try:
+        if session.try_finish(commit):
+            return None
+        if session.is_async:
+            await session.finish(commit)  # type: ignore[misc]
+        else:
+            await in_thread(session.finish, commit)
+    except Exception as error:
+        return error
+    return None
+
+
 def _is_doomed(conn: Any) -> bool:
     return bool(conn.closed or conn.info.transaction_status == TransactionStatus.INERROR)
-
-
-async def _choose_graph(source: Source, scope: Scope) -> str | None:
-    assert source.choose_graph
-    graph = source.choose_graph(HTTPConnection(scope))
-    return await graph if isawaitable(graph) else graph

@@ -1,44 +1,61 @@
-"""The two kinds of pool behind one awaiting face, so that a request's borrow is written once."""
+"""Both kinds of pool behind one async interface, so that a request's borrow is written once."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from math import inf
-from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
-from starlette.requests import HTTPConnection
+import anyio
 
-from agensgraph_pool import AsyncConnectionPool, Connection, ConnectionPool, Deadline
+from agensgraph_pool import AsyncConnectionPool, Connection, ConnectionPool, Deadline, http
+from agensgraph_pool.pool import DEFAULT_TIMEOUT
+from agensgraph_pool.scope import Scope
+
+from ._tenants import Choosers
 
 T = TypeVar("T")
 Pool: TypeAlias = AsyncConnectionPool | ConnectionPool
-GraphChooser: TypeAlias = Callable[[HTTPConnection], str | Awaitable[str | None] | None]
 
-DEFAULT_DEADLINE = 30.0
 _MOST_WAITING_THREADS = 32
 _LAST_CHANCE = 0.01
+_OPENING_HOLDS_UP = 0.5
+
+logger = logging.getLogger("agensgraph_pool")
+
+# Not the framework's threads, which the routes need in order to finish and free a connection.
+# The pools' sizes and SyncSource's gate bound how many of these are ever started.
+_threads = ThreadPoolExecutor(sys.maxsize, "agensgraph-requests")
+
+
+def _submit(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    return _threads.submit(copy_context().run, partial(function, *args, **kwargs))
+
+
+def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Awaitable[T]:
+    return asyncio.wrap_future(_submit(function, *args, **kwargs))
 
 
 class Source:
-    """An awaiting pool, whose methods need no help."""
+    """One of a middleware's pools. An async pool's methods need no help."""
 
-    blocks = False
+    is_sync = False
+    _opening: asyncio.Task[None] | None = None
 
-    def __init__(self, pool: Pool, choose_graph: GraphChooser | None) -> None:
+    def __init__(self, pool: Pool, choosers: Choosers) -> None:
         self.pool: Any = pool
-        self.choose_graph = choose_graph
+        self.choosers = choosers
         self.unopened = True
         """Whether a request has to open the pool, because no lifespan has."""
-        self.probe: asyncio.Task[str] | None = None
 
     def defers_to(self, outer: "Source") -> bool:
         """Whether an outer middleware's borrow serves this one too, and so keeps its tenant."""
-        return outer.pool is self.pool and self.choose_graph in (None, outer.choose_graph)
+        return outer.pool is self.pool and self.choosers.add_nothing_to(outer.choosers)
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
         """Run a method of the pool, or of one of its connections."""
@@ -48,32 +65,43 @@ class Source:
         await self.call(self.pool.open, timeout=timeout)
         self.unopened = False
 
-    def borrow(self, deadline: Deadline, graph: str | None, holder: str) -> Awaitable[Any]:
-        return self.pool.getconn(None, deadline, graph, holder=holder)  # type: ignore[no-any-return]
+    async def try_open(self) -> None:
+        """For a request that may use the pool directly, or not at all, so it waits only briefly."""
+        task = self._opening
+        if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
+            task = self._opening = asyncio.create_task(self._open_or_log(), context=Context())
+        await asyncio.wait([task], timeout=_OPENING_HOLDS_UP)
 
-    def detach(self, conn: Any, commit: bool) -> Awaitable[None]:
-        return conn.detach(commit=commit)  # type: ignore[no-any-return]
+    async def _open_or_log(self) -> None:
+        try:
+            await self.open(DEFAULT_TIMEOUT)
+        except Exception as error:
+            logger.warning("pool %r could not open: %s", self.pool.name, http.describe(error))
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self.call(self.pool.close)
+        self.unopened = True
+
+    def borrow(self, holder: Scope) -> Awaitable[Any]:
+        return self.pool.getconn(holder=holder)  # type: ignore[no-any-return]
 
     def give_back(self, conn: Any) -> Awaitable[None]:
         return self.pool.putconn(conn)  # type: ignore[no-any-return]
 
 
-class BlockingSource(Source):
-    """Waits and commits outside the framework's thread pool, which the routes need to finish."""
-
-    blocks = True
-
-    def __init__(self, pool: Pool, choose_graph: GraphChooser | None) -> None:
-        super().__init__(pool, choose_graph)
-        # The gate and the pool's size bound how many of these are ever started.
-        self._threads = ThreadPoolExecutor(sys.maxsize, f"{pool.name}-requests")
-        self._gate: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
-
-    def _submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        return self._threads.submit(copy_context().run, partial(function, *args, **kwargs))
+class SyncSource(Source):
+    is_sync = True
+    _gate: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-        return asyncio.wrap_future(self._submit(method, *args, **kwargs))
+        return in_thread(method, *args, **kwargs)
+
+    async def borrow(self, holder: Scope) -> Connection:
+        if holder.known_tenant(self.pool) is None:
+            await holder.atenant(self.pool)
+        conn: Connection | None = self.pool.try_getconn(holder=holder)
+        return conn or await self._wait_for_conn(holder)
 
     def _current_gate(self) -> asyncio.Semaphore:
         loop, gate = asyncio.get_running_loop(), self._gate
@@ -83,34 +111,36 @@ class BlockingSource(Source):
             gate = self._gate = loop, asyncio.Semaphore(room)
         return gate[1]
 
-    async def borrow(self, deadline: Deadline, graph: str | None, holder: str) -> Connection:
-        conn: Connection | None = self.pool.try_getconn(deadline, graph, holder=holder)
-        return conn or await self._wait_for_conn(deadline, graph, holder)
-
-    async def _wait_for_conn(
-        self, deadline: Deadline, graph: str | None, holder: str
-    ) -> Connection:
-        gate, timeout, admitted = self._current_gate(), None, False
-        if gate.locked():
-            patience = min(deadline.remaining(), self.pool.timeout or inf)
-            gives_up_at = monotonic() + (DEFAULT_DEADLINE if patience == inf else patience)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(gives_up_at - monotonic()):
-                    admitted = await gate.acquire()
-            # Even one who ran out of time asks the pool, which knows why it is busy.
-            timeout = max(gives_up_at - monotonic(), _LAST_CHANCE)
-        else:
-            admitted = await gate.acquire()
+    async def _wait_for_conn(self, holder: Scope) -> Connection:
+        gate = self._current_gate()
+        if not gate.locked():
+            async with gate:
+                return await self._getconn(holder)
+        seconds = min(holder.deadline.remaining(), self.pool.timeout or inf)
+        patience = Deadline(DEFAULT_TIMEOUT if seconds == inf else max(seconds, _LAST_CHANCE))
+        admitted = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience.total):
+                admitted = await gate.acquire()
         try:
-            conn = await self._getconn(timeout, None if timeout else deadline, graph, holder=holder)
+            # Even a request that ran out of time asks the pool, which knows why it is busy.
+            return await self._getconn_within(max(patience.remaining(), _LAST_CHANCE), holder)
         finally:
             if admitted:
                 gate.release()
-        conn.deadline = deadline
-        return conn
 
-    async def _getconn(self, *args: Any, holder: str) -> Connection:
-        lending: Future[Connection] = self._submit(self.pool.getconn, *args, holder=holder)
+    async def _getconn_within(self, seconds: float, holder: Scope) -> Connection:
+        """Once the inner scope has ended, the borrow follows the holder's deadline."""
+        wait, context = Scope(seconds), copy_context()
+        context.run(holder.activate)
+        context.run(wait.open)
+        try:
+            return await self._getconn(wait)
+        finally:
+            wait.close()
+
+    async def _getconn(self, holder: Scope) -> Connection:
+        lending: Future[Connection] = _submit(self.pool.getconn, holder=holder)
         try:
             return await asyncio.wrap_future(lending)
         except asyncio.CancelledError:
@@ -119,26 +149,20 @@ class BlockingSource(Source):
 
     def _return_unclaimed(self, lending: Future[Connection]) -> None:
         if not lending.cancelled() and lending.exception() is None:
-            self._submit(self.pool.putconn, lending.result())
-
-    async def detach(self, conn: Connection, commit: bool) -> None:
-        if conn.idle and not conn.changed_settings:
-            conn.detach(commit=commit)
-        else:
-            await self.call(conn.detach, commit=commit)
+            _submit(self.pool.putconn, lending.result())
 
     async def give_back(self, conn: Connection) -> None:
         if self.pool.reset:
-            await asyncio.shield(self.call(self.pool.putconn, conn))
+            await asyncio.shield(in_thread(self.pool.putconn, conn))
         else:
             self.pool.putconn(conn)
 
 
-def source_for(pool: Pool, choose_graph: GraphChooser | None) -> Source:
+def source_for(pool: Pool, choosers: Choosers) -> Source:
     if isinstance(pool, AsyncConnectionPool):
-        return Source(pool, choose_graph)
+        return Source(pool, choosers)
     if isinstance(pool, ConnectionPool):
-        return BlockingSource(pool, choose_graph)
+        return SyncSource(pool, choosers)
     raise TypeError(
         f"expected a pool of agensgraph_pool, got {type(pool).__module__}.{type(pool).__name__}: "
         "pass an AsyncConnectionPool or a ConnectionPool"

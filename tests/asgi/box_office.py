@@ -12,21 +12,21 @@ pools = [kind(DSN, min_size=2, max_size=2) for kind in (AsyncConnectionPool, Con
 app = FastAPI(lifespan=pool_lifespan(*pools, deadline=60))
 
 
-@app.post("/awaiting/{number}")
+@app.post("/async/{number}")
 async def sell(number: int, conn: Conn):
     await conn.execute("INSERT INTO seat VALUES (%s)", [number])
 
 
-@app.post("/blocking/{number}")
-def sell_blocking(number: int, conn: SyncConn):
+@app.post("/sync/{number}")
+def sell_sync(number: int, conn: SyncConn):
     conn.execute("INSERT INTO seat VALUES (%s)", [number])
 
 
-@app.api_route("/awaiting", methods=["GET", "POST"])
+@app.api_route("/async", methods=["GET", "POST"])
 async def sleep(seconds: float, conn: Conn):
     await conn.execute("INSERT INTO seat SELECT -1 FROM pg_sleep(%s)", [seconds])
 
 
-@app.get("/blocking")
-def sleep_blocking(seconds: float, conn: SyncConn):
+@app.get("/sync")
+def sleep_sync(seconds: float, conn: SyncConn):
     conn.execute("SELECT pg_sleep(%s)", [seconds])

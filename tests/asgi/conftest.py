@@ -16,7 +16,7 @@ def dsn(dsn):
     return dsn
 
 
-@pytest.fixture(params=[AsyncConnectionPool, ConnectionPool], ids=["awaiting", "blocking"])
+@pytest.fixture(params=[AsyncConnectionPool, ConnectionPool], ids=["async", "sync"])
 def pool_class(request):
     return request.param
 

@@ -2,14 +2,20 @@
 
 import asyncio
 import inspect
-from contextlib import asynccontextmanager
+import socket
+from contextlib import asynccontextmanager, nullcontext
+from functools import cached_property
 
 import httpx
+import uvicorn
 from fastapi import Depends, FastAPI
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
 from agensgraph_fastapi import PoolMiddleware, get_conn, get_sync_conn, pool_lifespan
 from agensgraph_pool import ConnectionPool
+from agensgraph_sqlalchemy import create_async_engine, create_engine, execute_query
 from tests.driving import ask, backends
 
 
@@ -70,14 +76,34 @@ async def serving(app, raises=True):
         yield client
 
 
+@asynccontextmanager
+async def on_uvicorn(app):
+    """A real server, on this event loop."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on"))
+    server.capture_signals = nullcontext
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+        task = asyncio.create_task(server.serve([listener]))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        try:
+            await until(lambda: server.started)
+            async with httpx.AsyncClient(
+                base_url=url, timeout=60, limits=limits, trust_env=False, verify=False
+            ) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            await task
+
+
 class Visit:
     """One request, from a client that the test moves by hand."""
 
-    def __init__(self, app, method, path="/", body=b""):
+    def __init__(self, app, method, path="/", body=b"", **more):
         scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": []}
         self.inbox, self.sent = asyncio.Queue(), []
         self.inbox.put_nowait({"type": "http.request", "body": body})
-        self.task = asyncio.create_task(app(scope, self.inbox.get, self._send))
+        self.task = asyncio.create_task(app(scope | more, self.inbox.get, self._send))
 
     async def _send(self, message):
         self.sent.append(message)
@@ -87,11 +113,12 @@ class Visit:
 
 
 class Service:
-    def __init__(self, pool_class, conninfo, wiring="lifespan", deadline=20, graph=None, **options):
+    def __init__(self, pool_class, conninfo, wiring="lifespan", deadline=20, **options):
+        settings = {name: options.pop(name, None) for name in ("graph", "settings")}
+        settings["deadline"] = deadline
         self.pool = pool_class(conninfo, **{"min_size": 1, "max_size": 1} | options)
         self.get_conn = get_sync_conn if isinstance(self.pool, ConnectionPool) else get_conn
         self.conn = Depends(self.get_conn)
-        settings = {"deadline": deadline, "graph": graph}
         lifespan = pool_lifespan(self.pool, **settings) if wiring == "lifespan" else None
         self.asgi = self.app = FastAPI(lifespan=lifespan)
         if wiring == "added":
@@ -101,6 +128,29 @@ class Service:
 
     def serving(self, raises=True):
         return serving(self.asgi, raises)
+
+    def on_uvicorn(self):
+        return on_uvicorn(self.asgi)
+
+    @property
+    def is_sync(self):
+        return isinstance(self.pool, ConnectionPool)
+
+    @cached_property
+    def engine(self):
+        return (create_engine if self.is_sync else create_async_engine)(self.pool)
+
+    async def ask_session(self, query):
+        """The first value of a query, through a session of its own on the pool's engine."""
+
+        def ask_sync():
+            with Session(self.engine) as session:
+                return execute_query(session, query)
+
+        if self.is_sync:
+            return (await call(ask_sync)).records[0][0]
+        async with AsyncSession(self.engine) as session:
+            return (await execute_query(session, query)).records[0][0]
 
     @property
     def lent(self):

@@ -392,7 +392,7 @@ async def test_cancelled_requests_lose_no_slot(service, dsn):
         assert s.lent == 0
 
 
-async def test_200_blocking_requests_on_a_pool_of_4_all_succeed(dsn):
+async def test_200_sync_requests_on_a_pool_of_4_all_succeed(dsn):
     s = Service(ConnectionPool, dsn, deadline=60, min_size=4, max_size=4)
 
     @s.app.post("/{number}")

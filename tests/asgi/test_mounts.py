@@ -3,6 +3,7 @@ from contextlib import asynccontextmanager
 import pytest
 from fastapi import APIRouter, FastAPI, HTTPException, Request
 from starlette.applications import Starlette
+from starlette.endpoints import HTTPEndpoint
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import Response
@@ -39,19 +40,26 @@ async def test_a_mounted_app_uses_its_own_pool_or_else_its_parents(dsn):
     await until(lambda: backends(dsn) == 0)
 
 
-@pytest.mark.parametrize("composed", [False, True])
-async def test_a_mounted_app_with_a_pool_lifespan_never_gets_its_parents_pool(
-    dsn, wiring, composed
-):
-    s, child = Service(AsyncConnectionPool, dsn, wiring), named(dsn, "child")
+async def test_a_mounted_app_is_served_whatever_its_own_lifespan_is_called(dsn, wiring):
+    s = Service(AsyncConnectionPool, dsn, wiring)
 
     @asynccontextmanager
-    async def own(app):
-        async with pool_lifespan(child)(app):
-            yield
+    async def pool_lifespan(app):
+        yield
 
-    mounted = FastAPI(lifespan=own if composed else pool_lifespan(child))
-    mounted.include_router(APIRouter())
+    mounted = FastAPI(lifespan=pool_lifespan)
+    mounted.get("/")(pool_name)
+    s.app.mount("/", mounted)
+    async with s.serving() as client:
+        assert (await client.get("/")).status_code == 200
+
+
+@pytest.mark.parametrize("where", ["app", "app with a router", "router"])
+async def test_a_mounted_app_with_a_pool_lifespan_never_gets_its_parents_pool(dsn, wiring, where):
+    s, own = Service(AsyncConnectionPool, dsn, wiring), pool_lifespan(named(dsn, "child"))
+    mounted = FastAPI(lifespan=None if where == "router" else own)
+    if where != "app":
+        mounted.include_router(APIRouter(lifespan=own if where == "router" else None))
     mounted.get("/")(pool_name)
     s.app.get("/")(pool_name)
     s.app.mount("/own", mounted)
@@ -123,6 +131,17 @@ async def sell_then_redirect(request):
     return Response(status_code=303)
 
 
+class Endpoint(HTTPEndpoint):
+    post = staticmethod(sell_then_redirect)
+
+
+def hidden(app):
+    async def wrapper(scope, receive, send):
+        await app(scope, receive, send)
+
+    return wrapper
+
+
 def routes(**options):
     return [Route("/{number:int}", sell_then_redirect, methods=["POST"], **options)]
 
@@ -135,13 +154,16 @@ def routes(**options):
         lambda: Mount("", Router(routes(), middleware=PASSING)),
         lambda: Mount("", routes=routes(), middleware=PASSING),
         lambda: Mount("", routes=routes(middleware=PASSING)),
+        lambda: Mount("", hidden(Starlette(routes=routes(), middleware=PASSING))),
+        lambda: Route("/{number:int}", Endpoint, middleware=PASSING),
     ],
-    ids=["app", "nested-app", "router", "mount", "route"],
+    ids=["app", "nested-app", "router", "mount", "route", "in-a-closure", "endpoint-class"],
 )
 async def test_a_handled_exception_rolls_back_behind_middleware_anywhere(dsn, wiring, mount):
     s = Service(AsyncConnectionPool, dsn, wiring)
-    s.app.router.routes.append(mount())
     async with s.serving() as client:
+        await client.get("/")
+        s.app.router.routes.append(mount())  # Also after the first request.
         assert [(await client.post(f"/{n}")).status_code for n in (1, 2)] == [303, 303]
     assert sold(dsn) == [2]
 

@@ -50,7 +50,7 @@ async def test_a_restart_under_load_fails_only_what_was_in_flight(client, own_se
             number = next(numbers)
             statuses[number] = (await client.post(f"/{kind}/{number}")).status_code
 
-    buyers = asyncio.gather(*map(buy, ["awaiting", "blocking"] * 16))
+    buyers = asyncio.gather(*map(buy, ["async", "sync"] * 16))
     await until(lambda: len(statuses) > 100)
     await asyncio.to_thread(own_server.restart)
     at_restart = len(statuses)
@@ -67,13 +67,13 @@ async def test_a_restart_under_load_fails_only_what_was_in_flight(client, own_se
 
 async def test_a_disconnect_stops_a_get_and_a_shutdown_stops_nothing(client, uvicorn, own_server):
     dsn = own_server.dsn
-    for kind in ("awaiting", "blocking"):
+    for kind in ("async", "sync"):
         request = asyncio.create_task(client.get(f"/{kind}?seconds=50"))
         await until(lambda: sleepers(dsn))
         request.cancel()
         await until(lambda: not sleepers(dsn))
 
-    request = asyncio.create_task(client.post("/awaiting?seconds=2"))
+    request = asyncio.create_task(client.post("/async?seconds=2"))
     await until(lambda: sleepers(dsn))
     uvicorn[0].terminate()
     assert ((await request).status_code, sold(dsn)) == (200, [-1])

@@ -17,7 +17,7 @@ from agensgraph_fastapi import Conn, SyncConn, pool_lifespan
 from agensgraph_pool import AsyncConnectionPool, Deadline, Edge, GraphId, Path, Result, Vertex
 from agensgraph_sqlalchemy import create_async_engine
 from agensgraph_starlette import GraphResponse, PoolMiddleware, get_conn
-from tests.asgi.serving import Service, Visit, client_of, run, sell, serving, sold, until
+from tests.asgi.serving import Service, Visit, call, client_of, run, sell, serving, sold, until
 from tests.driving import backends, eventually
 
 pytestmark = pytest.mark.anyio
@@ -96,6 +96,28 @@ def test_the_middleware_needs_no_lifespan(service, dsn, wiring):
     assert sold(dsn) == [1, 2]
 
 
+@pytest.mark.parametrize("mounted", [False, True])
+async def test_with_no_lifespan_a_route_may_use_the_pool_itself(service, dsn, mounted):
+    parent, s = service(wiring="added"), service(wiring="added")
+    parent.app.mount("/", s.app)
+
+    @s.app.post("/")
+    async def route():
+        await sell(s.pool)
+
+    await client_of(parent.app if mounted else s.app).post("/")
+    assert sold(dsn) == [1]
+    for each in (parent, s):
+        await call(each.pool.close)
+
+
+async def test_with_no_lifespan_and_no_database_other_routes_are_served(service, dsn, caplog):
+    s = service(psycopg.conninfo.make_conninfo(dsn, dbname="nowhere"), wiring="added")
+    s.app.get("/")(lambda: "a page")
+    assert (await client_of(s.app).get("/")).json() == "a page"
+    await until(lambda: '"nowhere" does not exist' in caplog.text)
+
+
 async def test_without_its_lifespan_the_error_names_a_fix_that_works(service, dsn):
     app = with_a_route(service()).app
     with pytest.raises(RuntimeError, match=r"async with app.router.lifespan_context\(app\)"):
@@ -147,7 +169,7 @@ async def test_the_wrong_kind_of_connection_names_the_right_one(dsn):
         pass
 
     async with s.serving() as client:
-        with pytest.raises(RuntimeError, match=r"no blocking pool.*`get_conn`"):
+        with pytest.raises(RuntimeError, match=r"no sync pool.*`get_conn`"):
             await client.get("/")
 
 
@@ -157,6 +179,8 @@ async def test_the_wrong_kind_of_connection_names_the_right_one(dsn):
         ({"deadline": 0}, "more than 0 seconds"),
         ({"deadline": Deadline(5)}, "in seconds"),
         ({"graph": "moviekb"}, "give a fixed graph to the pool"),
+        ({"settings": {"role": None}}, "role"),
+        ({"settings": "role=north"}, "settings"),
         ({"pool": "dbname=films"}, "pass an AsyncConnectionPool"),
     ],
 )

@@ -8,7 +8,7 @@ from agensgraph_sqlalchemy import create_async_engine, create_engine
 
 
 class Stack:
-    """Makes pools and engines. An awaiting engine is driven as its own methods drive it."""
+    """Makes pools and engines. An async engine is driven as its own methods drive it."""
 
     def __init__(self, awaits):
         self.awaits = awaits
@@ -34,9 +34,9 @@ class Stack:
                 self.finish(pool.close(0.5))
 
 
-@pytest.fixture(params=["blocking", "awaiting"])
+@pytest.fixture(params=["sync", "async"])
 def stack(request):
-    return Stack(request.param == "awaiting")
+    return Stack(request.param == "async")
 
 
 @pytest.hookimpl(wrapper=True)

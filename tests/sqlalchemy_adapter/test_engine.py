@@ -16,7 +16,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from psycopg.rows import dict_row
 from sqlalchemy import event, exc, func, insert, literal, select, text
-from sqlalchemy.dialects.postgresql import HSTORE, INET, JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, HSTORE, INET, JSONB
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import (
     DeclarativeBase,
@@ -181,8 +181,8 @@ def test_a_missing_graph_never_falls_back_to_another(stack, dsn, graph):
             conn.scalar(PID)
 
 
-@pytest.mark.parametrize("option", [{"graph": "south"}, {"deadline": 1}])
-def test_terms_on_one_statement_are_refused(stack, dsn, option):
+@pytest.mark.parametrize("option", [{"graph": "south"}, {"deadline": 1}, {"settings": {"a.b": 1}}])
+def test_options_on_one_statement_are_refused(stack, dsn, option):
     engine = stack.engine(stack.pool(dsn))
     with engine.connect() as conn, pytest.raises(exc.SQLAlchemyError, match="not on a statement"):
         conn.execute(PID, execution_options=option)
@@ -457,6 +457,12 @@ def test_hstore_makes_the_round_trip(stack, dsn):
     pairs = {'a"\\': "=>", "b": None}
     with stack.engine(stack.pool(dsn)).connect() as conn:
         assert conn.scalar(select(sqlalchemy.cast(pairs, HSTORE))) == pairs
+        for value in ([pairs, {}, None, {"é,{": "NULL"}], [[pairs], [{}]], [], None):
+            kind = ARRAY(HSTORE, dimensions=2 if value == [[pairs], [{}]] else 1)
+            assert conn.scalar(select(sqlalchemy.cast(value, kind))) == value
+        assert conn.scalar(select(sqlalchemy.cast([1], sqlalchemy.ARRAY(sqlalchemy.Integer)))) == [
+            1
+        ]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -480,3 +486,54 @@ def test_a_scoped_session_is_a_session(stack, dsn):
     session = scoped_session(sessionmaker(stack.engine(stack.pool(dsn))))
     assert execute_query(session, "SELECT 1").records == [(1,)]
     session.remove()
+
+
+@pytest.mark.cypher
+def test_an_engine_inherits_from_a_scope_what_it_is_not_given(stack, dsn, tenants):
+    pool = stack.pool(dsn, graph="moviekb")
+    engine = stack.engine(pool)
+    with pool.scope(deadline=1, graph="north"):
+        with engine.execution_options(graph="south", deadline=60).connect() as conn:
+            assert (tenant(conn), conn.connection.driver_connection.deadline.total) == ("south", 60)
+            assert tenant(conn.execution_options(graph=None)) == "north"
+        with caused_by(errors.DeadlineExceeded), Session(engine) as session:
+            assert tenant(session) == "north"
+            session.execute(select(func.pg_sleep(30)))
+
+
+def test_settings_merge_by_name_and_survive_a_rollback(stack, dsn):
+    pool = stack.pool(dsn)
+    engine = stack.engine(pool, settings={"a.engine": "1", "a.last": "engine"})
+    copy = engine.execution_options(settings={"a.copy": "2"})
+    names = ["role", "a.engine", "a.copy", "a.last"]
+    with pool.scope(settings={"role": "pg_monitor"}), copy.connect() as conn:
+        conn.execution_options(settings={"a.last": "connection"})
+        for _ in range(2):
+            values = conn.execute(select(*map(func.current_setting, names))).one()
+            assert values == ("pg_monitor", "1", "2", "connection")
+            conn.rollback()
+
+
+def test_the_driver_s_transaction_block_stays_a_savepoint(stack, dsn):
+    with stack.engine(stack.pool(dsn)).connect() as conn:
+        block = conn.connection.driver_connection.transaction()
+        stack.finish(block.__aenter__() if stack.awaits else block.__enter__())
+        conn.execute(insert(Ticket).values(seat=1))
+        stack.finish((block.__aexit__ if stack.awaits else block.__exit__)(None, None, None))
+    assert ask(dsn, TICKETS) == 0
+
+
+@pytest.mark.parametrize("end", ["close", "commit"])
+def test_a_session_that_reads_is_one_round_trip(stack, dsn, end):
+    def read(times):
+        for _ in range(times):
+            with Session(engine) as session:
+                assert session.get(Ticket, 1) is None
+                getattr(session, end)()
+
+    with Proxy(dsn) as proxy:
+        engine = stack.engine(stack.pool(proxy.dsn))
+        read(8)
+        proxy.delay, before = 0.01, proxy.round_trips
+        read(10)
+        assert proxy.round_trips - before <= 12

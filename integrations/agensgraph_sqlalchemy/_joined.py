@@ -1,0 +1,166 @@
+"""A SQLAlchemy connection on a borrow that someone else made, and will end."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import psycopg
+import sqlalchemy
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+from sqlalchemy import URL, Connection, Engine, NullPool, event, exc
+from sqlalchemy.dialects import registry
+from sqlalchemy.dialects.postgresql.psycopg import PGDialectAsync_psycopg
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.util import await_only
+
+from ._dialect import Dialect, wrapping_errors
+from ._options import NAMES
+from .sqlalchemy_hooks import StartsWithoutSnapshot, adapt_async
+
+_ABORT = "DO $$ BEGIN RAISE 'a flush failed part-way'; END $$"
+
+
+class _TupleRows:
+    """The borrow as SQLAlchemy's cursors need it, whatever rows its owner prefers."""
+
+    def __init__(self, conn: Any) -> None:
+        self._conn = conn
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        return self._conn.cursor(*args, row_factory=tuple_row, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._conn, name)
+
+
+class Joined:
+    """Stands where SQLAlchemy expects a connection of its own pool."""
+
+    is_valid = True
+    _keeps_work = False
+
+    def __init__(self, conn: Any, engine: Engine) -> None:
+        self.driver_connection, self.engine = conn, engine
+        self.info: dict[Any, Any] = {}
+        self._blocks: dict[str, Any] = {}
+        dialect: Any = engine.dialect
+        self._finish, self._is_async = dialect.finish, dialect.is_async
+        rows = _TupleRows(conn)
+        self.dbapi_connection = adapt_async(dialect.loaded_dbapi, rows) if self._is_async else rows
+        self.cursor = self.dbapi_connection.cursor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dbapi_connection, name)
+
+    def commit(self) -> None:
+        if not self.driver_connection.autocommit or not self.driver_connection.idle:
+            self._finish(self.driver_connection.commit())
+
+    def rollback(self) -> None:
+        """SQLAlchemy's own rollback, after a failed flush.
+
+        A real one would also undo the borrower's earlier writes, and let the commit that follows
+        succeed. So the transaction is left aborted, as any failed statement leaves it.
+        """
+        conn = self.driver_connection
+        if self._keeps_work or conn.closed or conn.autocommit:
+            return
+        if conn.info.transaction_status == TransactionStatus.INTRANS:
+            with suppress(psycopg.Error):
+                self._finish(conn.execute(_ABORT))
+
+    @contextmanager
+    def keeping_work(self) -> Iterator[None]:
+        """A block in which SQLAlchemy's rollback leaves the transaction as it is."""
+        self._keeps_work = True
+        try:
+            yield
+        finally:
+            self._keeps_work = False
+
+    def roll_back_borrow(self) -> None:
+        with wrapping_errors():
+            self._finish(self.driver_connection.rollback())
+
+    # A savepoint is the borrow's transaction() block, which also works once it is detached.
+
+    def enter_block(self, name: str) -> None:
+        block = self.driver_connection.transaction()
+        self._finish(block.__aenter__() if self._is_async else block.__enter__())
+        self._blocks[name] = block
+
+    def leave_block(self, name: str, *, keep: bool) -> None:
+        if block := self._blocks.pop(name, None):
+            leave = block.__aexit__ if self._is_async else block.__exit__
+            error = None if keep else psycopg.Rollback()
+            self._finish(leave(error and type(error), error, None))
+
+
+class JoinedDialect(Dialect, StartsWithoutSnapshot):
+    supports_statement_cache = True
+    _knows_server = False
+
+    @classmethod
+    def get_async_dialect_cls(cls, url: URL) -> type["AsyncJoinedDialect"]:
+        return AsyncJoinedDialect
+
+    def do_begin(self, dbapi_connection: Any) -> None:
+        if not self._knows_server and not dbapi_connection.info.get("asking"):
+            # On a twin, since the connection that is beginning cannot run a statement yet.
+            twin: Any = Joined(dbapi_connection.driver_connection, dbapi_connection.engine)
+            twin.info["asking"] = True
+            self.initialize(Connection(twin.engine, twin))  # type: ignore[no-untyped-call]
+            self._knows_server = True
+
+    def get_default_isolation_level(self, dbapi_conn: Any) -> Any:
+        return None  # The stock dialect would roll back after asking.
+
+    def do_savepoint(self, connection: Any, name: str) -> None:
+        with wrapping_errors():
+            connection.connection.enter_block(name)
+
+    def do_release_savepoint(self, connection: Any, name: str) -> None:
+        with wrapping_errors():
+            connection.connection.leave_block(name, keep=True)
+
+    def do_rollback_to_savepoint(self, connection: Any, name: str) -> None:
+        with wrapping_errors():
+            connection.connection.leave_block(name, keep=False)
+
+    def set_connection_execution_options(
+        self, connection: Connection, opts: Mapping[str, Any]
+    ) -> None:
+        if refused := sorted(opts.keys() & {*NAMES, *self.connection_characteristics}):
+            raise exc.ArgumentError(
+                f"a session_on() session shares its borrow, so set {', '.join(refused)} on that"
+            )
+
+
+class AsyncJoinedDialect(JoinedDialect, PGDialectAsync_psycopg):
+    supports_statement_cache = True
+    finish = staticmethod(await_only)
+
+
+registry.register("postgresql.agensgraph_joined", __name__, JoinedDialect.__name__)
+
+
+@cache
+def joined_engine(is_async: bool) -> Engine:
+    """It never connects. It holds the dialect and the cache of compiled statements."""
+    url, options = (
+        "postgresql+agensgraph_joined://",
+        {"poolclass": NullPool, "hide_parameters": True},
+    )
+    if is_async:
+        engine = create_async_engine(url, **options).sync_engine
+    else:
+        engine = sqlalchemy.create_engine(url, **options)
+    event.listen(engine, "handle_error", _never_reconnect)
+    return engine
+
+
+def _never_reconnect(context: ExceptionContext) -> None:
+    context.is_disconnect = False

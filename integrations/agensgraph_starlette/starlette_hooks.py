@@ -1,0 +1,67 @@
+"""Where we reach into Starlette, which tells middleware nothing of an exception that it handles.
+
+From outside, a handler's redirect looks like a success. So `AnswerErrors` goes just inside each
+place that turns an exception into a response. There it also answers ahead of middleware such as
+CORS. An app that no pool serves is left as it is.
+"""
+
+import sys
+from typing import Any
+
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.middleware import exceptions
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp, Receive, Send
+from starlette.types import Scope as ASGIScope
+
+from ._answers import AnswerErrors
+from ._scope import REQUEST_KEY
+
+_WRAPPER = "wrap_app_handling_exceptions"
+
+
+def require(owner: Any, name: str, library: str = "Starlette") -> Any:
+    """A hook that is missing must stop the import: without it, a failed request could commit."""
+    if not hasattr(owner, name):
+        raise ImportError(
+            f"this release of {library} has no {getattr(owner, '__name__', type(owner).__name__)}"
+            f".{name}, which agensgraph-pool needs: upgrade agensgraph-pool, or pin {library}"
+        )
+    return getattr(owner, name)
+
+
+_wrap = require(routing, _WRAPPER)
+require(exceptions, _WRAPPER)
+require(ServerErrorMiddleware(routing.Router()), "app")
+_catch_all = ServerErrorMiddleware.__call__
+
+
+def _wrap_answering(app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    inner = AnswerErrors(app) if REQUEST_KEY in connection.scope else app
+    return _wrap(inner, connection, *args, **kwargs)
+
+
+async def _catch_all_answering(
+    self: ServerErrorMiddleware, scope: ASGIScope, receive: Receive, send: Send
+) -> None:
+    if REQUEST_KEY in scope:
+        app: Any = scope.get("app")
+        lifespan = app.router.lifespan_context if isinstance(app, Starlette) else None
+        if check_running := getattr(lifespan, "check_running", None):  # A `pool_lifespan`.
+            check_running(app)
+        if type(self.app) is not AnswerErrors and getattr(app, "user_middleware", True):
+            self.app = AnswerErrors(self.app)
+    await _catch_all(self, scope, receive, send)
+
+
+def _install() -> None:
+    # FastAPI copies the wrapper when it is imported, which may be before this or after.
+    for name in (_wrap.__module__, routing.__name__, exceptions.__name__, "fastapi.routing"):
+        if module := sys.modules.get(name):
+            require(module, _WRAPPER, name.partition(".")[0])
+            setattr(module, _WRAPPER, _wrap_answering)
+    ServerErrorMiddleware.__call__ = _catch_all_answering  # type: ignore[method-assign]
+
+
+_install()

@@ -1,0 +1,378 @@
+"""SQLAlchemy's sessions in a request."""
+
+# ruff: noqa: B008
+import asyncio
+import threading
+from contextlib import suppress
+
+import pytest
+from fastapi import BackgroundTasks, Depends, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from sqlalchemy import event, exc, func, insert, select, text
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+
+from agensgraph_fastapi import Conn, SyncConn, set_rollback
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool
+from agensgraph_pool.testing import Proxy
+from agensgraph_sqlalchemy import session_on
+from tests.asgi.serving import Service, call, run, sell, sold, until
+
+pytestmark = pytest.mark.anyio
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Seat(Base):
+    __tablename__ = "seat"
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+
+
+def in_begin(s):
+    def sync_session():
+        with Session(s.engine) as session, session.begin():
+            yield session
+
+    async def async_session():
+        async with AsyncSession(s.engine) as session, session.begin():
+            yield session
+
+    return Depends(sync_session if s.is_sync else async_session)
+
+
+def on_conn(s):
+    async def session(conn=s.conn):
+        return session_on(conn)
+
+    return Depends(session)
+
+
+def on_conn_in_begin(s):
+    def sync_session(conn: SyncConn):
+        with session_on(conn) as session, session.begin():
+            yield session
+
+    async def async_session(conn: Conn):
+        async with session_on(conn) as session, session.begin():
+            yield session
+
+    return Depends(sync_session if s.is_sync else async_session)
+
+
+def on_conn_and_closed(s):
+    async def session(conn=s.conn):
+        try:
+            yield (session := session_on(conn))
+        finally:
+            await call(session.close)
+
+    return Depends(session, scope="function")
+
+
+def behind_middleware(s, dependency=in_begin):
+    s.app.middleware("http")(lambda request, call_next: call_next(request))
+    return dependency(s)
+
+
+def on_conn_behind_middleware(s):
+    return behind_middleware(s, on_conn_in_begin)
+
+
+@pytest.mark.parametrize(
+    "dependency",
+    [
+        in_begin,
+        behind_middleware,
+        on_conn,
+        on_conn_in_begin,
+        on_conn_and_closed,
+        on_conn_behind_middleware,
+    ],
+)
+async def test_a_session_is_stored_before_a_success_and_never_without_one(service, dsn, dependency):
+    s, at_status = service(), []
+
+    @s.app.post("/{number}")
+    async def route(number: int, then: str = "", session=dependency(s)):
+        session.add(Seat(number=number))
+        if then == "raise":
+            raise HTTPException(303)
+
+    async def outside(scope, receive, send):
+        async def spy(message):
+            if message["type"] == "http.response.start":
+                at_status.append((message["status"], sold(dsn)))
+            await send(message)
+
+        await s.app(scope, receive, spy)
+
+    s.asgi = outside
+    async with s.on_uvicorn() as client:
+        for path in ("/1", "/1", f"/{2**40}", "/2?then=raise", "/3"):
+            await client.post(path)
+        await until(lambda: not s.lent)
+    assert at_status == [(200, [1]), (500, [1]), (500, [1]), (303, [1]), (200, [1, 3])]
+
+
+async def test_an_engine_s_begin_block_is_committed_before_a_success(service, dsn):
+    s = service()
+
+    def sync_connection():
+        with s.engine.begin() as connection:
+            yield connection
+
+    async def async_connection():
+        async with s.engine.begin() as connection:
+            yield connection
+
+    s.app.add_exception_handler(exc.IntegrityError, lambda *_: JSONResponse("taken", 409))
+
+    @s.app.post("/")
+    async def route(connection=Depends(sync_connection if s.is_sync else async_connection)):
+        await call(connection.execute, insert(Seat).values(number=1))
+
+    async with s.serving() as client:
+        assert [(await client.post("/")).status_code for _ in range(2)] == [200, 409]
+    assert sold(dsn) == [1]
+
+
+async def test_a_block_goes_on_in_the_stream_and_the_task_with_its_local_settings(service, dsn):
+    s, tenant = service(), select(func.current_setting("app.tenant"))
+
+    @s.app.post("/")
+    async def route(tasks: BackgroundTasks, session=in_begin(s)):
+        async def body():
+            yield f"{sold(dsn)} {seat.number} {await call(session.scalar, tenant)}"
+
+        await call(session.execute, text("SET LOCAL app.tenant = 'north'"))
+        session.add(seat := Seat(number=1))
+        tasks.add_task(session.add, Seat(number=2))
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        assert (await client.post("/")).text == "[1] 1 north"
+    assert sold(dsn) == [1, 2]
+
+
+async def test_a_block_that_only_read_keeps_its_cursor_and_renews_its_budget(dsn):
+    s = Service(AsyncConnectionPool, dsn, deadline=0.5)
+
+    @s.app.get("/")
+    async def route(session=in_begin(s)):
+        query = select(func.generate_series(1, 4)).execution_options(yield_per=1)
+        numbers = await session.stream_scalars(query)
+
+        async def body():
+            async for number in numbers:
+                await asyncio.sleep(0.2)
+                yield str(number)
+
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        assert (await client.get("/")).text == "1234"
+
+
+async def test_a_before_commit_listener_can_still_refuse_the_success(service, dsn):
+    s = service()
+
+    @s.app.post("/")
+    async def route(session=in_begin(s)):
+        event.listen(getattr(session, "sync_session", session), "before_commit", lambda _: 1 / 0)
+        session.add(Seat(number=1))
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (500, [])
+
+
+@pytest.mark.parametrize("begun", [False, True])
+async def test_a_session_outside_a_with_begin_is_left_alone(dsn, begun):
+    s = Service(AsyncConnectionPool, dsn)
+
+    async def session():
+        async with AsyncSession(s.engine) as session:
+            if begun:
+                await session.begin()
+            yield session
+
+    @s.app.post("/")
+    async def route(session=Depends(session)):
+        await session.execute(insert(Seat).values(number=1))
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (200, [])
+
+
+async def test_half_of_a_job_s_block_is_never_committed(service, dsn):
+    s, jobs, halfway, go_on = service(), [], threading.Event(), threading.Event()
+
+    def sync_job():
+        with suppress(KeyError), Session(s.engine) as session, session.begin():
+            session.execute(insert(Seat).values(number=1))
+            halfway.set()
+            go_on.wait(10)
+            raise KeyError
+
+    async def async_job():
+        with suppress(KeyError):
+            async with AsyncSession(s.engine) as session, session.begin():
+                await session.execute(insert(Seat).values(number=1))
+                halfway.set()
+                await until(go_on.is_set)
+                raise KeyError
+
+    @s.app.post("/")
+    async def route():
+        jobs.append(asyncio.create_task(call(sync_job if s.is_sync else async_job)))
+        await until(halfway.is_set)
+
+    async with s.serving() as client:
+        assert (await client.post("/")).status_code == 200
+        go_on.set()
+        await jobs[0]
+    assert sold(dsn) == []
+
+
+@pytest.mark.parametrize("dependency", [in_begin, on_conn, on_conn_in_begin])
+async def test_set_rollback_reaches_a_session(service, dsn, dependency):
+    s = service()
+
+    @s.app.post("/")
+    async def route(request: Request, session=dependency(s)):
+        await call(session.execute, insert(Seat).values(number=1))
+        session.add(Seat(number=2))
+        set_rollback(request)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (200, [])
+
+
+async def test_what_is_pending_at_a_returned_error_is_never_stored(dsn):
+    s = Service(AsyncConnectionPool, dsn)
+
+    async def session(conn: Conn):
+        async with session_on(conn) as session:
+            yield session
+
+    @s.app.post("/")
+    async def route(session=Depends(session)):
+        session.add(Seat(number=1))
+        return Response(status_code=400)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (400, [])
+
+
+async def test_a_swallowed_flush_is_never_a_success(service, dsn):
+    s = service()
+
+    @s.app.post("/")
+    async def route(conn=s.conn, session=on_conn(s)):
+        await sell(conn)
+        session.add(Seat(number=2**40))
+        with suppress(exc.DataError):
+            await call(session.flush)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (500, [])
+
+
+async def test_a_session_on_conn_serves_a_stream_and_a_task(dsn):
+    s = Service(AsyncConnectionPool, dsn, settings={"app.tenant": "north"})
+
+    async def later(session):
+        session.add(Seat(number=2))
+        await session.commit()
+
+    @s.app.post("/")
+    async def route(tasks: BackgroundTasks, session=on_conn(s)):
+        async def body():
+            yield await session.scalar(select(func.current_setting("app.tenant")))
+            yield str(s.lent)
+            async with session.begin():
+                async for seat in await session.stream_scalars(select(Seat)):
+                    yield str(seat.number)
+
+        session.add(Seat(number=1))
+        tasks.add_task(later, session)
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        assert (await client.post("/")).text == "north01"
+    assert sold(dsn) == [1, 2]
+
+
+async def test_100_def_routes_with_a_session_on_a_pool_of_4_all_succeed(dsn):
+    s = Service(ConnectionPool, dsn, deadline=60, min_size=4, max_size=4)
+
+    def session(conn: SyncConn):
+        with session_on(conn) as session:
+            yield session
+
+    @s.app.post("/{number}")
+    def route(number: int, session=Depends(session)):
+        session.execute(select(func.pg_sleep(0.005)))
+        session.add(Seat(number=number))
+
+    async with s.on_uvicorn() as client:
+        answers = await asyncio.gather(*(client.post(f"/{number}") for number in range(100)))
+    assert {answer.status_code for answer in answers} == {200}
+    assert sold(dsn) == list(range(100))
+
+
+async def test_sqlmodel_s_sessions_share_the_request_s_transaction(service, dsn):
+    sqlmodel = pytest.importorskip("sqlmodel")
+    from sqlalchemy.orm import registry
+    from sqlmodel.ext.asyncio.session import AsyncSession
+
+    class Model(sqlmodel.SQLModel, registry=registry()):
+        pass
+
+    class Seat(Model, table=True):
+        number: int = sqlmodel.Field(primary_key=True)
+
+    s = service()
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        session = session_on(conn, sqlmodel.Session if s.is_sync else AsyncSession)
+        await sell(conn, 1)
+        seats = (await call(session.exec, sqlmodel.select(Seat))).all()
+        session.add(Seat(number=2))
+        return seats
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).json(), sold(dsn)) == ([{"number": 1}], [1, 2])
+
+
+@pytest.mark.parametrize("dependency", [in_begin, on_conn])
+async def test_a_session_that_reads_is_one_round_trip(service, dsn, dependency):
+    with Proxy(dsn) as proxy:
+        s = service(proxy.dsn)
+
+        @s.app.get("/")
+        async def route(session=dependency(s)):
+            return await call(session.scalar, select(Seat.number))
+
+        async with s.serving() as client:
+            for _ in range(8):
+                await client.get("/")
+            proxy.delay, before = 0.01, proxy.round_trips
+            for _ in range(10):
+                assert (await client.get("/")).status_code == 200
+            assert proxy.round_trips - before <= 12
+
+
+async def test_a_request_s_transaction_block_is_a_savepoint(dsn):
+    s = Service(AsyncConnectionPool, dsn)
+
+    @s.app.post("/")
+    async def route(conn: Conn):
+        async with conn.transaction():
+            await run(conn, "INSERT INTO seat VALUES (1)")
+        raise HTTPException(400)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (400, [])

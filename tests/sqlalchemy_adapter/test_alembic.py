@@ -1,0 +1,37 @@
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from sqlalchemy import MetaData, inspect
+
+from agensgraph_sqlalchemy import execute_query
+from tests.driving import ask
+
+
+def proposals(engine):
+    with engine.connect() as connection:
+        context = MigrationContext.configure(connection, opts={"include_schemas": True})
+        return sorted((each[0], each[1].fullname) for each in compare_metadata(context, MetaData()))
+
+
+@pytest.mark.parametrize("search_path", ["public", "public, moviekb"])
+def test_autogenerate_sees_every_table_but_a_graph_s(stack, dsn, graph, search_path):
+    ask(dsn, "CREATE SCHEMA sales; CREATE TABLE sales.film (); CREATE TABLE old ()")
+    if graph:
+        ask(dsn, "SET graph_path = moviekb; CREATE (:film)-[:sequel]->(:film); CREATE GRAPH north")
+    engine = stack.engine(stack.pool(dsn), settings={"search_path": search_path})
+    assert proposals(engine) == [("remove_table", "old"), ("remove_table", "sales.film")]
+    assert ("film" in inspect(engine).get_table_names("moviekb")) == bool(graph)
+
+
+@pytest.mark.cypher
+def test_cypher_in_a_migration_is_undone_with_it(stack, dsn):
+    with stack.engine(stack.pool(dsn)).connect() as connection:
+        context = MigrationContext.configure(connection)
+        with pytest.raises(KeyError), context.begin_transaction():
+            bind = Operations(context).get_bind()
+            execute_query(bind, "CREATE GRAPH north")
+            execute_query(bind.execution_options(graph="north"), "CREATE (:film {n: %s})", [1])
+            assert execute_query(bind, "MATCH (f:film) RETURN f.n").records == [(1,)]
+            raise KeyError
+    assert ask(dsn, "SELECT count(*) FROM ag_graph WHERE graphname = 'north'") == 0

@@ -1,0 +1,148 @@
+from contextlib import contextmanager, suppress
+
+import pytest
+from psycopg.rows import dict_row
+from sqlalchemy import exc, func, select, text
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+
+from agensgraph_pool import errors
+from agensgraph_sqlalchemy import execute_query, session_on
+from tests.driving import ask
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Seat(Base):
+    __tablename__ = "seat"
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+
+
+@pytest.fixture
+def dsn(dsn):
+    ask(dsn, "CREATE TABLE seat (number int PRIMARY KEY)")
+    return dsn
+
+
+def sold(dsn):
+    return ask(dsn, "SELECT coalesce(array_agg(number ORDER BY number), '{}') FROM seat")
+
+
+@contextmanager
+def borrowed(stack, dsn, **options):
+    """A borrow that commits at its end, and a session on it."""
+    pool = stack.pool(dsn, **options)
+    conn = stack.finish(pool.getconn())
+    conn.managed = True
+    try:
+        session = session_on(conn)
+        yield conn, getattr(session, "sync_session", session)
+        stack.finish(conn.commit())
+    finally:
+        stack.finish(pool.putconn(conn))
+
+
+def sell(stack, conn, number):
+    stack.finish(conn.execute("INSERT INTO seat VALUES (%s)", [number]))
+
+
+def test_closing_flushes_and_leaves_the_transaction_to_the_borrow(stack, dsn):
+    with borrowed(stack, dsn, kwargs={"row_factory": dict_row}) as (conn, session):
+        sell(stack, conn, 1)
+        with session:
+            assert session.get(Seat, 1).number == 1
+            session.add(Seat(number=2))
+        assert stack.finish(conn.execute_query("SELECT count(*) FROM seat")).records == [(2,)]
+        assert (sold(dsn), conn.row_factory) == ([], dict_row)
+    assert sold(dsn) == [1, 2]
+
+
+def test_commit_and_rollback_are_the_borrow_s(stack, dsn):
+    with borrowed(stack, dsn) as (conn, session):
+        sell(stack, conn, 1)
+        session.commit()
+        assert sold(dsn) == [1]
+        sell(stack, conn, 2)
+        session.add(Seat(number=1))
+        with pytest.raises(exc.IntegrityError):
+            session.flush()
+        session.rollback()
+        session.add(Seat(number=3))
+        session.flush()
+    assert sold(dsn) == [1, 3]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_begin_is_a_block_that_covers_the_connection_too(stack, dsn, autocommit):
+    with borrowed(stack, dsn, kwargs={"autocommit": autocommit}) as (conn, session):
+        sell(stack, conn, 1)
+        with pytest.raises(exc.IntegrityError), session.begin():
+            sell(stack, conn, 2)
+            session.add(Seat(number=1))
+        with session.begin():
+            session.add(Seat(number=3))
+            with suppress(KeyError), session.begin_nested():
+                sell(stack, conn, 4)
+                raise KeyError
+        assert sold(dsn) == ([1, 3] if autocommit else [])
+    assert sold(dsn) == [1, 3]
+
+
+@pytest.mark.parametrize("fails_in", ["the server", "Python"])
+def test_a_swallowed_flush_fails_the_commit(stack, dsn, fails_in):
+    with pytest.raises(errors.TransactionAborted), borrowed(stack, dsn) as (conn, session):
+        sell(stack, conn, 1)
+        with pytest.raises(exc.SQLAlchemyError), session:
+            session.add(Seat(number=1 if fails_in == "the server" else object()))
+    assert sold(dsn) == []
+
+
+def test_in_autocommit_a_flush_is_stored_whole_or_not_at_all(stack, dsn):
+    with borrowed(stack, dsn, kwargs={"autocommit": True}) as (conn, session):
+        sell(stack, conn, 1)
+        sell(stack, conn, 2)
+        first, second = session.scalars(select(Seat).order_by(Seat.number))
+        first.number = 3
+        session.add(Seat(number=2**40))
+        with pytest.raises(exc.DataError):
+            session.flush()
+        session.rollback()
+        session.delete(second)
+        session.flush()
+        assert sold(dsn) == [1]
+
+
+@pytest.mark.cypher
+def test_cypher_runs_on_the_borrow_s_graph(stack, dsn):
+    with borrowed(stack, dsn, graph="moviekb") as (conn, session):
+        execute_query(session, "CREATE (:film {title: %s})", ["123"])
+        found = stack.finish(conn.execute_query("MATCH (f:film) RETURN f.title"))
+        assert found.records == [("123",)]
+
+
+def test_a_transaction_can_still_choose_its_isolation(stack, dsn):
+    with borrowed(stack, dsn) as (_, session):
+        session.get_bind().dialect._knows_server = False
+        session.execute(text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
+        assert session.scalar(text("SHOW transaction_isolation")) == "serializable"
+
+
+def test_it_never_borrows_for_itself(stack, dsn):
+    with borrowed(stack, dsn) as (_, session):
+        assert session.scalar(select(func.abs(-1))) == 1
+    with pytest.raises(exc.SQLAlchemyError, match="gone back to the pool"):
+        session.scalar(select(1))
+
+
+def test_what_cannot_work_is_refused(stack, dsn):
+    with pytest.raises(TypeError, match="a borrowed connection"):
+        session_on(stack.pool(dsn))
+    with borrowed(stack, dsn) as (conn, session):
+        with pytest.raises(TypeError, match="takes a subclass of"):
+            session_on(conn, Session if stack.awaits else AsyncSession)
+        with pytest.raises(exc.ArgumentError, match="set graph on that"):
+            session.connection(execution_options={"graph": "north"})
+        with pytest.raises(exc.SQLAlchemyError, match="not on a statement"):
+            session.execute(select(1), execution_options={"deadline": 1})
