@@ -26,6 +26,7 @@ from psycopg.pq.abc import PGconn, PGresult
 from psycopg.rows import tuple_row
 
 from ._query import Statement, check_sent
+from ._runtime import handshakes
 from ._session.failures import WRITABLE_CHECK
 
 # For each class, the private methods that we call or override, and the attributes that it sets.
@@ -35,8 +36,8 @@ _NEEDED: dict[Any, str] = {
         _set_isolation_level_gen _set_read_only_gen _set_deferrable_gen _autocommit _adapters
         _notice_handlers _notify_handlers _num_transactions _closed _prepared _tpc _pipeline
         _notifies_backlog _isolation_level _read_only _deferrable _begin_statement""",
-    psycopg.Connection: "_connect_attempt _pool",
-    psycopg.AsyncConnection: "_connect_attempt _pool",
+    psycopg.Connection: "_pool",
+    psycopg.AsyncConnection: "_pool",
     BaseCursor: """_convert_query _check_result_for_fetch _stream_send_gen _start_copy_gen _reset
         _set_results _close _conn _pgconn _closed _last_query _query _tx""",
     BasePipeline: "_sync_gen",
@@ -71,16 +72,6 @@ WaitTimeout = psycopg.errors._WaitTimeout
 
 
 # Connecting.
-
-
-def connect_attempt(connection_class: Any, conninfo: str, timeout: float) -> Any:
-    """psycopg's connect() cannot wait less than two seconds, which is too long for a failover."""
-    return connection_class._connect_attempt(conninfo, timeout=timeout)
-
-
-def take_pgconn(conn: BaseConnection[Any]) -> PGconn:
-    conn._pool = None  # Or it would warn that it was left open.
-    return conn.pgconn
 
 
 def forward_messages(pgconn: PGconn, find_handle: Callable[[], Any]) -> None:
@@ -167,6 +158,10 @@ class ConnectionHooks:
 
     def _should_cancel(self) -> bool:
         return bool(self.borrow.is_running and super()._should_cancel())  # type: ignore[misc]
+
+    def cancel(self) -> None:
+        if self._should_cancel():
+            handshakes.cancel(self.pgconn)
 
     def _check_intrans_gen(self, attribute: str) -> PQGen[None]:
         self.borrow.check_between_transactions(attribute)

@@ -9,13 +9,13 @@ from typing import Any, Self, TypeVar
 from weakref import ref
 
 import psycopg
-from psycopg import pq
+from psycopg import generators, pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
 from .. import _psycopg_hooks as psycopg_hooks
 from .._claim import Claim
-from .._runtime import BaseWatcher, Expired
+from .._runtime import BaseWatcher, Expired, handshakes
 from .._runtime import tasks as runtime
 from .._session.health import Health
 from .._session.session import BAD, Session
@@ -27,7 +27,6 @@ CLOSED = pq.PGconn.connect_start(b"not a connection string")
 CLOSED.finish()
 
 PING_TIMEOUT = 1.0
-_CANCEL_TIMEOUT = 2.0
 _REPORTED = b"""application_name client_encoding DateStyle default_transaction_read_only agversion
 in_hot_standby integer_datetimes IntervalStyle is_superuser server_encoding server_version
 session_authorization standard_conforming_strings TimeZone""".split()
@@ -94,11 +93,7 @@ def _cancel_and_hang_up(pgconn: PGconn, watcher: BaseWatcher) -> None:
     # In this order because PgBouncer cancels only for a client that is still connected. The
     # descriptors are left to their last reference, since another thread may still be using them.
     with suppress(psycopg.Error):
-        canceller = pgconn.cancel_conn()
-        canceller.start()
-        steps = psycopg.generators.cancel(canceller)
-        with suppress(psycopg_hooks.WaitTimeout):
-            psycopg.waiting.wait_conn(steps, interval=0.1, timeout=_CANCEL_TIMEOUT)
+        handshakes.cancel(pgconn)
     watcher.hang_up()
 
 
@@ -130,10 +125,9 @@ class AsyncBackend:
     @classmethod
     async def open(cls, conninfo: str, timeout: float) -> Self:
         try:
-            conn = await psycopg_hooks.connect_attempt(psycopg.AsyncConnection, conninfo, timeout)
-        except psycopg_hooks.WaitTimeout:
+            return cls(await runtime.handshake(generators.connect(conninfo), monotonic() + timeout))
+        except Expired:
             raise psycopg.errors.ConnectionTimeout(f"no answer within {timeout:.2g} s") from None
-        return cls(psycopg_hooks.take_pgconn(conn))
 
     def set_client(self, client: psycopg_hooks.ClientState, reconfigures: bool = False) -> None:
         self.client, self.reconfigures = client, reconfigures

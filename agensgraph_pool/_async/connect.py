@@ -19,7 +19,7 @@ from .._policy.options import DEFAULT_TIMEOUT, Options
 from .._policy.stats import Stats
 from .._psycopg_hooks import ClientState
 from .._query import fault_probes
-from .._runtime import Expired
+from .._runtime import Expired, new_poller
 from .._runtime import tasks as runtime
 from .._session.baseline import SET_BY_POOLER_QUERY, pooler_settings
 from .._session.framing import PoolMode
@@ -48,6 +48,7 @@ class AsyncConnector:
         history: ServerHistory,
         on_long_outage: Callable[[], None],
     ) -> None:
+        new_poller()  # A process that cannot wait is told now, and not after retries.
         self.failure: str | None = None
         """Why the last attempt failed, until one succeeds."""
         self._options, self._stats, self._history = options, stats, history

@@ -10,9 +10,23 @@ import psycopg
 from psycopg.pq.abc import PGconn
 from psycopg.waiting import Ready, Wait
 
+from ..errors import ConfigurationError
+
+LONGEST_POLL = 86_400.0
+
 
 class Expired(Exception):
     """A wait ran out of time."""
+
+
+def new_poller() -> "select.poll":
+    """Looked up at each use, since gevent may patch it after this import."""
+    if not hasattr(select, "poll"):
+        raise ConfigurationError(
+            "the pool waits with select.poll(), which eventlet's monkey patching removes: "
+            "use gevent, threads or asyncio"
+        )
+    return select.poll()
 
 
 class BaseWatcher:
@@ -21,7 +35,7 @@ class BaseWatcher:
     def __init__(self, pgconn: PGconn) -> None:
         self.pgconn = pgconn
         self.socket = socket.socket(fileno=dup(pgconn.socket))
-        self._poller = select.poll()
+        self._poller = new_poller()
         self._poller.register(self.socket, POLLIN)
 
     def __del__(self) -> None:

@@ -5,7 +5,7 @@ from asyncio import Future, sleep
 from asyncio import get_running_loop as current_loop
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import Context, ContextVar
 from inspect import isawaitable, iscoroutinefunction
 from math import inf
@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from weakref import ref
 
 import psycopg
-from psycopg.abc import PQGen
+from psycopg.abc import PQGen, PQGenConn
 from psycopg.pq.abc import PGconn
 from psycopg.waiting import Ready, Wait
 
@@ -38,6 +38,10 @@ def spawn(work: Callable[[], Coroutine[Any, Any, object]], name: str) -> None:
     task = asyncio.create_task(work(), name=name, context=Context())
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
+
+
+def is_running(loop: asyncio.AbstractEventLoop) -> bool:
+    return loop.is_running()
 
 
 def current_worker() -> object:
@@ -94,6 +98,28 @@ def _flush(pgconn: PGconn) -> None:
 def _wake(future: Future[Any] | None, value: object = None) -> None:
     if future is not None and not future.done():
         future.set_result(value)
+
+
+async def handshake(steps: PQGenConn[T], expires_at: float) -> T:
+    with closing(steps):
+        try:
+            descriptor, wanted = next(steps)
+            while True:
+                await _until_ready(descriptor, wanted, expires_at)
+                descriptor, wanted = steps.send(wanted)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+
+
+async def _until_ready(descriptor: int, wanted: int, expires_at: float) -> None:
+    loop, ready = current_loop(), Signal()
+    (loop.add_reader if wanted == _READ else loop.add_writer)(descriptor, ready.set)
+    try:
+        await ready.wait(expires_at)
+    finally:
+        (loop.remove_reader if wanted == _READ else loop.remove_writer)(descriptor)
+    if monotonic() >= expires_at:
+        raise Expired
 
 
 class Watcher(BaseWatcher):

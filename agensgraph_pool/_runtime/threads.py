@@ -4,28 +4,36 @@ gevent may patch the standard library after this import, so its names are looked
 """
 
 import queue
+import select
 import threading
 import time
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from time import monotonic
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 from psycopg.abc import PQGen
 from psycopg.waiting import Ready, Wait
 
-from . import BaseWatcher, Expired
+from . import LONGEST_POLL, BaseWatcher, Expired
+from .handshakes import handshake
+
+__all__ = ["handshake"]
 
 T = TypeVar("T")
 Outcome: TypeAlias = Annotated[T, "given at once"]
 
 IS_ASYNC = False
 _READ, _READY_TO_READ = Wait.R, Ready.R
-_LONGEST_POLL = 86_400.0
 
 
-current_loop: Callable[[], Any] = type(None)
-"""Gives None, and costs no call into Python."""
+current_loop: Callable[[], Any] = partial(getattr, select, "poll", None)
+"""What the process waits with. Once gevent replaces it, a pool's threads can no longer serve."""
+
+
+def is_running(loop: object) -> bool:
+    return False
 
 
 def spawn(work: Callable[[], object], name: str) -> None:
@@ -78,8 +86,8 @@ class Watcher(BaseWatcher):
         try:
             wanted = next(steps)
             while True:
-                if (seconds := expires_at - monotonic()) > _LONGEST_POLL:
-                    seconds = _LONGEST_POLL
+                if (seconds := expires_at - monotonic()) > LONGEST_POLL:
+                    seconds = LONGEST_POLL
                 elif seconds <= 0:
                     raise Expired
                 if wanted != _READ:

@@ -354,7 +354,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         lender = self._own_lender()
         if lender is None or lender.is_here():
             return lender
-        if lender.loop.is_running():
+        if runtime.is_running(lender.loop):
             raise RuntimeError(
                 f"the pool {self.name!r} is open on another event loop: make one pool for each loop"
             )
