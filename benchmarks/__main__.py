@@ -60,6 +60,7 @@ def publish(groups: dict[str, report.Results], environment: str) -> None:
     for group, results in groups.items():
         rewrite(DOCS / "benchmarks.md", group, report.table(results))
     if "headline" in groups:
+        rewrite(DOCS / "benchmarks.md", "summary", report.summary(groups["headline"]))
         draw(DOCS / "benchmarks.svg", groups["headline"])
 
 

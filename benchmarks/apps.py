@@ -122,7 +122,7 @@ def starlette_app(wiring: Wiring, setup: Setup) -> Starlette:
     return app
 
 
-def django_app(wiring: DjangoWiring, setup: Setup, orm: bool = False) -> Any:
+def django_app(wiring: DjangoWiring, setup: Setup, orm: bool = False, atomic: bool = False) -> Any:
     """Settings are global, so there is one such app to a process."""
     server = conninfo_to_dict(setup.dsn)
     server["name"] = server.pop("dbname")
@@ -135,6 +135,7 @@ def django_app(wiring: DjangoWiring, setup: Setup, orm: bool = False) -> Any:
         database["ENGINE"] = "django.db.backends.postgresql"
         database["OPTIONS"] = {"options": IN_GRAPH, "pool": {**pool, "timeout": setup.budget}}
         database["CONN_HEALTH_CHECKS"] = True
+    database["ATOMIC_REQUESTS"] = atomic
     settings.configure(
         ALLOWED_HOSTS=["127.0.0.1"],
         DATABASES={"default": database},

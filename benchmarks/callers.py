@@ -13,7 +13,7 @@ from .harness import WrongAnswer
 from .jobs import Job
 
 Client = Callable[[Setup], Any]
-"""Gives a context manager, blocking or awaiting, of a function from a call to its rows."""
+"""Gives a context manager, sync or async, of a function from a call to its rows."""
 LoopFactory = Callable[[], asyncio.AbstractEventLoop]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import uvloop
 
-from . import apps, clients, drivers, jobs, web
+from . import apps, clients, drivers, features, jobs, web
 from .callers import Client
 from .harness import Case, Contender, Figures
 
@@ -70,9 +70,9 @@ A_OFFICIAL = replace(OFFICIAL, client=partial(clients.async_graph_pool, official
 A_BARE = replace(BARE, client=clients.async_bare_pool)
 ASYNCPG = Entry("asyncpg", clients.asyncpg_pool)
 
-BLOCKING = (OURS, OFFICIAL, GUARDED)
-AWAITING = (A_OURS, A_OFFICIAL, ASYNCPG)
-BOTH = (replace(OURS, name="ours, blocking"), replace(A_OURS, name="ours, awaiting"))
+SYNC = (OURS, OFFICIAL, GUARDED)
+ASYNC = (A_OURS, A_OFFICIAL, ASYNCPG)
+BOTH = (replace(OURS, name="ours, sync"), replace(A_OURS, name="ours, async"))
 
 
 def wired(app: Callable[..., Any], name: str, wiring: str) -> Entry:
@@ -91,68 +91,102 @@ D_OURS, D_LIMITED, D_CHECKED = DJANGO = [
     wired(apps.django_app, "stock pool, checks", "checked"),
 ]
 
+D_ORM = [entry.using(orm=True) for entry in DJANGO]
+AUTOCOMMIT: dict[str, Any] = {"autocommit": True}
+
 # fmt: off
 HEADLINE = [
-    race("blocking", "Blocking",
+    race("sync", "Sync",
          OURS, DIRECT, OFFICIAL.by(4), STOCK_ENGINE.by(2), GUARDED.by(2), BARE.by(1), LIBPQ,
          rounds=9),
-    race("one-task", "Awaiting, 1 task",
+    race("one-task", "Async, 1 task",
          A_OURS, A_DIRECT, A_OFFICIAL.by(4), ASYNCPG.by(2), A_BARE, rounds=9),
     race("tasks", "64 tasks, 8 connections",
          A_OURS, A_DIRECT, A_OFFICIAL.by(4), ASYNCPG.by(2, p99=True), A_BARE, callers=64, rounds=9),
+    race("threads", "32 threads, 8 connections",
+         OURS, OFFICIAL, GUARDED.by(2), STOCK_ENGINE, callers=32),
+    race("delay", "Async, 1 ms of delay each way",
+         A_OURS, A_OFFICIAL, ASYNCPG.by(3.5), route=drivers.delayed, size=1, rounds=5),
     race("fastapi", "FastAPI request",
-         F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(1), wired(apps.fastapi_app, "no database", "none"),
+         F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(2), wired(apps.fastapi_app, "no database", "none"),
          by=web.called, rounds=9),
-    race("django", "Django request",
-         D_OURS, D_LIMITED.by(2), D_CHECKED, wired(apps.django_app, "no database", "none"),
+    race("django", "Django request, ORM query",
+         D_ORM[0], D_ORM[1], D_ORM[2].by(1.3), wired(apps.django_app, "no database", "none"),
          by=web.called, isolated=True, rounds=9),
+    race("session", "SQLAlchemy session",
+         ENGINE.using(session=True), STOCK_ENGINE.using(cypher=False, session=True).by(1.5),
+         job=jobs.SQL_LOOKUP),
     race("vertices", "10,000 vertices, properties read",
          OURS, OFFICIAL.by(2),
          replace(LIBPQ.using(decodes=False), options={"job": jobs.UNREAD_VERTICES}),
          job=jobs.vertices(jobs.PEOPLE)),
-    case("round-trips", "Autocommit", drivers.round_trips,
+    case("round-trips", "A read", drivers.round_trips,
          *BOTH, DIRECT, OFFICIAL, ASYNCPG, at_most={"round trips": 1}, rounds=1),
-    case("round-trips-transaction", "A one-statement transaction", drivers.round_trips,
-         *BOTH, OFFICIAL, ASYNCPG, autocommit=False, at_most={"round trips": 2}, rounds=1),
 ]
 
 WIDE = [
-    wide("transaction", "The default, transactional borrow", *BLOCKING, autocommit=False),
-    wide("transaction-tasks", "The same, 64 tasks", *AWAITING, autocommit=False, callers=64),
+    race("autocommit", "Autocommit, sync", OURS, OFFICIAL.by(3.5), GUARDED.by(2), **AUTOCOMMIT),
+    race("autocommit-tasks", "Autocommit, 64 tasks",
+         A_OURS, A_OFFICIAL.by(3.5), ASYNCPG.by(1.5), callers=64, **AUTOCOMMIT),
     wide("execute", "SQL by conn.execute()",
-         *(entry.using(use=clients.by_execute) for entry in BLOCKING), job=jobs.SQL_LOOKUP),
+         *(entry.using(use=clients.by_execute) for entry in SYNC), job=jobs.SQL_LOOKUP),
     wide("cursor", "SQL by a cursor",
-         *(entry.using(use=clients.by_cursor) for entry in BLOCKING), job=jobs.SQL_LOOKUP),
-    wide("create", "Writes: CREATE", *BLOCKING, job=jobs.INSERTS),
-    wide("update", "Writes: SET", *BLOCKING, job=jobs.UPDATES),
-    wide("update-transaction", "Writes: SET in a transaction",
-         *BLOCKING, job=jobs.UPDATES, autocommit=False),
+         *(entry.using(use=clients.by_cursor) for entry in SYNC), job=jobs.SQL_LOOKUP),
+    wide("create", "Writes: CREATE", *SYNC, job=jobs.INSERTS),
+    wide("update", "Writes: SET", *SYNC, job=jobs.UPDATES),
     wide("edges", "1,000 edges", OURS, OFFICIAL, job=jobs.EDGES),
     wide("paths", "1,000 paths", OURS, OFFICIAL, job=jobs.PATHS),
-    wide("parameter", "A parameter of 10,000 maps", *BLOCKING, job=jobs.parameter(10_000)),
+    wide("parameter", "A parameter of 10,000 maps", *SYNC, job=jobs.parameter(10_000)),
     wide("graphs", "Another of 100 graphs on each borrow",
          OURS, *(entry.using(use=clients.by_switching) for entry in (OFFICIAL, UNPREPARED)), LOCAL,
          job=jobs.OWNERS, prepare=jobs.load_tenants, size=1),
-    wide("statements", "1,000 distinct statements", *BLOCKING, job=jobs.DISTINCT),
-    wide("threads", "32 threads, 8 connections", *BLOCKING, STOCK_ENGINE, callers=32),
-    wide("null", "Null pool, blocking", *BLOCKING, keeps=False),
+    wide("statements", "1,000 distinct statements", *SYNC, job=jobs.DISTINCT),
+    race("rested", "A borrow after half a second of quiet",
+         OURS, BARE.by(0.67), by=drivers.rested),
+    wide("null", "Null pool, sync", *SYNC, keeps=False),
     wide("null-tasks", "Null pool, 8 tasks", A_OURS, A_OFFICIAL, keeps=False, callers=8),
     wide("starlette", "Starlette request", *asgi(apps.starlette_app), by=web.called),
-    wide("fastapi-transaction", "FastAPI request in a transaction",
-         *FASTAPI, by=web.called, autocommit=False),
-    wide("django-orm", "Django request, ORM query",
-         *(entry.using(orm=True) for entry in DJANGO), by=web.called, isolated=True),
+    race("django-cypher", "Django request, Cypher",
+         D_OURS, D_LIMITED.by(2), D_CHECKED, by=web.called, isolated=True),
+    race("django-atomic", "Django, ATOMIC_REQUESTS, 1 ms of delay",
+         D_ORM[0].using(atomic=True), D_ORM[2].using(atomic=True).by(2),
+         by=web.called, isolated=True, route=drivers.delayed, size=1, rounds=5),
     wide("sqlalchemy", "SQLAlchemy, engine.begin()",
-         ENGINE, STOCK_ENGINE.using(cypher=False), job=jobs.SQL_LOOKUP, autocommit=False),
+         ENGINE, STOCK_ENGINE.using(cypher=False), job=jobs.SQL_LOOKUP),
     wide("pgbouncer", "PgBouncer, transaction mode",
          OURS, UNPREPARED, LOCAL, route=drivers.bounced),
-    wide("uvloop", "uvloop, 1 task", *AWAITING, loop=uvloop.new_event_loop),
-    wide("uvloop-tasks", "uvloop, 64 tasks", *AWAITING, loop=uvloop.new_event_loop, callers=64),
-    wide("delay", "1 ms of delay each way", *BLOCKING, ASYNCPG, route=drivers.delayed, size=1),
-    wide("uvicorn", "FastAPI on uvicorn, under wrk",
-         *FASTAPI, by=web.served, server=web.UVICORN, rounds=3),
-    wide("gunicorn", "Django on gunicorn, under wrk",
-         *DJANGO, by=web.served, server=web.GUNICORN, rounds=3),
+    wide("uvloop", "uvloop, 1 task", *ASYNC, loop=uvloop.new_event_loop),
+    wide("uvloop-tasks", "uvloop, 64 tasks", *ASYNC, loop=uvloop.new_event_loop, callers=64),
+    race("uvicorn", "FastAPI on uvicorn, under wrk",
+         F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(2), by=web.served, server=web.UVICORN, rounds=3),
+    race("gunicorn", "Django's ORM on gunicorn, under wrk",
+         D_ORM[0], D_ORM[1], D_ORM[2].by(1.2), by=web.served, server=web.GUNICORN, rounds=3),
+]
+
+
+def ours(name: str, client: Client, **options: Any) -> Entry:
+    return Entry(f"ours, {name}", partial(client, **options), ours=True)
+
+
+FEATURES = [
+    race("tenants", "A scope, and settings=",
+         replace(OURS, name="ours, neither"), ours("a scope", features.for_tenant, scoped=True),
+         ours("2 settings", features.for_tenant, settings=2),
+         ours("50 settings", features.for_tenant, settings=50), rounds=5),
+    race("tracing", "Tracing",
+         replace(OURS, name="ours, off"), ours("on_query", features.observed),
+         ours("instrument()", features.observed, traced=True), rounds=5),
+    wide("unseen", "Statements that were never seen", *SYNC, job=jobs.UNSEEN),
+    wide("unseen-long", "The same, of 200 clauses", *SYNC, job=jobs.UNSEEN_LONG),
+    race("session-on", "session_on(conn)",
+         ours("on a borrow", features.session_on_borrow), STOCK_ENGINE.using(cypher=False, session=True),
+         job=jobs.SQL_LOOKUP, rounds=5),
+    wide("flask", "Flask request",
+         wired(features.flask_app, "ours", "ours"),
+         wired(features.flask_app, "official, by hand", "official"), by=web.called),
+    race("listener", "A notification, until all have it",
+         ours("1 subscriber", features.notified, subscribers=1),
+         ours("1,000 subscribers", features.notified, subscribers=1000), rounds=5),
 ]
 
 LINEAR: dict[str, Any] = {"size": 10_000, "at_most": {"times as long": 12}, "rounds": 5}
@@ -164,6 +198,10 @@ GROWTH = [
          OURS, cost=partial(drivers.cost_of, jobs.parameter), **LINEAR),
     case("more-waiters", "Ten times the waiters", drivers.growth,
          A_OURS, cost=drivers.cost_of_waiters, **LINEAR),
+    case("more-connections", "From 1 to 16 connections, at 138 ms each", drivers.growing,
+         OURS, at_most={"s": 0.8}, rounds=1),
+    case("more-vertices", "1.5 million vertices on an event loop", drivers.stalling,
+         A_OURS, at_most={"ms stalled": 50}, **ALONE),
     case("memory", "Memory over a million borrows", drivers.memory,
          OURS, at_most={"MB more": 1}, **ALONE),
     case("idle", "An idle pool", drivers.idle, *BOTH, at_most={"% of a core": 0.1}, **ALONE),
@@ -172,7 +210,7 @@ GROWTH = [
 KEEPS_UP: dict[str, Any] = {"at_least": {"% of peak": 80}, **ALONE}
 OVERLOAD = [
     case("overload-deadline", "Ten times the load, 1 s deadline", drivers.overload,
-         *AWAITING, **KEEPS_UP),
+         *ASYNC, **KEEPS_UP),
     case("overload-queue", "The same with max_waiting=16", drivers.overload,
          A_OURS, A_OFFICIAL, max_waiting=16, **KEEPS_UP),
 ]
@@ -194,6 +232,7 @@ RECOVERY = [
 GROUPS = {
     "headline": HEADLINE,
     "wide": WIDE,
+    "features": FEATURES,
     "growth": GROWTH,
     "overload": OVERLOAD,
     "recovery": RECOVERY,

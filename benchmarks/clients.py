@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import agensgraph
 import asyncpg
@@ -15,6 +15,7 @@ import psycopg_pool
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.json import Jsonb
+from sqlalchemy import orm
 
 import agensgraph_pool
 import agensgraph_sqlalchemy
@@ -36,8 +37,9 @@ class Setup:
 
     dsn: str = ""
     size: int = 8
+    least: int | None = None
     budget: float = 5.0
-    autocommit: bool = True
+    autocommit: bool = False
     keeps: bool = True
     max_waiting: int = 0
 
@@ -54,7 +56,7 @@ class Setup:
         make = getattr(library, f"{prefix}{'' if self.keeps else 'Null'}ConnectionPool")
         return make(
             self.dsn,
-            min_size=self.size if self.keeps else 0,
+            min_size=(self.least or self.size) if self.keeps else 0,
             max_size=self.size,
             max_waiting=self.max_waiting,
             kwargs={"autocommit": self.autocommit, **(kwargs or {})},
@@ -223,8 +225,30 @@ async def asyncpg_pool(setup: Setup) -> AsyncIterator[AsyncAsk]:
         yield ask
 
 
+class _Model(orm.DeclarativeBase):
+    pass
+
+
+class Person(_Model):
+    __tablename__: ClassVar[str] = "person"
+
+    number: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+    name: orm.Mapped[str]
+    born: orm.Mapped[int]
+
+
+def by_session(session: orm.Session, call: Call) -> Rows:
+    found = session.get_one(Person, call.params[0])
+    return [(found.name, found.born)]
+
+
 @contextmanager
-def stock_engine(setup: Setup, cypher: bool = True) -> Iterator[Ask]:
+def stock_engine(setup: Setup, cypher: bool = True, session: bool = False) -> Iterator[Ask]:
+    def in_session(call: Call) -> Rows:
+        with orm.Session(engine) as work, work.begin():
+            work.connection().exec_driver_sql(set_limit)
+            return by_session(work, call)
+
     def ask(call: Call) -> Rows:
         with begin() as conn:
             conn.exec_driver_sql(set_limit)
@@ -243,13 +267,17 @@ def stock_engine(setup: Setup, cypher: bool = True) -> Iterator[Ask]:
     try:
         for conn in [engine.connect() for _ in range(setup.size)]:
             conn.close()
-        yield ask
+        yield in_session if session else ask
     finally:
         engine.dispose()
 
 
 @contextmanager
-def our_engine(setup: Setup) -> Iterator[Ask]:
+def our_engine(setup: Setup, session: bool = False) -> Iterator[Ask]:
+    def in_session(call: Call) -> Rows:
+        with orm.Session(engine) as work, work.begin():
+            return by_session(work, call)
+
     def ask(call: Call) -> Rows:
         with engine.begin() as conn:
             return conn.exec_driver_sql(call.query, call.params).all()
@@ -257,7 +285,7 @@ def our_engine(setup: Setup) -> Iterator[Ask]:
     with setup.pool(agensgraph_pool, "", graph=GRAPH) as pool:
         pool.wait()
         engine = agensgraph_sqlalchemy.create_engine(pool, deadline=setup.budget)
-        yield ask
+        yield in_session if session else ask
 
 
 @contextmanager

@@ -13,12 +13,13 @@ from typing import Any
 
 import psutil
 
+from agensgraph_pool import ConnectionPool
 from agensgraph_pool.testing import PgBouncer, Proxy
 
 from .callers import Client, LoopFactory, Threads, calling
 from .clients import Setup
-from .harness import Figures, Lab, Round
-from .jobs import LOOKUP, SLOW, Job
+from .harness import Figures, Lab, Round, WrongAnswer
+from .jobs import LOOKUP, MANY_VERTICES, SLOW, Job
 
 Route = Callable[[Lab], AbstractContextManager[str]]
 
@@ -80,6 +81,63 @@ def round_trips(client: Client, lab: Lab, **setup: Any) -> Iterator[Round]:
         for _ in range(10):  # Statements are prepared at their first few runs.
             load.repeat(0)
         yield play
+
+
+@contextmanager
+def rested(client: Client, lab: Lab) -> Iterator[Round]:
+    def play() -> Figures:
+        load.repeat(0.02)
+        sleep(0.5)
+        return {"µs": load.repeat(0)[0] * 1e6}
+
+    with calling(client, Setup(lab.dsn), LOOKUP) as load:
+        yield play
+
+
+@contextmanager
+def growing(client: Client, lab: Lab) -> Iterator[Round]:
+    """Sixteen borrowers each keep their connection until all have one."""
+
+    def slow_to_connect() -> str:
+        sleep(0.138)
+        return lab.dsn
+
+    def play() -> Figures:
+        with ConnectionPool(slow_to_connect, min_size=1, max_size=16) as pool:
+            pool.wait()
+            start = perf_counter()
+            with ThreadPoolExecutor(16) as threads:
+                held = list(threads.map(lambda _: pool.getconn(), range(16)))
+            took = perf_counter() - start
+            for conn in held:
+                pool.putconn(conn)
+        return {"s": took}
+
+    yield play
+
+
+@contextmanager
+def stalling(client: Client, lab: Lab) -> Iterator[Round]:
+    """The longest that a task which ticks each millisecond is kept waiting."""
+
+    async def tick(gaps: list[float]) -> None:
+        while True:
+            before = perf_counter()
+            await asyncio.sleep(0.001)
+            gaps.append(perf_counter() - before)
+
+    async def fetch() -> Figures:
+        async with client(Setup(lab.dsn, size=1, budget=120)) as ask:
+            ticker, start = asyncio.create_task(tick(gaps := list[float]())), perf_counter()
+            rows = await ask(MANY_VERTICES)
+            took = perf_counter() - start
+            await asyncio.sleep(0.01)
+            ticker.cancel()
+        if len(rows) != MANY_VERTICES.expected:
+            raise WrongAnswer.of(len(rows), MANY_VERTICES.expected)
+        return {"s": took, "ms stalled": max(gaps) * 1e3}
+
+    yield lambda: asyncio.run(fetch())
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import psycopg
@@ -108,6 +110,19 @@ def parameter(count: int) -> Job:
     return Job([Call(query, (batch,), [person(count - 1)[:1]])])
 
 
+def _unseen(clauses: int, count: int) -> Job:
+    """More distinct statements than any cache keeps, which differ by more than their digits."""
+    names = ("".join(letters) for letters in product(ascii_lowercase, repeat=3))
+    calls = []
+    for number, name in zip(range(count), names, strict=False):
+        filters = "WITH p WHERE p.born > 0 " * (clauses // 2)
+        query = FIND.replace("RETURN", f"{filters}RETURN") + f" AS born_{name}"
+        calls.append(Call(query, (number,), [person(number)]))
+    return Job(calls)
+
+
+UNSEEN, UNSEEN_LONG = _unseen(0, PEOPLE), _unseen(200, 2000)
+MANY_VERTICES = Call("MATCH (p:person) UNWIND range(1, 150) AS n RETURN p", (), 150 * PEOPLE)
 LOOKUP = _lookups(FIND)
 SQL_LOOKUP = _lookups(FIND_IN_SQL)
 DISTINCT = _lookups(FIND + " AS born_{}")

@@ -31,7 +31,22 @@ def environment(dsn: str) -> str:
 
 
 def table(results: Results) -> str:
-    rows = [_HEADINGS, *(row for case, scores in results for row in _rows(case, scores))]
+    return _aligned([_HEADINGS, *(row for case, scores in results for row in _rows(case, scores))])
+
+
+def summary(results: Results) -> str:
+    """One line for each timed case: our first row, beside the peers that have a goal."""
+    rows = [("Case", "Ours", "Times as fast as")]
+    for case, (ours, *others) in results:
+        if "µs" in ours.figures:
+            time = ours.figures["µs"]
+            peers = [it for it in others if it.contender.goals and not it.fault]
+            ratios = (f"{it.figures['µs'] / time:.1f}x {it.contender.name}" for it in peers)
+            rows.append((case.title, f"{number(time)} µs", "; ".join(ratios)))
+    return _aligned(rows)
+
+
+def _aligned(rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [" | ".join(map(str.ljust, row, widths)) for row in rows]
     lines.insert(1, " | ".join("-" * width for width in widths))

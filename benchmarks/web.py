@@ -88,10 +88,12 @@ async def _asgi(app: Starlette) -> AsyncIterator[AsyncAsk]:
 
 def _wsgi(app: Any) -> Ask:
     def ask(call: Call) -> Rows:
-        response = app({**environ, "PATH_INFO": f"/people/{call.params[0]}"}, lambda *_: None)
+        started: list[str] = []
+        request = {**environ, "PATH_INFO": f"/people/{call.params[0]}"}
+        response = app(request, lambda status, *_: started.append(status))
         body = b"".join(response)
         response.close()
-        return _rows(response.status_code, body)
+        return _rows(int(started[0][:3]), body)
 
     environ: dict[str, Any] = {}
     setup_testing_defaults(environ)

@@ -43,7 +43,7 @@ def test_every_headline_contender_gives_the_right_answers():
 
 @pytest.mark.cypher
 def test_our_pool_gives_the_right_answers_in_each_other_kind_of_case():
-    cases = "update paths parameter graphs threads starlette pgbouncer more-rows restart blip"
+    cases = "update paths parameter graphs tenants tracing session-on flask listener starlette pgbouncer more-rows restart blip"
     assert_right_answers(f"{cases} --only ours", "`paths`", "times as long", "ms to resume")
 
 
@@ -96,8 +96,14 @@ def test_the_table_says_whether_each_goal_is_met(results):
     assert verdicts == ["", "MISSED", "4.00x met", "1.98x MISSED"]
 
 
+def test_the_summary_has_one_line_for_each_case(results):
+    (line,) = report.summary(results).splitlines()[2:]
+    assert line == "| A lookup | 50 µs | 4.0x slow; 2.0x close |"
+
+
 @pytest.mark.parametrize(
-    "section", ["environment", "headline", "wide", "growth", "overload", "recovery"]
+    "section",
+    ["environment", "summary", "headline", "wide", "features", "growth", "overload", "recovery"],
 )
 def test_publishing_replaces_one_section_of_the_page(tmp_path, section):
     page = Path(shutil.copy(ROOT / "docs/benchmarks.md", tmp_path))
@@ -121,9 +127,9 @@ def test_the_same_figures_draw_the_same_chart(tmp_path, results):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ("bloking", "no case or group is named bloking"),
+        ("snyc", "no case or group is named snyc"),
         ("--quick --publish", "--publish takes whole groups"),
-        ("blocking", "AgensGraph"),
+        ("sync", "AgensGraph"),
     ],
 )
 def test_a_run_that_cannot_start_says_why(arguments, reason):
