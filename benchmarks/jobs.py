@@ -122,7 +122,7 @@ def _unseen(clauses: int, count: int) -> Job:
 
 
 UNSEEN, UNSEEN_LONG = _unseen(0, PEOPLE), _unseen(200, 2000)
-MANY_VERTICES = Call("MATCH (p:person) UNWIND range(1, 150) AS n RETURN p", (), 150 * PEOPLE)
+MANY_VERTICES = Call("MATCH (p:person) UNWIND %s AS n RETURN p", ([0] * 150,), 150 * PEOPLE)
 LOOKUP = _lookups(FIND)
 SQL_LOOKUP = _lookups(FIND_IN_SQL)
 DISTINCT = _lookups(FIND + " AS born_{}")
