@@ -91,11 +91,12 @@ def flask_app(wiring: str, setup: Setup) -> Flask:
 @asynccontextmanager
 async def notified(setup: Setup, subscribers: int) -> AsyncIterator[AsyncAsk]:
     async def ask(call: Call) -> Rows:
-        await pool.execute_query("SELECT pg_notify('feed', %s)", [str(call.params[0])])
+        await pool.execute_query("SELECT pg_notify(%s, %s)", [channel, str(call.params[0])])
         heard = await asyncio.gather(*map(anext, feeds))
         return [person(int(payload)) for payload in {item.payload for item in heard}]
 
+    channel = f"feed_{subscribers}"
     async with setup.pool(agensgraph_pool, "Async") as pool, AsyncExitStack() as stack:
-        listening = [pool.listen("feed") for _ in range(subscribers)]
+        listening = [pool.listen(channel) for _ in range(subscribers)]
         feeds = [aiter(await stack.enter_async_context(each)) for each in listening]
         yield ask
