@@ -507,6 +507,8 @@ class AsyncBorrow:
         if statement.kind is not _QUERY or statement.session_state or statement.sets:
             session.mark_used()
             session.state.admit(statement, lasts)
+        if "setseed" in statement.calls or (statement.sets and b"seed" in statement.text.lower()):
+            session.reset.distrust_seed()
         if self.phase is HOOK:
             self._sent_by_hook += [statement.text, *(bytes(it) for it in values or () if it)]
         elif statement.sets and (statement.session_state or self.phase is not DETACHED):

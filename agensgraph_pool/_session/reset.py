@@ -4,6 +4,8 @@ On a direct connection it is sent with no Sync and no wait. Its replies arrive w
 next statement, and if it failed the server skips that statement, so nothing runs unclean.
 """
 
+from random import SystemRandom
+
 from .._policy.settings import Settings
 from .baseline import NO_LIMIT, WIPE, Baseline, restore_command
 from .framing import DIRECT, Framing
@@ -15,7 +17,7 @@ class Reset:
     def __init__(self, wire: Wire, pooler_settings: Settings = ()) -> None:
         self.deallocates = False
         """Whether the prepared statements must go too."""
-        self._wire = wire
+        self._wire, self._reseeds = wire, False
         self._for_pooler = (*WIPE, restore_command(pooler_settings), b"DISCARD PLANS")
         self._planned_for: tuple[float, Framing, Baseline] | None = None
 
@@ -24,11 +26,17 @@ class Reset:
         self._wire.set_prepares(False)
         self.deallocates = True
 
+    def distrust_seed(self) -> None:
+        """setseed() would fix what random() gives the next borrower, and no RESET undoes it."""
+        self._reseeds = True
+
     def send(self, budget: float, framing: Framing, baseline: Baseline) -> int:
         """Restore the baseline. Gives the limit left in force, which suits the same budget."""
         if self.deallocates:
             self._deallocate()
             self._wire.set_prepares(True)
+        if self._reseeds:
+            self._reseed()
         if self._planned_for != (budget, framing, baseline):
             self._plan(budget, framing, baseline)
         self._wire.send_series(self._commands, self._values)
@@ -38,12 +46,18 @@ class Reset:
         """Leave nothing of ours on a server connection that another client gets next."""
         if self.deallocates:
             self._deallocate()
+        if self._reseeds:
+            self._reseed()
         for command in self._for_pooler:
             self._wire.send_once(command)
 
     def _deallocate(self) -> None:
         self._wire.deallocate_all()
         self.deallocates = False
+
+    def _reseed(self) -> None:
+        self._wire.send_once(b"SELECT pg_catalog.setseed($1)", [b"%r" % SystemRandom().random()])
+        self._reseeds = False
 
     def _plan(self, budget: float, framing: Framing, baseline: Baseline) -> None:
         after_lending = budget - min(0.0005, budget / 2)

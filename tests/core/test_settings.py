@@ -214,3 +214,13 @@ def test_a_statement_that_needs_no_transaction_is_refused_rather_than_run_withou
         pool = keeping.open(bouncer.dsn_for(dsn))
         with pytest.raises(errors.PoolerLimit, match="settings"):
             pool.execute_query("VACUUM note", settings={"role": role})
+
+
+@pytest.mark.parametrize("seeding", ["SELECT setseed(0.5)", "SET seed = 0.5"])
+def test_a_borrowers_seed_does_not_reach_the_next(keeping, route, seeding):
+    pool, drawn = keeping.open(route), set()
+    for _ in range(3):
+        with pool.connection() as conn:
+            conn.execute(seeding)
+        drawn.update(pool.execute_query("SELECT random()").records)
+    assert len(drawn) == 3
