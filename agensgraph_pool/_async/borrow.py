@@ -435,7 +435,8 @@ class AsyncBorrow:
         `opening` stands in for the borrower's own choice of whether to begin a transaction.
         """
         statement, transaction = execution.statement, opening or self.transaction
-        if (self.options.on_query or self.options.slow_query) and execution.query is not None:
+        options = self.options
+        if (options.on_query or options.tracer or options.slow_query) and execution.query:
             return await self._run_observed(backend, execution, opening)
         if self._sync_pipeline or self.carries_stream:
             await self.finish_other_work(backend)
@@ -670,10 +671,10 @@ class AsyncBorrow:
     def report(
         self, backend: AsyncBackend, query: object, began: float, error: BaseException | None
     ) -> None:
-        """Tell `on_query` and `slow_query=` of a statement."""
+        """Tell `on_query`, `slow_query=` and the tracer of a statement."""
         options, seconds = self.options, monotonic() - began
         is_slow = options.slow_query is not None and seconds >= options.slow_query
-        if not (is_slow or options.on_query):
+        if not (is_slow or options.on_query or options.tracer):
             return
         event = queries.QueryEvent(
             query=queries.text_of(query),
@@ -681,10 +682,13 @@ class AsyncBorrow:
             seconds=seconds,
             error=error,
             holder=name_of(self.claim.holder),
+            pool=options.name,
             **backend.address,
         )
         if is_slow:
             queries.log_slow(event)
+        if options.tracer:
+            queries.tell(options.tracer.on_query, event)
         if options.on_query:
             queries.tell(options.on_query, event)
 

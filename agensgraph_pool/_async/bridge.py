@@ -1,6 +1,7 @@
 """What psycopg sends by itself (scripts, COPY, executemany, pipelines, named cursors), kept within
 the borrow's promises. The bridge is the handle's `lock`, which psycopg takes for each operation."""
 
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from enum import Enum
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _ACTIVE = pq.TransactionStatus.ACTIVE
 _PIPELINE_ABORTED = pq.PipelineStatus.ABORTED
+_MOST_UNANSWERED = 1000
 _ENDS_ELSEWHERE = (
     "behind a pooler in transaction mode, or under rolled_back(), the pool has to end each "
     "transaction itself: use conn.commit() or conn.transaction(), not a COMMIT or ROLLBACK in a "
@@ -68,6 +70,7 @@ class AsyncBridge:
 
     def __init__(self, borrow: AsyncBorrow) -> None:
         self._borrow = borrow
+        self._unanswered: deque[tuple[object, float]] = deque()
 
     @property
     def _session(self) -> Session:
@@ -98,11 +101,19 @@ class AsyncBridge:
             error = None
         try:
             if backend := borrow.backend:
-                if query is not None:
-                    borrow.report(backend, query, self._began, error)
+                self._report(backend, query, error)
                 await self._after_operation(backend, error is None)
         finally:
             borrow.leave_turn()
+
+    def _report(self, backend: AsyncBackend, query: object, error: BaseException | None) -> None:
+        """A pipeline's statements, those of executemany() too, end when their answers are in."""
+        if query is not None:
+            self._unanswered.append((query, self._began))
+        is_busy = self._borrow.in_pipeline and backend.pgconn.transaction_status == _ACTIVE
+        if error or not is_busy or len(self._unanswered) >= _MOST_UNANSWERED:
+            while self._unanswered:
+                self._borrow.report(backend, *self._unanswered.popleft(), error)
 
     async def _after_operation(self, backend: AsyncBackend, succeeded: bool) -> None:
         borrow, session, effects = self._borrow, backend.session, self.effects

@@ -57,6 +57,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         self, query: str | sql.Composable, params: Params | None = None
     ) -> Result:
         """Run Cypher, or SQL, and give all its rows."""
+        written = query
         if type(query) is not str and isinstance(query, sql.Composable):
             query = query.as_string()
         borrow = self.borrow
@@ -71,7 +72,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
                     raise psycopg.NotSupportedError("execute_query() needs client_encoding UTF8")
                 values, types, formats = bind(statement, params, self)
                 threshold, most = self.prepare_threshold, self.prepared_max
-                execution = Execution(statement, values, types, formats, query, threshold, most)
+                execution = Execution(statement, values, types, formats, written, threshold, most)
                 result = await borrow.run(backend, execution)
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
@@ -81,15 +82,14 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
                 return load(result, self)
         finally:
             borrow.leave_turn()
-        return await _execute_script(self, query, params)
+        return await _execute_script(self, written, params)
 
     def stream(
         self, query: str | sql.Composable, params: Params | None = None, *, size: int = 1000
     ) -> AsyncGenerator[tuple[Any, ...]]:
         """Yield the rows of `execute_query()`, holding only `size` of them at a time."""
         self.borrow.check_live()
-        text = query.as_string() if isinstance(query, sql.Composable) else query
-        return AsyncStream(self.borrow, self, size).open(text, params)
+        return AsyncStream(self.borrow, self, size).open(query, params)
 
     if not TYPE_CHECKING:  # Type checkers keep psycopg's overloads.
 
@@ -379,13 +379,13 @@ async def wait_for_reset(done: runtime.Signal, borrow: AsyncBorrow) -> None:
     await done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
-async def _execute_script(conn: AsyncConnection, query: str, params: Params | None) -> Result:
+async def _execute_script(conn: AsyncConnection, query: Any, params: Params | None) -> Result:
     if params:
         raise psycopg.ProgrammingError(
             "parameters need a single statement: send each with its own execute_query()"
         )
     async with conn.lock.pinned():
-        cursor = await conn.execute(query.encode(), params)
+        cursor = await conn.execute(query, params)
         await cursor.set_result(-1)
         assert cursor.pgresult
         return load(cursor.pgresult, conn)

@@ -13,7 +13,7 @@ import psycopg
 from .._deadline import seconds_from
 from .._values import check_graph_name
 from .conninfo import flag_from, parse_target
-from .queries import QueryEvent
+from .queries import QueryEvent, Tracer
 
 Hook = TypeVar("Hook")
 
@@ -21,6 +21,8 @@ DEFAULT_TIMEOUT = 30.0
 _FOREVER = 1e9
 """Thirty years, which a thread can still wait for."""
 _pool_numbers = count(1)
+creation_hooks: list[Callable[[Any], None]] = []
+"""Each is called with every new pool, before it opens."""
 
 
 @dataclass(eq=False, repr=False)
@@ -55,6 +57,7 @@ class Options(Generic[Hook]):
     """Told of each statement once it has ended."""
     on_timing: Callable[[str, float], None] | None = field(default=None, init=False)
     """Told the seconds of each "create", "wait" and "use" of a connection."""
+    tracer: Tracer | None = field(default=None, init=False)
 
     is_async: ClassVar[bool]
     keeps_connections: ClassVar[bool] = True

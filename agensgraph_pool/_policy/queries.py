@@ -1,7 +1,9 @@
-"""What `on_query` and `slow_query=` are told of a statement."""
+"""What `on_query`, `slow_query=` and the tracer are told of a statement."""
 
 import logging
 from collections.abc import Callable
+from inspect import iscoroutine
+from typing import Protocol
 
 from msgspec import Struct
 from psycopg import sql
@@ -12,7 +14,7 @@ _LONGEST_LOGGED = 2000
 
 
 class QueryEvent(Struct, frozen=True, kw_only=True):
-    """One statement, just ended. It holds no parameter's value."""
+    """One statement, just ended. Only the message of `error` can hold a parameter's value."""
 
     query: str
     """The text as the borrower wrote it, with its placeholders."""
@@ -21,27 +23,47 @@ class QueryEvent(Struct, frozen=True, kw_only=True):
     error: BaseException | None
     holder: str
     """The borrower's route, or its file and line."""
+    pool: str
     database: str
     host: str
     port: int
 
 
+class Tracer(Protocol):
+    """What `metrics.instrument()` sets, so that `on_query` stays the user's."""
+
+    def on_query(self, event: QueryEvent) -> None: ...
+
+    def on_wait(self, seconds: float, error: BaseException | None) -> None: ...
+
+
 def text_of(query: object) -> str:
-    if isinstance(query, sql.Composable):
-        return query.as_string()
+    """A value that was composed into the text, as by `sql.Literal`, becomes a question mark."""
+    if isinstance(query, str):
+        return query
     if isinstance(query, bytes):
         return query.decode(errors="replace")
-    return query if isinstance(query, str) else "%s".join(getattr(query, "strings", ()))
+    if isinstance(query, sql.Composed):
+        return "".join(map(text_of, query))
+    if isinstance(query, sql.SQL | sql.Identifier | sql.Placeholder):
+        return query.as_string()
+    return "%s".join(getattr(query, "strings", "?"))
 
 
 def tell(callback: Callable[[QueryEvent], object], event: QueryEvent) -> None:
     """An error of the callback must not make a committed write look as if it had failed."""
     try:
-        callback(event)
-    except Exception:
-        logger.exception("on_query raised")
+        if iscoroutine(result := callback(event)):
+            result.close()
+            raise TypeError("on_query is not awaited: define it with plain `def`")
+    except Exception as error:
+        # The statement's own error may be its context, and quote a parameter.
+        error.__suppress_context__ = True
+        logger.exception("pool %r: on_query raised", event.pool)
 
 
 def log_slow(event: QueryEvent) -> None:
-    text = event.query[:_LONGEST_LOGGED]
-    logger.warning("a statement of %s took %.3f s: %r", event.holder, event.seconds, text)
+    logger.warning(
+        "pool %r: a statement of %s took %.3f s: %r",
+        *(event.pool, event.holder, event.seconds, event.query[:_LONGEST_LOGGED]),
+    )

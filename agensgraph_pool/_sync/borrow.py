@@ -436,7 +436,8 @@ class Borrow:
         `opening` stands in for the borrower's own choice of whether to begin a transaction.
         """
         statement, transaction = execution.statement, opening or self.transaction
-        if (self.options.on_query or self.options.slow_query) and execution.query is not None:
+        options = self.options
+        if (options.on_query or options.tracer or options.slow_query) and execution.query:
             return self._run_observed(backend, execution, opening)
         if self._sync_pipeline or self.carries_stream:
             self.finish_other_work(backend)
@@ -669,10 +670,10 @@ class Borrow:
     def report(
         self, backend: Backend, query: object, began: float, error: BaseException | None
     ) -> None:
-        """Tell `on_query` and `slow_query=` of a statement."""
+        """Tell `on_query`, `slow_query=` and the tracer of a statement."""
         options, seconds = self.options, monotonic() - began
         is_slow = options.slow_query is not None and seconds >= options.slow_query
-        if not (is_slow or options.on_query):
+        if not (is_slow or options.on_query or options.tracer):
             return
         event = queries.QueryEvent(
             query=queries.text_of(query),
@@ -680,10 +681,13 @@ class Borrow:
             seconds=seconds,
             error=error,
             holder=name_of(self.claim.holder),
+            pool=options.name,
             **backend.address,
         )
         if is_slow:
             queries.log_slow(event)
+        if options.tracer:
+            queries.tell(options.tracer.on_query, event)
         if options.on_query:
             queries.tell(options.on_query, event)
 

@@ -56,6 +56,7 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
     def execute_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
         """Run Cypher, or SQL, and give all its rows."""
+        written = query
         if type(query) is not str and isinstance(query, sql.Composable):
             query = query.as_string()
         borrow = self.borrow
@@ -70,7 +71,7 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
                     raise psycopg.NotSupportedError("execute_query() needs client_encoding UTF8")
                 values, types, formats = bind(statement, params, self)
                 threshold, most = self.prepare_threshold, self.prepared_max
-                execution = Execution(statement, values, types, formats, query, threshold, most)
+                execution = Execution(statement, values, types, formats, written, threshold, most)
                 result = borrow.run(backend, execution)
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
@@ -80,15 +81,14 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
                 return load(result, self)
         finally:
             borrow.leave_turn()
-        return _execute_script(self, query, params)
+        return _execute_script(self, written, params)
 
     def stream(
         self, query: str | sql.Composable, params: Params | None = None, *, size: int = 1000
     ) -> Generator[tuple[Any, ...]]:
         """Yield the rows of `execute_query()`, holding only `size` of them at a time."""
         self.borrow.check_live()
-        text = query.as_string() if isinstance(query, sql.Composable) else query
-        return Stream(self.borrow, self, size).open(text, params)
+        return Stream(self.borrow, self, size).open(query, params)
 
     if not TYPE_CHECKING:  # Type checkers keep psycopg's overloads.
 
@@ -378,13 +378,13 @@ def wait_for_reset(done: runtime.Signal, borrow: Borrow) -> None:
     done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
-def _execute_script(conn: Connection, query: str, params: Params | None) -> Result:
+def _execute_script(conn: Connection, query: Any, params: Params | None) -> Result:
     if params:
         raise psycopg.ProgrammingError(
             "parameters need a single statement: send each with its own execute_query()"
         )
     with conn.lock.pinned():
-        cursor = conn.execute(query.encode(), params)
+        cursor = conn.execute(query, params)
         cursor.set_result(-1)
         assert cursor.pgresult
         return load(cursor.pgresult, conn)

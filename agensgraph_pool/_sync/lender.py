@@ -110,7 +110,14 @@ class Lender:
     def lend(self, claim: Claim) -> Connection:
         options, asked_at = self._options, monotonic()
         self._stats.totals["requests_num"] += 1
-        backend = self._acquire(claim, asked_at)
+        try:
+            backend = self._acquire(claim, asked_at)
+        except BaseException as error:
+            if options.tracer:
+                options.tracer.on_wait(monotonic() - asked_at, error)
+            raise
+        if options.tracer:
+            options.tracer.on_wait(monotonic() - asked_at, None)
         if options.on_timing:
             options.on_timing("wait", monotonic() - asked_at)
         conn = new_handle(self, options, claim, backend)

@@ -17,7 +17,7 @@ from .._claim import Claim
 from .._deadline import Deadline, seconds_from
 from .._policy.holders import Holder, calling_line
 from .._policy.notifications import Backlog, check_channels
-from .._policy.options import DEFAULT_TIMEOUT, Options, forward_options
+from .._policy.options import DEFAULT_TIMEOUT, Options, creation_hooks, forward_options
 from .._policy.settings import NO_TENANT, Tenant, check_settings
 from .._policy.stats import Stats
 from .._runtime import threads as runtime
@@ -111,6 +111,8 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         self._openings: dict[int, runtime.Mutex] = {}
         """A lock for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
+        for hook in creation_hooks:
+            hook(self)
         if options.opens and not runtime.IS_ASYNC:
             self.open()  # type: ignore[unused-coroutine,unused-ignore]
 

@@ -12,6 +12,7 @@ from weakref import finalize
 
 import psycopg
 from msgspec.structs import replace
+from psycopg import sql
 from psycopg.abc import AdaptContext, Params
 
 from .._query import Kind, Statement, bind
@@ -35,8 +36,9 @@ class Stream:
         self._name = b"_agp_stream_%d" % next(_numbers)
         self._owns_transaction = False
 
-    def open(self, query: str, params: Params | None) -> Generator[Row]:
-        rows = self._rows(query, params)
+    def open(self, query: str | sql.Composable, params: Params | None) -> Generator[Row]:
+        self._written = query if isinstance(query, sql.Composable) else sql.SQL(query)
+        rows = self._rows(self._written.as_string(), params)
         # An abandoned async generator is closed some time later, but a commit must know at once.
         finalize(rows, self._borrow.close_cursor, self._name).atexit = False
         return rows
@@ -67,7 +69,7 @@ class Stream:
             statement = backend.session.dialect.analyse(query, params is not None)
             self._statement = statement.specialise(params) if statement.specialise else statement
             values, types, formats = bind(self._statement, params, self._context)
-            execution = Execution(self._statement, values, types, formats, query)
+            execution = Execution(self._statement, values, types, formats, self._written)
             if self._statement.kind is Kind.SCRIPT:
                 raise psycopg.ProgrammingError("stream() takes a single statement, and no COPY")
             if self._statement.cursor_text is None:
@@ -116,7 +118,8 @@ class Stream:
                     "put the loop and its other statements in one `conn.transaction()`"
                 )
             fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
-            result = borrow.fetch(backend, Execution(fetch, takes_snapshot=True))
+            shown = sql.SQL(f"FETCH {self._size} FROM (") + self._written + sql.SQL(")")
+            result = borrow.fetch(backend, Execution(fetch, query=shown, takes_snapshot=True))
             return load(result, self._context).records
         except psycopg.errors.InvalidCursorName:
             raise psycopg.errors.InvalidCursorName(
