@@ -1,4 +1,4 @@
-"""OpenTelemetry metrics, under its semantic conventions for database client connections."""
+"""OpenTelemetry metrics and spans, under its semantic conventions for database clients."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,14 +11,15 @@ from weakref import WeakKeyDictionary
 from .pool import AsyncConnectionPool, ConnectionPool
 
 try:
-    from opentelemetry import metrics
+    from opentelemetry import metrics, trace
+
+    from ._tracing import POOL_NAME, Spans
 except ImportError as error:
     raise ImportError("metrics need an extra: install agensgraph-pool[otel]") from error
 
 __all__ = ["instrument", "uninstrument"]
 
 _Pool = ConnectionPool | AsyncConnectionPool
-_POOL_NAME = "db.client.connection.pool.name"
 # The default boundaries are for milliseconds, and would put every borrow in one bucket.
 _SECONDS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10, 30)
 _TIMINGS = {
@@ -133,7 +134,7 @@ class _Instruments:
                 sums[pool.name, part] += number
         for (name, part), number in sums.items():
             parts = {figure.attribute: part} if part else {}
-            yield metrics.Observation(number, {_POOL_NAME: name} | parts)
+            yield metrics.Observation(number, {POOL_NAME: name} | parts)
 
 
 _lock = Lock()
@@ -141,8 +142,12 @@ _watched: WeakKeyDictionary[_Pool, _Instruments] = WeakKeyDictionary()
 _of_provider: WeakKeyDictionary[object, _Instruments] = WeakKeyDictionary()
 
 
-def instrument(pool: _Pool, meter_provider: metrics.MeterProvider | None = None) -> None:
-    """Report a pool to `meter_provider`, or to the global one, which may be set later."""
+def instrument(
+    pool: _Pool,
+    meter_provider: metrics.MeterProvider | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> None:
+    """Report a pool to these providers, or to the global ones, which may be set later."""
     if not isinstance(pool, _Pool):
         raise TypeError(f"instrument() takes a pool of agensgraph_pool, got {type(pool).__name__}")
     provider = meter_provider or metrics.get_meter_provider()
@@ -151,11 +156,12 @@ def instrument(pool: _Pool, meter_provider: metrics.MeterProvider | None = None)
     instruments = _of_provider.get(key) or _of_provider.setdefault(key, _Instruments(provider))
     with _lock:
         _watched[pool] = instruments
-    pool.on_timing = partial(instruments.record, {_POOL_NAME: pool.name})
+    pool.on_timing = partial(instruments.record, {POOL_NAME: pool.name})
+    pool.tracer = Spans(pool.name, tracer_provider)
 
 
 def uninstrument(pool: _Pool) -> None:
     """Stop reporting a pool."""
     with _lock:
         if _watched.pop(pool, None):
-            pool.on_timing = None
+            pool.on_timing = pool.tracer = None
