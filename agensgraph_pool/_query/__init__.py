@@ -1,9 +1,9 @@
 """Statements: what a text does, how its parameters are sent, and the server's faults. No I/O."""
 
-from .analysis import Dialect, dialect_for, fault_probes
 from .binding import Params, bind, check_sent
 from .conflicts import is_conflict
-from .repairs import explain_error
+from .dialect import Dialect, dialect_for, fault_probes
+from .server_faults import explain_error
 from .settings import UNKNOWN_SETTING, settings_named
 from .statement import Command, Kind, Statement
 

@@ -1,174 +1,189 @@
-"""From a statement's text to what is known about it, remembered within bounds."""
+"""From a statement's text to what is known about it, and to the text that is sent."""
 
-from collections.abc import Hashable
-from functools import cache
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 from psycopg import ProgrammingError
 
-from ..errors import UnsafeStatement
-from . import placeholders
-from .effects import Effects, effects_of, split_statements
-from .guard import guard_edits
-from .hazards import find_hazards
-from .repairs import repairs
-from .statement import Command, Hazards, Kind, Statement
-from .tokens import STRING, Edit, Tokens
+from ..errors import ParameterError, UnsafeStatement
+from .draft import Draft
+from .effects import Effects, commands_in
+from .parameters import MAP_MARK, Parameters, check_cursor_parameters
+from .parser import is_cypher
+from .pattern_maps import with_pattern_maps
+from .placeholders import Use, locate, mark, named_uses
+from .server_faults import ARROW_COMMENT, FAULTS, NO_PARAMETER_AFTER_IN, WRITES_WHEN_READ_ONLY
+from .settings import settings_in
+from .skimming import CHUNK
+from .statement import Checks, Command, Kind, Statement
+from .tokens import Tokens
+from .tree import Query
 
-_MAX_ENTRIES = 4096
-_MAX_BYTES = 4 * 2**20
-_MAX_ENTRY_BYTES = _MAX_BYTES // 16
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+MAX_CYPHER_BYTES = 2**20
 
+_SKIM_FROM = 8 * CHUNK
+_DOLLAR_NAME = re.compile(rb"\$[A-Za-z_\x80-\xff]")
+_TOO_LONG = (
+    f"a text with Cypher in it can be at most {MAX_CYPHER_BYTES >> 20} MiB. Pass the data to "
+    "execute_query() as a parameter, as in `UNWIND %s AS row`, or send a script in parts"
+)
+_ROW_CHOICES = (b"order", b"skip", b"offset", b"limit")
 
-class _Cache(dict[Hashable, Statement]):
-    """Starts afresh when full, so a hit is one lookup and no thread or fork can meet a lock."""
-
-    size = 0
-
-    def keep(self, key: str | bytes, statement: Statement) -> None:
-        size = len(key) + len(statement.text)
-        if size > _MAX_ENTRY_BYTES:
-            return
-        if len(self) >= _MAX_ENTRIES or self.size + size > _MAX_BYTES:
-            self.clear()
-            self.size = 0
-        self.size += size
-        self[key] = statement
+_Positions = Callable[[int], int | None]
+"""From the index of a parameter's token to the position of its value."""
 
 
-class Dialect:
-    """How one kind of server reads statements."""
+@dataclass(frozen=True, slots=True)
+class Analyser:
+    """Reads statements as one kind of server does."""
 
-    def __init__(self, guard_updates: bool) -> None:
-        self._guard_updates = guard_updates
-        self._with_params, self._without_params = _Cache(), _Cache()
-        self._sent, self._shapes = _Cache(), _Cache()
+    version: tuple[int, int] | None
+    """Of AgensGraph. None is plain PostgreSQL."""
+    faults: tuple[str, ...]
+    standard_strings: bool
 
-    def analyse(self, query: str, has_params: bool) -> Statement:
-        """For the text given to `execute_query`. As in psycopg, `%` matters only with params."""
-        cache = self._with_params if has_params else self._without_params
-        statement = cache.get(query)
-        if statement is None:
-            cache.keep(query, statement := _analyse_query(query, has_params, self._guard_updates))
-        return statement
+    def for_execute_query(self, query: object, has_params: bool) -> Statement:
+        if not isinstance(query, str):
+            raise TypeError(f"the query must be a str, not {type(query).__name__}")
+        if "\0" in query:
+            raise ProgrammingError(
+                "the query contains a NUL character, where the server would end it"
+            )
+        text = query.encode()
+        if self.version and b"$" in text and _DOLLAR_NAME.search(text):
+            draft = self.read(text, binds=True)
+            if uses := named_uses(draft.tokens):
+                return self._with_parameters(draft, uses, None)
+        text, marked = mark(text) if has_params else (text, {})
+        draft = self.read(text, binds=True)
+        count = None if any(isinstance(use.key, str) for use in marked.values()) else len(marked)
+        return self._with_parameters(draft, locate(draft.tokens, marked), count)
 
-    def analyse_sent(self, sql: bytes) -> Statement:
-        """For the text that a psycopg cursor is about to send."""
-        if statement := self._sent.get(sql):
-            return statement
-        # With client-side binding no text comes twice, but the text without its literals does.
-        shape = b"" if b"\\'" in sql else b"'".join(sql.split(b"'")[::2]).translate(_DIGITS_TO_ZERO)
-        if statement := self._shapes.get(shape):
-            return replace(statement, text=sql)
-        tokens = Tokens(sql)
-        statement = _describe(tokens, self._guard_updates)
-        if (
-            shape
-            and statement.kind is Kind.QUERY
-            and not statement.cypher
-            and not statement.calls
-            and _literals_are_inert(tokens)
-        ):
-            self._shapes.keep(shape, replace(statement, text=b""))
-        else:
-            self._sent.keep(sql, statement)
-        return statement
+    def for_cursor(self, draft: Draft) -> Statement:
+        position_of = draft.tokens.parameter
+        as_json = {position_of(index) for index in check_cursor_parameters(draft)}
+        statement = self._finish(draft, position_of)
+        checks = statement.checks
+        if positions := sorted(each for each in as_json if each is not None and each >= 0):
+            refusal, demands, _ = checks or Checks()
+            checks = Checks(refusal, demands, tuple(positions))
+        rewritten = statement.text is not draft.tokens.text
+        return replace(statement, checks=checks, checked=checks is not None, rewritten=rewritten)
 
+    def read(self, text: bytes, binds: bool) -> Draft:
+        has_cypher, is_long = self.version is not None, len(text) > _SKIM_FROM
+        is_too_long = has_cypher and len(text) > MAX_CYPHER_BYTES
+        if is_too_long and is_cypher(Tokens(text[:CHUNK], self.standard_strings), 0):
+            raise UnsafeStatement(_TOO_LONG)
+        tokens = Tokens(text, self.standard_strings, skim=is_long)
+        commands = commands_in(tokens, has_cypher)
+        if is_long and any(command.cypher for command in commands):
+            if is_too_long:
+                raise UnsafeStatement(_TOO_LONG)
+            tokens = Tokens(text, self.standard_strings)
+            commands = commands_in(tokens, has_cypher)
+        return Draft(tokens, commands, binds)
 
-@cache
-def dialect_for(
-    agversion: str | None,
-    faults_absent: frozenset[str],
-    *,
-    guard_updates: bool,
-    standard_strings: bool,
-) -> Dialect:
-    return Dialect(guard_updates)
+    def _with_parameters(self, draft: Draft, uses: dict[int, Use], count: int | None) -> Statement:
+        parameters = Parameters(draft, uses, NO_PARAMETER_AFTER_IN in self.faults)
+        statement = self._finish(draft, parameters.positions.get)
+        statement = replace(statement, placeholders=parameters.placeholders(count))
+        return with_pattern_maps(statement) if uses and MAP_MARK in statement.text else statement
 
+    def _finish(self, draft: Draft, position_of: _Positions) -> Statement:
+        """Apply the rules, and describe the result."""
+        try:
+            if any(command.cypher for command in draft.commands):
+                self._apply_rules(draft)
+            text, checks = draft.edits.apply(), _demands(draft, position_of)
+        except (ParameterError, UnsafeStatement) as error:
+            text, checks = draft.tokens.text, Checks(refusal=(type(error), str(error)))
+        tokens, commands = draft.tokens, draft.commands
+        if not commands:
+            return Statement(text, Kind.OTHER, reads_only=True)
+        kind = commands[0].kind if len(commands) == 1 else Kind.SCRIPT
+        names = (tokens.name(index) for command in commands for index in command.calls)
+        return Statement(
+            text,
+            kind,
+            cypher=any(command.cypher for command in commands),
+            reads_only=all(command.reads_only for command in commands),
+            writes=any(command.writes for command in commands),
+            session_state=any(command.session_state for command in commands),
+            sets=any(command.sets for command in commands),
+            sets_limit=any(command.sets_limit for command in commands),
+            checks=checks,
+            checked=checks is not None,
+            settings=_settings(draft, position_of),
+            refused_read_only=WRITES_WHEN_READ_ONLY in self.faults
+            and any(command.writes_graph for command in commands),
+            calls=tuple(name.decode(errors="replace") for name in dict.fromkeys(names)),
+            commands=() if kind is Kind.QUERY else tuple(_command(tokens, c) for c in commands),
+            merges=_merges(draft),
+            fits_cursor=kind is Kind.QUERY and self._fits_cursor(tokens, commands[0]),
+            cursor_source=_cursor_source(tokens, commands[0]),
+        )
 
-def fault_probes(agversion: str | None) -> dict[str, bytes]:
-    """For each fault that a harmless query shows, that query. It gives true if there is none."""
-    return {}
+    def _apply_rules(self, draft: Draft) -> None:
+        words = {word.strip(b'"') for word in draft.tokens.words}
+        problem = next(filter(None, (command.tree.problem for command in draft.commands)), None)
+        for name in self.faults:
+            signs, rule, *_ = FAULTS[name]
+            if rule is None or (signs and signs.isdisjoint(words)):
+                continue
+            if problem is None or name == ARROW_COMMENT:
+                rule(draft)
+            elif signs:
+                raise UnsafeStatement(
+                    f"this Cypher cannot be read: {problem}. It was not sent, because it could not "
+                    "be checked for the server's faults"
+                )
 
+    def _fits_cursor(self, tokens: Tokens, command: Effects) -> bool:
+        if command.writes or command.locks_rows:
+            return False
+        is_sql = not is_cypher(tokens, command.start)
+        return is_sql or all(map(self._fits_subquery, command.tree.roots))
 
-def _literals_are_inert(tokens: Tokens) -> bool:
-    """Whether every quote delimits a string, and no string's content bears on the analysis."""
-    strings = [tokens.source(n) for n, word in enumerate(tokens.words) if word == STRING]
-    quotes = sum(string.count(b"'") for string in strings)
-    return (
-        quotes == tokens.text.count(b"'")
-        and quotes % 2 == 0
-        and not any(string.startswith(b"$") for string in strings)
-        and b"do" not in tokens.words
-        and b"set_config" not in tokens.text.lower()
-    )
-
-
-def _analyse_query(query: object, has_params: bool, guard_updates: bool) -> Statement:
-    if not isinstance(query, str):
-        raise TypeError(f"the query must be a str, not {type(query).__name__}")
-    if "\0" in query:
-        raise ProgrammingError("the query contains a NUL character, where the server would end it")
-    if not has_params:
-        return _describe(Tokens(query.encode()), guard_updates)
-    text, found = placeholders.convert(query.encode())
-    return replace(_describe(Tokens(text), guard_updates), placeholders=found)
-
-
-def _describe(tokens: Tokens, guard_updates: bool) -> Statement:
-    ranges = list(split_statements(tokens))
-    parts = [effects_of(tokens, start, stop) for start, stop in ranges]
-    if not parts:
-        return Statement(tokens.text, Kind.OTHER, reads_only=True)
-    first = parts[0]
-    kind = first.kind if len(parts) == 1 else Kind.SCRIPT
-    queries = [query for part in parts for query in part.queries]
-    repaired = [*repairs(tokens, queries)]
-    text = tokens.edited(repaired)
-    hazards = find_hazards(tokens, queries)
-    guarded = _guard(tokens, parts, repaired) if guard_updates else None
-    if isinstance(guarded, str):
-        hazards = Hazards((), (UnsafeStatement, guarded))
-    elif guarded:
-        text = guarded
-    commands = (
-        Command(part.kind, tuple(tokens.words[a : min(b, a + 4)]))
-        for part, (a, b) in zip(parts, ranges, strict=True)
-    )
-    return Statement(
-        text,
-        kind,
-        cypher=any(part.cypher for part in parts),
-        reads_only=all(part.reads_only for part in parts),
-        writes=any(part.writes for part in parts),
-        session_state=any(part.session_state for part in parts),
-        sets=any(part.sets for part in parts),
-        sets_limit=any(part.sets_limit for part in parts),
-        hazards=hazards,
-        rewritten=text != tokens.text,
-        checked=hazards is not None,
-        refused_read_only=any(q.first_write for part in parts if part.runs for q in part.queries),
-        calls=tuple(dict.fromkeys(name for part in parts for name in part.calls)),
-        commands=() if kind is Kind.QUERY else tuple(commands),
-        merges=any(clause.keyword == b"merge" for query in queries for clause in query.clauses),
-        fits_cursor=kind is Kind.QUERY and not first.writes and not first.locks_rows,
-        cursor_source=_cursor_source(tokens, *ranges[0], first, len(text) - len(tokens.text)),
-    )
-
-
-def _guard(tokens: Tokens, parts: list[Effects], repaired: list[Edit]) -> bytes | str | None:
-    try:
-        edits = [edit for part in parts if part.runs for edit in guard_edits(tokens, part.queries)]
-    except UnsafeStatement as error:
-        return str(error)
-    return tokens.edited(repaired + edits) if edits else None
+    def _fits_subquery(self, query: Query) -> bool:
+        keywords = [clause.keyword for clause in query.clauses]
+        if query.follows or not {b"filter", b"yield", b"finish"}.isdisjoint(keywords):
+            return False
+        while keywords and keywords[-1] in _ROW_CHOICES:
+            keywords.pop()
+        # From 2.18 these are clauses of their own, which a subquery takes only at its end.
+        return (self.version or (0, 0)) < (2, 18) or set(_ROW_CHOICES).isdisjoint(keywords)
 
 
-def _cursor_source(
-    tokens: Tokens, start: int, stop: int, effects: Effects, grown: int
-) -> slice | None:
+def _demands(draft: Draft, position_of: _Positions) -> Checks | None:
+    placed = ((position_of(index), demand) for index, demand in draft.demands)
+    demands = dict.fromkeys((n, demand) for n, demand in placed if n is not None and n >= 0)
+    return Checks(demands=tuple(demands)) if demands else None
+
+
+def _settings(draft: Draft, position_of: _Positions) -> tuple[bytes | int, ...]:
+    found = settings_in(draft.tokens, draft.commands)
+    placed = (position_of(each) if isinstance(each, int) else each for each in found)
+    return tuple(dict.fromkeys(b"" if each is None else each for each in placed))
+
+
+def _command(tokens: Tokens, command: Effects) -> Command:
+    stop = min(command.stop, command.start + 4)
+    return Command(command.kind, tuple(tokens.words[command.start : stop]))
+
+
+def _merges(draft: Draft) -> bool:
+    if any(command.tree.problem for command in draft.commands):
+        return b"merge" in draft.tokens.words
+    return any(clause.keyword == b"merge" for clause in draft.clauses())
+
+
+def _cursor_source(tokens: Tokens, command: Effects) -> slice | None:
     """DECLARE takes only SQL, so a statement that is itself Cypher has to become a subquery."""
-    if effects.queries and set(tokens.words[start : effects.queries[0].start]) <= {b"("}:
-        return slice(tokens.spans[start][0], tokens.spans[stop - 1][1] + grown)
-    return None
+    if not (command.cypher and is_cypher(tokens, command.start)):
+        return None
+    # Counted from each end, since edits change only what lies between.
+    after = len(tokens.text) - tokens.spans[command.stop - 1][1]
+    return slice(tokens.spans[command.start][0], -after or None)

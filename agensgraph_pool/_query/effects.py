@@ -1,13 +1,15 @@
-"""What kind of statement a text is, and what it visibly does."""
+"""What kind of command a text is, and what it visibly does."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
-from .cypher import Query, find_queries
+from .functions import PURE
+from .parser import RESERVED, is_cypher, parse
 from .statement import Kind
 from .tokens import Tokens, word_set
+from .tree import Form, Span, Tree
 
 _QUERIES = word_set("select insert update delete merge with values table (")
 _WRITING_COMMANDS = word_set(
@@ -23,45 +25,42 @@ _SESSION_LOCKS = word_set(
     "pg_advisory_lock pg_advisory_lock_shared pg_try_advisory_lock pg_try_advisory_lock_shared"
 )
 _SETS_IN_BODY = re.compile(rb"\bset_config\b|\bset\s+(?:local|session|role)\b", re.IGNORECASE)
-# Words that a parenthesis may follow without anything being written. None has a digit, since
-# texts that differ only in digits share one analysis.
-_PURE = word_set(
+# SQL's words that a parenthesis may follow, though they are no functions.
+_NOT_CALLS = RESERVED | word_set(
     """
-    select from where and or not in on as by join using lateral having values exists any all some
-    array row case when then else between like ilike is distinct union intersect except limit
-    offset over filter group materialized cast zone varchar char varying numeric decimal timestamp
-    match return with unwind skip contains none single shortestpath allshortestpaths dijkstra
-    count sum avg min max collect array_agg string_agg json_agg jsonb_agg bool_and bool_or
-    row_number rank dense_rank lag lead coalesce nullif greatest least
-    abs ceil ceiling floor round trunc sign sqrt power mod exp ln log
-    lower upper length char_length substring substr trim ltrim rtrim btrim left right replace
-    concat position strpos split_part reverse tolower toupper tostring tointeger tofloat toboolean
-    now extract date_part date_trunc to_char generate_series unnest array_length cardinality
-    to_json to_jsonb json_build_object jsonb_build_object jsonb_build_array jsonb_typeof
-    jsonb_array_length jsonb_array_elements jsonb_array_elements_text
-    id start_id end_id label labels type properties keys nodes vertices relationships edges
-    startnode endnode head last tail size range current_setting version
+    by join values row between like ilike is over filter materialized zone varying conflict set
+    insert copy rollup cube sets grouping operator varchar char character numeric decimal timestamp time
+    interval bit float repeatable first next
     """
 )
+_BEFORE_NO_CALL = word_set("into as :: copy with recursive tablesample execute")
 
 
-@dataclass(slots=True)
-class Effects:
-    kind: Kind
-    queries: list[Query]
+@dataclass(slots=True, eq=False)
+class Effects(Span):
+    """Of one command."""
+
+    tree: Tree = field(default_factory=Tree)
+    kind: Kind = Kind.OTHER
     cypher: bool = False
     reads_only: bool = False
     writes: bool = False
+    writes_graph: bool = False
     locks_rows: bool = False
     session_state: bool = False
     sets: bool = False
     sets_limit: bool = False
-    calls: tuple[str, ...] = ()
+    calls: list[int] = field(default_factory=list)
+    """The tokens that name the functions which are not known to be pure."""
     runs: bool = True
     """False for an EXPLAIN that only plans."""
 
 
-def split_statements(tokens: Tokens) -> Iterator[tuple[int, int]]:
+def commands_in(tokens: Tokens, has_cypher: bool) -> list[Effects]:
+    return [_Reader(tokens, has_cypher, Effects(*each)).read() for each in _split(tokens)]
+
+
+def _split(tokens: Tokens) -> Iterator[tuple[int, int]]:
     start = blocks = 0
     for index in tokens.level(0, len(tokens.words)):
         word = tokens.words[index]
@@ -77,43 +76,70 @@ def split_statements(tokens: Tokens) -> Iterator[tuple[int, int]]:
         yield start, len(tokens.words)
 
 
-def effects_of(tokens: Tokens, start: int, stop: int) -> Effects:
-    """Examine one statement."""
-    if tokens[start] == b"explain":
-        return _explain(tokens, start, stop)
-    if tokens[start] == b"prepare" and tokens[start + 2] in (b"as", b"("):
-        body = next((n + 1 for n in tokens.level(start, stop) if tokens[n] == b"as"), stop)
-        queries = find_queries(tokens, body, stop)
-        return Effects(Kind.OTHER, queries, cypher=bool(queries), session_state=True)
-    return _plain(tokens, start, stop)
+class _Reader:
+    """Fills in the effects of one command."""
 
+    def __init__(self, tokens: Tokens, has_cypher: bool, effects: Effects) -> None:
+        self._tokens, self._has_cypher, self._effects = tokens, has_cypher, effects
+        self._stop = effects.stop
 
-def _explain(tokens: Tokens, start: int, stop: int) -> Effects:
-    body = start + 1
-    if tokens[body] == b"(" and tokens[body + 1] not in _QUERIES:
-        queries = find_queries(tokens, body, stop)
-        if not queries or queries[0].start != body + 1:
-            body = min(tokens.partners[body] + 1, stop)
-    while body < stop and tokens[body] in _EXPLAIN_OPTIONS:
-        body += 1
-    effects = _plain(tokens, body, stop)
-    effects.kind = Kind.LIGHT
-    effects.runs = not {b"analyze", b"analyse"}.isdisjoint(tokens.words[start:body])
-    effects.writes &= effects.runs
-    return effects
+    def read(self) -> Effects:
+        tokens, effects, start = self._tokens, self._effects, self._effects.start
+        if tokens[start] == b"explain":
+            self._explain(start + 1)
+        elif tokens[start] == b"prepare" and tokens[start + 2] in (b"as", b"("):
+            level = tokens.level(start, self._stop)
+            self._parse(next((n + 1 for n in level if tokens[n] == b"as"), self._stop))
+            effects.session_state = True
+        else:
+            self._command(start)
+        return effects
 
+    def _is_cypher(self, start: int) -> bool:
+        return self._has_cypher and start < self._stop and is_cypher(self._tokens, start)
 
-def _plain(tokens: Tokens, start: int, stop: int) -> Effects:
-    queries = find_queries(tokens, start, stop)
-    effects = Effects(Kind.OTHER, queries, cypher=bool(queries))
-    command = tokens[start]
-    if command in _QUERIES or (queries and queries[0].start == start):
-        effects.kind = Kind.QUERY
-        _scan_query(tokens, start, stop, effects)
-    elif command in (b"declare", b"copy"):
-        _scan_query(tokens, start + 1, stop, effects)
-        outer = [tokens[n] for n in tokens.level(start, stop)]
-        if command == b"copy":
+    def _parse(self, start: int) -> None:
+        stop = self._stop
+        tree = (
+            parse(self._tokens, start, stop) if self._has_cypher else Tree(sql=[Span(start, stop)])
+        )
+        self._effects.tree = tree
+        self._effects.cypher = bool(tree.queries or tree.problem)
+        self._effects.writes_graph = bool(tree.problem) or any(q.first_write for q in tree.queries)
+
+    def _explain(self, start: int) -> None:
+        tokens, effects, body = self._tokens, self._effects, start
+        if tokens[body] == b"(" and tokens[body + 1] not in _QUERIES and not self._is_cypher(body):
+            body = min(tokens.partners[body] + 1, self._stop)
+        while body < self._stop and tokens[body] in _EXPLAIN_OPTIONS:
+            body += 1
+        self._command(body)
+        effects.kind = Kind.LIGHT
+        effects.runs = not {b"analyze", b"analyse"}.isdisjoint(tokens.words[start:body])
+        effects.writes &= effects.runs
+        effects.writes_graph &= effects.runs
+
+    def _command(self, start: int) -> None:
+        tokens, effects = self._tokens, self._effects
+        self._parse(start)
+        command = tokens[start]
+        if command in _QUERIES or self._is_cypher(start):
+            effects.kind = Kind.QUERY
+            self._scan_query()
+        elif command in (b"declare", b"copy"):
+            self._scan_query()
+            self._declare_or_copy(start)
+        elif command in _WRITING_COMMANDS:
+            self._writing_command(start)
+        else:
+            _scan_command(tokens.words[start : self._stop], effects)
+            if command == b"execute":
+                self._scan_calls(start)
+
+    def _declare_or_copy(self, start: int) -> None:
+        tokens, effects = self._tokens, self._effects
+        outer = [tokens[n] for n in tokens.level(start, self._stop)]
+        if tokens[start] == b"copy":
             effects.kind = Kind.SCRIPT
             effects.writes |= b"from" in outer
             of_table = tokens[start + 1] != b"("
@@ -122,14 +148,104 @@ def _plain(tokens: Tokens, start: int, stop: int) -> Effects:
         else:
             effects.kind = Kind.LIGHT
             effects.session_state |= (b"with", b"hold") in pairwise(outer)
-    elif command in _WRITING_COMMANDS:
+
+    def _writing_command(self, start: int) -> None:
+        tokens, effects, command = self._tokens, self._effects, self._tokens[start]
         effects.writes = True
-        effects.sets = command == b"do" and bool(_SETS_IN_BODY.search(tokens.text))
-        effects.cypher |= _is_graph_ddl(tokens, start)
-        effects.session_state = command == b"create" and _is_temporary(tokens, start, stop)
-    else:
-        _scan_command(tokens.words[start:stop], effects)
-    return effects
+        effects.cypher |= self._has_cypher and _is_graph_ddl(tokens, start)
+        if command == b"do":
+            body = tokens.spans[start][0], tokens.spans[self._stop - 1][1]
+            effects.sets = bool(_SETS_IN_BODY.search(tokens.text, *body))
+        elif command == b"call":
+            self._scan_calls(start)
+        elif command == b"create":
+            effects.session_state = _is_temporary(tokens, start, self._stop)
+            # Of what CREATE makes, only these run their query at once.
+            if {b"table", b"materialized"}.intersection(tokens.words[start : start + 4]):
+                level = tokens.level(start, self._stop)
+                self._scan_calls(next((n for n in level if tokens[n] == b"as"), self._stop))
+
+    def _scan_query(self) -> None:
+        tokens, effects = self._tokens, self._effects
+        effects.writes = effects.writes_graph
+        self._scan_calls(effects.start)
+        for span in effects.tree.sql:
+            for index in range(span.start, span.stop):
+                if tokens.words[index] in (b"into", b"from", b"update", b"share"):
+                    self._scan_keyword(index)
+        effects.reads_only = not (effects.calls or effects.writes or effects.locks_rows)
+
+    def _scan_keyword(self, index: int) -> None:
+        tokens, effects = self._tokens, self._effects
+        before, word = tokens[index - 1], tokens[index]
+        if (before, word) in _SQL_WRITES:
+            effects.writes = True
+        elif word in (b"update", b"share") and before in (b"for", b"key"):
+            effects.locks_rows = True
+        elif before in (b"as", b".") or not tokens.is_name(index + 1):
+            return  # an alias or a column
+        elif word == b"update":
+            effects.writes = True
+        elif word == b"into" and effects.kind is Kind.QUERY:
+            effects.kind, effects.writes = Kind.OTHER, True
+            effects.session_state |= _is_temporary(tokens, index, self._stop)
+
+    def _scan_calls(self, start: int) -> None:
+        tokens, tree = self._tokens, self._effects.tree
+        for span in [Span(start, self._stop)] if tree.problem else tree.sql:
+            for index in range(max(span.start, start) + 1, span.stop):
+                if tokens.words[index] == b"(" and _is_impure_call(tokens, index - 1):
+                    self._scan_call(index - 1)
+        for call in tree.expressions():
+            if call.form is Form.CALL:
+                name = tokens.partners[call.stop - 1] - 1
+                if call.word not in PURE or name > call.start:
+                    self._scan_call(name)
+
+    def _scan_call(self, name: int) -> None:
+        tokens, effects = self._tokens, self._effects
+        effects.calls.append(name)
+        if tokens.name(name) in _SESSION_LOCKS:
+            effects.session_state = True
+        elif tokens.name(name) == b"set_config" and (end := tokens.partners[name + 1]) > name + 2:
+            effects.sets = True
+            commas = [n for n in tokens.level(name + 2, end) if tokens[n] == b","]
+            is_local = max(commas, default=name + 1) + 1
+            effects.session_state |= tokens[is_local] == b"false" or (
+                tokens[is_local] == b"'" and tokens.source(is_local)[1:2] in b"fFnN0"
+            )
+            named = tokens[name + 2] == b"'" and tokens[name + 3] == b","
+            effects.sets_limit |= (
+                not named or b"statement_timeout" in tokens.source(name + 2).lower()
+            )
+
+
+def _is_impure_call(tokens: Tokens, name: int) -> bool:
+    """Whether the word before a parenthesis, in SQL, names a function that may do anything."""
+    word = tokens[name]
+    if not tokens.is_name(name):
+        return False
+    first = name
+    while tokens[first - 1] == b".":
+        first -= 2
+    if first == name and word in _NOT_CALLS:
+        return False
+    if word in PURE and (first == name or tokens[first] == b"pg_catalog"):
+        return False
+    return not _names_table_or_type(tokens, first, name + 1)
+
+
+def _names_table_or_type(tokens: Tokens, name: int, opener: int) -> bool:
+    before, after = tokens[name - 1], tokens.partners[opener] + 1
+    if before in _BEFORE_NO_CALL:
+        return True
+    if before == b")":  # An alias, unless after DISTINCT ON (...) or OPERATOR(...).
+        return tokens[tokens.partners.get(name - 1, 0) - 1] not in (b"on", b"operator")
+    if before == b"," and tokens[after] == b"as":  # A later query of a WITH.
+        is_query = tokens[after + 1] == b"(" and tokens[after + 2] in _QUERIES
+        return is_query or tokens[after + 1] in (b"materialized", b"not")
+    is_table = tokens.is_name(name - 1) and before not in RESERVED
+    return is_table and (tokens[name - 2] in (b"from", b"join") or before == b"ordinality")
 
 
 def _scan_command(words: list[bytes], effects: Effects) -> None:
@@ -160,55 +276,6 @@ def _scan_command(words: list[bytes], effects: Effects) -> None:
     effects.sets_limit = words in ([b"reset", b"all"], [b"discard", b"all"]) or (
         words[:1] in ([b"set"], [b"reset"]) and b"statement_timeout" in names
     )
-
-
-def _scan_query(tokens: Tokens, start: int, stop: int, effects: Effects) -> None:
-    effects.writes = any(query.first_write for query in effects.queries)
-    doubtful = False
-    for index in range(start, stop):
-        word = tokens.words[index]
-        if word == b"(":
-            if index > start and tokens.is_name(index - 1) and not _is_pure(tokens, index - 1):
-                doubtful = True
-                _scan_call(tokens, index - 1, effects)
-        elif word in (b"into", b"from", b"update", b"share") and tokens[index - 1] != b".":
-            _scan_keyword(tokens, index, stop, effects)
-    effects.reads_only = not (doubtful or effects.writes or effects.locks_rows)
-
-
-def _is_pure(tokens: Tokens, name: int) -> bool:
-    return tokens[name] in _PURE and (tokens[name - 1] != b"." or tokens[name - 2] == b"pg_catalog")
-
-
-def _scan_keyword(tokens: Tokens, index: int, stop: int, effects: Effects) -> None:
-    before, word = tokens[index - 1], tokens[index]
-    if (before, word) in _SQL_WRITES:
-        effects.writes = True
-    elif word in (b"update", b"share") and before in (b"for", b"key"):
-        effects.locks_rows = True
-    elif before in (b"as", b":") or not tokens.is_name(index + 1):
-        return  # an alias, a label or a map's key
-    elif word == b"update":
-        effects.writes = True
-    elif word == b"into" and effects.kind is Kind.QUERY:
-        effects.kind, effects.writes = Kind.OTHER, True
-        effects.session_state |= _is_temporary(tokens, index, stop)
-
-
-def _scan_call(tokens: Tokens, name: int, effects: Effects) -> None:
-    function = tokens[name].strip(b'"')
-    if tokens[name - 1] not in (b"into", b"::"):
-        effects.calls += (tokens.name(name).decode(errors="replace"),)
-    if function in _SESSION_LOCKS:
-        effects.session_state = True
-    elif function == b"set_config" and (end := tokens.partners[name + 1]) > name + 2:
-        effects.sets = True
-        *_, (is_local, _) = tokens.split(name + 2, end)
-        effects.session_state |= tokens[is_local] == b"false" or (
-            tokens[is_local] == b"'" and tokens.source(is_local)[1:2] in b"fFnN0"
-        )
-        named = tokens[name + 2] == b"'" and tokens[name + 3] == b","
-        effects.sets_limit |= not named or b"statement_timeout" in tokens.source(name + 2).lower()
 
 
 def _is_temporary(tokens: Tokens, start: int, stop: int) -> bool:

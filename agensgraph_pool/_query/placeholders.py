@@ -1,85 +1,33 @@
-"""psycopg's placeholders as the server's, each with the encoder that its position calls for."""
+"""Finding the placeholders in a query: psycopg's `%s` and `%(name)s`, and Cypher's `$name`."""
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from psycopg import ProgrammingError
 from psycopg.adapt import PyFormat
 
-from .._values import encoding
-from .._values.adapters import GRAPHID, INT4, INT8, JSONB
-from .cypher import Query
-from .effects import effects_of, split_statements
-from .statement import Placeholders
-from .tokens import CLOSERS, OPENERS, Tokens, word_set
+from .tokens import Tokens
 
-_MAX_PARAMETERS = 65535
 _PLACEHOLDER = re.compile(rb"%(?:\(([^)]++)\))?(.?)", re.DOTALL)
 _GLUED = re.compile(rb"[\w$\x80-\xff]")
-_COMPARISONS = word_set("= <> != < > <= >=")
-_ID_FUNCTIONS = word_set("id start_id end_id")
-_QUANTIFIERS = word_set("all any none single")
-_BEFORE_CONDITION = word_set("where and or not (")
-_CONTINUATIONS = word_set(". [ :: + - * / % ^ |")
 
 
-class _Role(NamedTuple):
-    encode: Callable[[Any], Any]
-    oid: int
-    spelling: bytes = b"$%d"
-
-
-_SQL = _Role(lambda value: value, 0)
-_VALUE = _Role(encoding.encode_value, JSONB)
-_COUNT = _Role(encoding.encode_count, INT8)
-# With jsonb here the server would choose the substring() that takes a pattern.
-_POSITION = _Role(encoding.encode_position, INT4)
-_ID = _Role(encoding.encode_id, GRAPHID)
-# The server refuses `IN $1`. A subquery can use an index, but needs jsonb on the left and is not
-# allowed everywhere; a slice of the whole list has neither limit.
-_LIST = _Role(encoding.encode_list, JSONB, b"$%d[..]")
-# The planner expects 100 rows of jsonb_array_elements(), and would scan a small label whole.
-_MEMBERS = b"(SELECT unnest(ARRAY(SELECT jsonb_array_elements%b)))"
-_INDEXED_LIST = _Role(encoding.encode_list, JSONB, _MEMBERS % b"($%d)")
-_ID_LIST = _Role(encoding.encode_id_list, JSONB, _MEMBERS % b"_text($%d)::graphid")
-
-
-class _Use(NamedTuple):
+class Use(NamedTuple):
     key: int | str
-    format: PyFormat
-    offset: int
+    format: PyFormat = PyFormat.AUTO
 
 
-def convert(query: bytes) -> tuple[bytes, Placeholders]:
-    text, uses = _mark(query)
-    if not uses:
-        return text, Placeholders()
-    tokens = Tokens(text)
-    roles = dict(_roles(tokens))
-    numbers: dict[tuple[int | str, _Role, PyFormat], int] = {}
-    edits = []
-    for use, index in _locate(tokens, uses):
-        role = roles.pop(index)
-        number = numbers.setdefault((use.key, role, use.format), len(numbers) + 1)
-        edits.append((*tokens.spans[index], role.spelling % number))
-    if roles:
-        raise ProgrammingError("the query mixes $1 with %s placeholders: write only the latter")
-    if len(numbers) > _MAX_PARAMETERS:
-        raise ProgrammingError(f"a query takes at most {_MAX_PARAMETERS} parameters: pass a list")
-    return tokens.edited(edits), Placeholders(
-        slots=tuple((key, role.encode) for key, role, _ in numbers),
-        oids=tuple(role.oid for _, role, _ in numbers),
-        sql_formats={n: format for n, (_, role, format) in enumerate(numbers) if role is _SQL},
-        count=len(uses) if isinstance(uses[0].key, int) else None,
-    )
+def describe(key: int | str) -> str:
+    return f"parameter {key + 1}" if isinstance(key, int) else f"parameter {key!r}"
 
 
-def _mark(query: bytes) -> tuple[bytes, list[_Use]]:
-    """Put `$1` for every placeholder, so that the text can be read as the server will."""
+def mark(query: bytes) -> tuple[bytes, dict[int, Use]]:
+    """Put `$1` for each of psycopg's, so that the text can be read. Uses are given by offset."""
+    if b"%" not in query:
+        return query, {}
     text = bytearray()
-    uses: list[_Use] = []
+    uses: dict[int, Use] = {}
     position = 0
     for found in _PLACEHOLDER.finditer(query):
         text += query[position : found.start()]
@@ -94,101 +42,48 @@ def _mark(query: bytes) -> tuple[bytes, list[_Use]]:
             )
         text += b" " if _GLUED.match(text[-1:]) else b""
         key = found[1].decode() if found[1] else len(uses)
-        uses.append(_Use(key, PyFormat(found[2].decode()), len(text)))
+        uses[len(text)] = Use(key, PyFormat(found[2].decode()))
         text += b"$1 " if _GLUED.match(query, position) else b"$1"
-    if len({type(use.key) for use in uses}) > 1:
+    if len({type(use.key) for use in uses.values()}) > 1:
         raise ProgrammingError("the query mixes %s with %(name)s placeholders: use one style")
-    return bytes(text + query[position:]), uses
+    text += memoryview(query)[position:]
+    return bytes(text), uses
 
 
-def _locate(tokens: Tokens, uses: list[_Use]) -> Iterator[tuple[_Use, int]]:
-    """The token of each placeholder. One in a comment has none, and its value is not sent."""
-    for use in uses:
-        index = bisect_right(tokens.spans, use.offset, key=lambda span: span[0]) - 1
-        if index < 0 or tokens.spans[index][1] <= use.offset:
+def locate(tokens: Tokens, marked: dict[int, Use]) -> dict[int, Use]:
+    """The uses by token. One in a comment has none, and its value is not sent."""
+    uses = {}
+    for offset, use in marked.items():
+        index = bisect_right(tokens.spans, offset, key=lambda span: span[0]) - 1
+        if index < 0 or tokens.spans[index][1] <= offset:
             continue
-        if tokens.parameter(index) is None:
+        if not tokens.is_parameter(index):
             raise ProgrammingError(
                 f"the placeholder of {describe(use.key)} is inside quotes, where it is only text: "
                 "remove the quotes, or write %% for a percent sign"
             )
-        yield use, index
+        uses[index] = use
+    if marked and len(_parameters(tokens)) > len(uses):
+        raise ProgrammingError("the query mixes $1 with %s placeholders: write only the latter")
+    return uses
 
 
-def describe(key: int | str) -> str:
-    return f"parameter {key + 1}" if isinstance(key, int) else f"parameter {key!r}"
+def named_uses(tokens: Tokens) -> dict[int, Use]:
+    """The uses of `$name`, by token. With them, `%` is only a percent sign."""
+    parameters = _parameters(tokens)
+    named = [index for index in parameters if not tokens[index][1:2].isdigit()]
+    if named and (len(named) < len(parameters) or _has_psycopg_placeholder(tokens)):
+        raise ProgrammingError("the query mixes $name with other placeholders: use one style")
+    return {index: Use(tokens.source(index)[1:].decode()) for index in named}
 
 
-def _roles(tokens: Tokens) -> Iterator[tuple[int, _Role]]:
-    for start, stop in split_statements(tokens):
-        queries = effects_of(tokens, start, stop).queries
-        clauses = _clause_keywords(queries)
-        # The Cypher clause that each open bracket is in; None in SQL.
-        within: list[bytes | None] = [None]
-        for index in range(start, stop):
-            word = tokens.words[index]
-            if index in clauses:
-                within[-1] = clauses[index]
-            elif word in OPENERS:
-                within.append(_inside(tokens, index, within[-1]))
-            elif word in CLOSERS and len(within) > 1:
-                within.pop()
-            elif tokens.parameter(index) is not None:
-                yield index, _role(tokens, index, within[-1])
+def _parameters(tokens: Tokens) -> list[int]:
+    return [index for index, word in enumerate(tokens.words) if word[:1] == b"$" and word[1:]]
 
 
-def _clause_keywords(queries: list[Query]) -> dict[int, bytes]:
-    keywords = {}
-    for query in queries:
-        # After LOAD FROM, `x.y` may be a column of any type.
-        typed = any(clause.keyword == b"load" for clause in query.clauses)
-        for keyword, start, _ in query.clauses:
-            keywords[start] = b"expression" if typed and keyword == b"where" else keyword
-    return keywords
-
-
-def _inside(tokens: Tokens, opener: int, clause: bytes | None) -> bytes | None:
-    if tokens[opener] == b"(" and tokens[opener + 1] in (b"select", b"with", b"table"):
-        return None
-    if clause and tokens[opener] == b"(" and tokens[opener - 1] == b"substring":
-        return b"substring"
-    if clause == b"substring":
-        return b"expression"
-    grouping = tokens[opener] == b"(" and tokens[opener - 1] in (
-        b"where",
-        b"and",
-        b"or",
-        b"not",
-        b"(",
+def _has_psycopg_placeholder(tokens: Tokens) -> bool:
+    signs = (tokens.spans[n][1] - 1 for n, word in enumerate(tokens.words) if word[-1:] == b"%")
+    found = (_PLACEHOLDER.match(tokens.text, offset) for offset in signs)
+    return any(
+        each and each[2] == b"s" and not _GLUED.match(tokens.text, each.end()) for each in found
     )
-    return b"expression" if clause == b"where" and not grouping else clause
-
-
-def _role(tokens: Tokens, index: int, clause: bytes | None) -> _Role:
-    if clause is None:
-        return _SQL
-    before, after = tokens[index - 1], tokens[index + 1]
-    if after in (b".", b"["):
-        return _VALUE
-    if clause == b"substring" and before == b"," and after in (b",", b")"):
-        return _POSITION
-    if clause in (b"limit", b"skip") or (before == b"limit" and tokens[index - 2] == b","):
-        return _COUNT
-    if after in _COMPARISONS and tokens[index + 2] in _ID_FUNCTIONS and tokens[index + 3] == b"(":
-        return _ID
-    if after in _CONTINUATIONS:
-        return _VALUE
-    after_id = tokens[tokens.partners.get(index - 2, 0) - 1] in _ID_FUNCTIONS
-    if before in _COMPARISONS and tokens[index - 2] == b")" and after_id:
-        return _ID
-    if before != b"in" or _is_iteration(tokens, index):
-        return _VALUE
-    if tokens[index - 2] == b")" and after_id:
-        return _ID_LIST
-    return _INDEXED_LIST if clause == b"where" and tokens[index - 3] == b"." else _LIST
-
-
-def _is_iteration(tokens: Tokens, index: int) -> bool:
-    """`[x IN $1 | ...]` and `any(x IN $1 WHERE ...)` test no membership."""
-    opener = tokens[index - 3]
-    return opener == b"[" or (opener == b"(" and tokens[index - 4] in _QUANTIFIERS)

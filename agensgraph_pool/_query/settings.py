@@ -1,11 +1,10 @@
 """The names of the settings that a statement visibly changes."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
 from psycopg.abc import Buffer
 
-from .effects import split_statements
+from .effects import Effects
 from .statement import Statement
 from .tokens import STRING, Tokens
 
@@ -24,17 +23,17 @@ _SPELLINGS = {
 def settings_named(statement: Statement, values: Sequence[Buffer | None] | None) -> set[str]:
     """A name that only the server can work out is given as `UNKNOWN_SETTING`."""
     given = dict(enumerate(values or ()))
-    names = (given.get(each) if isinstance(each, int) else each for each in _names(statement.text))
+    names = (given.get(each) if isinstance(each, int) else each for each in statement.settings)
     return {bytes(name or b"").decode(errors="replace").lower() for name in names}
 
 
-@lru_cache(maxsize=64)
-def _names(text: bytes) -> tuple[bytes | int, ...]:
-    """Each is a name, or the position of the parameter that holds one."""
-    tokens = Tokens(text)
-    commands = (start for start, _ in split_statements(tokens))
-    by_command = [name for start in commands for name in _of_command(tokens, start)]
-    return *by_command, *_of_calls(tokens)
+def settings_in(tokens: Tokens, commands: list[Effects]) -> Iterator[bytes | int]:
+    """Each is a name, or the index of the token of the parameter that holds one."""
+    for command in commands:
+        yield from _of_command(tokens, command.start)
+        for name in command.calls if command.sets else ():
+            if tokens.name(name) == b"set_config":
+                yield _of_call(tokens, name + 2)
 
 
 def _of_command(tokens: Tokens, start: int) -> list[bytes]:
@@ -52,13 +51,9 @@ def _of_command(tokens: Tokens, start: int) -> list[bytes]:
     return _SPELLINGS.get(name, [name])
 
 
-def _of_calls(tokens: Tokens) -> Iterator[bytes | int]:
-    for index, word in enumerate(tokens.words):
-        if word.strip(b'"') == b"set_config" and tokens[index + 1] == b"(":
-            alone = tokens[index + 5 if tokens[index + 3] == b"::" else index + 3] == b","
-            if alone and (position := tokens.parameter(index + 2)) is not None:
-                yield position
-            elif alone and tokens[index + 2] == STRING:
-                yield tokens.source(index + 2).partition(b"'")[2][:-1]
-            else:
-                yield b""
+def _of_call(tokens: Tokens, first: int) -> bytes | int:
+    if tokens[first + 3 if tokens[first + 1] == b"::" else first + 1] != b",":
+        return b""
+    if tokens.is_parameter(first):
+        return first
+    return tokens.source(first).partition(b"'")[2][:-1] if tokens[first] == STRING else b""

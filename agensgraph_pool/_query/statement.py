@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from psycopg.abc import Buffer
 from psycopg.adapt import PyFormat
 
 
@@ -34,17 +35,29 @@ class Placeholders(Struct, frozen=True):
     slots: tuple[tuple[Any, Callable[[Any], Any]], ...] = ()
     """For each, its index or name among the caller's, and its encoder."""
     oids: tuple[int, ...] = ()
+    typed_by_value: tuple[int, ...] = ()
+    """The slots whose encoder gives a type's oid with the bytes."""
     sql_formats: dict[int, PyFormat] = {}
     """The slots that stand in SQL, whose values and types are psycopg's to decide."""
     count: int | None = 0
     """How many parameters the caller must give, or None when they are named."""
 
 
-class Hazards(NamedTuple):
-    maps: tuple[int, ...]
-    """The positions of the parameters that harm the server or the data unless they are maps."""
+class Demand(NamedTuple):
+    """What a parameter's value must be."""
+
+    is_met: Callable[[Buffer | None], bool]
+    reason: str
+
+
+class Checks(NamedTuple):
+    """What is looked at before a statement is sent. Parameters are given by their positions."""
+
     refusal: tuple[type[Exception], str] | None = None
     """Set when the statement is harmful whatever its parameters."""
+    demands: tuple[tuple[int, Demand], ...] = ()
+    read_as_json: tuple[int, ...] = ()
+    """The parameters that the server would parse as JSON if they came with no type."""
 
 
 class Statement(Struct, frozen=True):
@@ -63,7 +76,9 @@ class Statement(Struct, frozen=True):
     sets_limit: bool = False
     """May change `statement_timeout`."""
     placeholders: Placeholders = Placeholders()
-    hazards: Hazards | None = None
+    checks: Checks | None = None
+    settings: tuple[bytes | int, ...] = ()
+    """The names of the settings that it changes, or the positions of parameters that hold them."""
     rewritten: bool = False
     """The text differs from what was given to `analyse_sent`."""
     checked: bool = False

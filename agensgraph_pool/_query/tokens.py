@@ -1,61 +1,105 @@
 """Statement text as tokens. SQL and Cypher share the server's one lexer."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+
+from .skimming import CHUNK, Skimmer
 
 STRING = b"'"
 OPENERS = frozenset([b"(", b"[", b"{"])
 CLOSERS = frozenset([b")", b"]", b"}"])
 
-# The bytes from a start to an end, and what takes their place.
-Edit = tuple[int, int, bytes]
-
-_TOKEN = re.compile(
+_MAX_NAME = 63
+_PARTS = {
+    # A string goes on in the next one if a line ends between them.
+    b"gap": rb"' (?: [ \t\f] | --[^\n\r]*+ )*+ [\n\r] (?: \s | --[^\n\r]*+ )*+ '",
+    b"sign": rb"(?: [~!@\#^&|`?+*%<>=] | -(?!-) | /(?!\*) )",
+    b"letter": rb"[A-Za-z_\x80-\xff]",
+}
+_TOKEN = (
     rb"""
-      (?P<line> --[^\n\r]*+ )
+      [(),;\[\]{}]
+    | (?P<line> --[^\n\r]*+ )
     | (?P<block> /\* )
     | (?P<string>
-          e' (?: [^'\\]++ | \\. | '' | '[ \t\f]*+[\n\r]\s*+' )*+ '?
-        | (?: u& | [bxn] )? ' (?: [^']++ | '' )*+ '?
-        | (?P<tag> \$ (?: [a-z_\x80-\xff] [\w\x80-\xff]*+ )? \$ )
+          ESCAPING ' (?: [^'\\]++ | \\. | '' | %(gap)b )*+ '?
+        | (?: [uU]& | [bxnBXN] )? ' (?: [^']++ | '' | %(gap)b )*+ '?
+        | (?P<tag> \$ (?: %(letter)b [\w\x80-\xff]*+ )? \$ )
       )
-    | (?: u& )? " (?: [^"]++ | "" )*+ "?
-    | [a-z_\x80-\xff] [\w$\x80-\xff]*+
-    | \$ \d++
-    | \d++ (?: \.(?!\.) \d*+ )? (?: e[+-]?\d++ )?
-    | :: | \.\. | [+<>!]= | <> | =~ | \S
-    """,
-    re.VERBOSE | re.DOTALL,
+    | (?: [uU]& )? " (?: [^"]++ | "" )*+ "?
+    | %(letter)b [\w$\x80-\xff]*+
+    | \$ [\w\x80-\xff]++
+    | 0[xob] \w++
+    | (?: \d[\d_]*+ (?: \.(?!\.) [\d_]*+ )? | \.\d++ ) (?: [eE][+-]?\d++ )?
+    | :: | \.\.
+    # An operator ends in + or - only if it has a character that standard SQL lacks.
+    | (?= %(sign)b{0,62}? [~!@\#^&|`?%%] ) %(sign)b{1,63}+
+    | %(sign)b{1,63} (?<![+-])
+    | \S
+    """
+    % _PARTS
 )
+# By standard_conforming_strings. With it off, a backslash escapes in every string.
+_LEXERS = {
+    standard: re.compile(_TOKEN.replace(b"ESCAPING", prefix), re.VERBOSE | re.DOTALL).search
+    for standard, prefix in [(True, b"[eE]"), (False, b"[eEnN]?")]
+}
 _COMMENT_MARK = re.compile(rb"/\*|\*/")
 _NAME = re.compile(rb'[a-z_"\x80-\xff]')
 
 
 class Tokens:
-    """`words` are in lower case, without comments, and with `STRING` for each string."""
+    """`words` are in lower case, without comments, and with `STRING` for each string.
 
-    __slots__ = ("partners", "spans", "text", "words")
+    With `skim`, stretches of a long text that only repeat earlier ones with other literals are
+    left out. That is enough to tell what SQL does, and never enough to rewrite it.
+    """
 
-    def __init__(self, text: bytes) -> None:
+    __slots__ = ("comments", "partners", "spans", "text", "words")
+
+    def __init__(self, text: bytes, standard_strings: bool, skim: bool = False) -> None:
         self.text = text
         self.words: list[bytes] = []
         self.spans: list[tuple[int, int]] = []
-        lowered = text.lower()
-        end = 0
-        while token := _TOKEN.search(lowered, end):
-            start, end = token.span()
-            if token.lastgroup is None:
-                self.words.append(token[0])
-                self.spans.append((start, end))
-            elif token.lastgroup == "string":
-                if token["tag"]:
-                    closing = text.find(text[start:end], end)
-                    end = len(text) if closing < 0 else closing + end - start
-                self.words.append(STRING)
-                self.spans.append((start, end))
-            elif token.lastgroup == "block":
-                end = _comment_end(text, start)
+        self.comments: list[tuple[int, bytes]] = []
+        """Each `--` comment, after the index of the token before it."""
+        if skim:
+            self._skim(standard_strings)
+        else:
+            self._read(0, len(text), standard_strings)
         self.partners = _pair_brackets(self.words)
+
+    def _skim(self, standard_strings: bool) -> None:
+        skimmer = Skimmer(self.text)
+        position = 0
+        while position < len(self.text):
+            end, parentheses = skimmer.skip(position, self.words[-1:] == [b";"])
+            self.words += parentheses
+            self.spans += [(position, position)] * len(parentheses)
+            position = end if end > position else self._read(end, end + CHUNK, standard_strings)
+
+    def _read(self, end: int, enough: int, standard_strings: bool) -> int:
+        """Read from `end` to a separator past `enough`, and give the position after it."""
+        text, words, spans, search = self.text, self.words, self.spans, _LEXERS[standard_strings]
+        while token := search(text, end):
+            start, end = span = token.span()
+            if (group := token.lastgroup) is None:
+                words.append(token[0].lower())
+                spans.append(span)
+                # A script is best cut between its commands.
+                if end > enough and token[0] in (b";", b"," if end > enough + 512 else b";"):
+                    return end
+            elif group == "string":
+                if tag := token["tag"]:
+                    closing = text.find(tag, end)
+                    end = len(text) if closing < 0 else closing + len(tag)
+                words.append(STRING)
+                spans.append((start, end))
+            elif group == "line":
+                self.comments.append((len(words) - 1, token[0]))
+            else:
+                end = _comment_end(text, start)
+        return len(text)
 
     def __getitem__(self, index: int) -> bytes:
         """The word at `index`, or nothing when that is outside the text."""
@@ -66,40 +110,29 @@ class Tokens:
 
     def name(self, index: int) -> bytes:
         """What the server reads: a quoted name as it is, any other in lower case."""
-        return self.source(index)[1:-1] if self[index][:1] == b'"' else self[index]
+        name = self[index]
+        if name[:1] == b'"':
+            name = self.source(index)[1:-1].replace(b'""', b'"')
+        return name if len(name) <= _MAX_NAME else name[:_MAX_NAME].decode(errors="ignore").encode()
 
     def is_name(self, index: int) -> bool:
         return _NAME.match(self[index]) is not None
 
-    def parameter(self, index: int) -> int | None:
-        """Which parameter this token is, counted from 0, if it is one."""
-        word = self[index]
-        return int(word[1:]) - 1 if word[:1] == b"$" and 1 < len(word) < 10 else None
+    def is_parameter(self, index: int) -> bool:
+        """Whether this is `$1` or `$name`."""
+        return self[index][:1] == b"$" and len(self[index]) > 1
 
-    def encloses(self, start: int, stop: int, opener: bytes) -> bool:
-        """Whether a range is one pair of such brackets, and what is in them."""
-        return self[start] == opener and self.partners[start] == stop - 1
+    def parameter(self, index: int) -> int | None:
+        """Which numbered parameter this token is, counted from 0, if it is one."""
+        word = self[index]
+        is_one = word[:1] == b"$" and word[1:].isdigit() and len(word) < 10
+        return int(word[1:]) - 1 if is_one else None
 
     def level(self, start: int, stop: int) -> Iterator[int]:
         """The indexes of a range, without what is inside its brackets or closes them."""
         while start < stop:
             yield start
             start = (self.partners[start] if self.words[start] in OPENERS else start) + 1
-
-    def split(self, start: int, stop: int, separator: bytes = b",") -> Iterator[tuple[int, int]]:
-        for index in self.level(start, stop):
-            if self.words[index] == separator:
-                yield start, index
-                start = index + 1
-        yield start, stop
-
-    def edited(self, edits: Iterable[Edit]) -> bytes:
-        pieces = []
-        position = 0
-        for start, end, replacement in sorted(edits):
-            pieces += [self.text[position:start], replacement]
-            position = end
-        return b"".join([*pieces, self.text[position:]])
 
 
 def _comment_end(text: bytes, start: int) -> int:
@@ -127,3 +160,12 @@ def _pair_brackets(words: list[bytes]) -> dict[int, int]:
 
 def word_set(words: str) -> frozenset[bytes]:
     return frozenset(words.encode().split())
+
+
+def quoted_name(name: bytes) -> bytes:
+    return b'"%b"' % name.replace(b'"', b'""')
+
+
+def quoted_string(text: bytes) -> bytes:
+    """A literal that means the same whatever standard_conforming_strings is."""
+    return b"E'%b'" % text.replace(b"\\", b"\\\\").replace(b"'", b"''")

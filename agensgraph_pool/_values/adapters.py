@@ -13,7 +13,12 @@ from .graph import GraphId, printed_id
 
 GRAPHID, VERTEX, EDGE, PATH = 7002, 7012, 7022, 7032
 GRAPHID_ARRAY, VERTEX_ARRAY, EDGE_ARRAY, PATH_ARRAY = 7001, 7011, 7021, 7031
+UNKNOWN = 0
 JSONB = postgres.types["jsonb"].oid
+JSONB_ARRAY = postgres.types["jsonb"].array_oid
+BOOL = postgres.types["bool"].oid
+TEXT = postgres.types["text"].oid
+NUMERIC = postgres.types["numeric"].oid
 INT4 = postgres.types["int4"].oid
 INT8 = postgres.types["int8"].oid
 

@@ -17,12 +17,16 @@ from uuid import UUID
 from msgspec import Raw, json
 from psycopg.types.json import Json, Jsonb
 
+from .adapters import BOOL, INT4, INT8, JSONB, NUMERIC, TEXT, UNKNOWN
 from .graph import Edge, GraphId, Vertex
 
 MAX_DEPTH = 100
 MAX_ITEMS = 5_000_000
 MAX_BYTES = 64 * 2**20
 MAX_DIGITS = 4000
+
+Typed = tuple[bytes | None, int]
+"""The bytes, and the oid of their type."""
 
 _BULK = 32
 _SORTED_BY = (str, int, float, dict, list)
@@ -54,6 +58,50 @@ def encode_value(value: object) -> bytes | None:
     return data
 
 
+def encode_argument(value: object) -> Typed:
+    """For a function: with the type that the same literal has, so that it chooses the same form."""
+    return _typed(value, TEXT, JSONB)
+
+
+def encode_operand(value: object) -> Typed:
+    """For an operator or a cast, which give a string or a NULL its type, as they do a literal."""
+    return _typed(value, UNKNOWN, UNKNOWN)
+
+
+def encode_number(value: object) -> Typed:
+    data, oid = _typed(value, TEXT, NUMERIC)
+    if oid not in (INT4, INT8, NUMERIC):
+        raise Unencodable("stands where only a number can, so it must be an int, float or Decimal")
+    return data, oid
+
+
+def _typed(value: object, string_oid: int, null_oid: int) -> Typed:
+    data = encode_value(value)
+    if data is None:
+        return None, null_oid
+    if data[:1] in b"[{n" or isinstance(value, Json | Jsonb):
+        return data, JSONB
+    if data[:1] == b'"':
+        return json.decode(data).encode(), string_oid
+    if data[:1] in b"tf":
+        return data, BOOL
+    if len(data) > 20 or not data.lstrip(b"-").isdigit():
+        return data, NUMERIC
+    bits = int(data).bit_length()
+    return data, INT4 if bits < 32 else INT8 if bits < 64 else NUMERIC
+
+
+def map_keys(value: Any) -> tuple[str, ...]:
+    """The keys that a parameter is stored with. What is no map, or is refused, has none."""
+    if type(value) is dict and all(type(key) is str and key.isprintable() for key in value):
+        return tuple(value)
+    try:
+        data = encode_value(value) or b""
+    except (Unencodable, UnicodeEncodeError):
+        return ()
+    return tuple(json.decode(data, type=dict[str, Raw])) if data[:1] == b"{" else ()
+
+
 def encode_count(value: object) -> bytes | None:
     """The operand of LIMIT or SKIP."""
     if value is None:
@@ -80,6 +128,20 @@ def encode_id(value: object) -> bytes | None:
 def encode_list(value: object) -> bytes | None:
     """The operand of IN. Order does not matter there, so a set will do."""
     return None if value is None else encode_value(_members(value))
+
+
+def encode_members(value: object) -> bytes | None:
+    """The operand of IN as an array of jsonb. A NULL comes first, unless there are no members."""
+    if (data := encode_list(value)) is None or data == b"[]":
+        return data and b"{}"
+    members = (bytes(each) for each in json.decode(data, type=list[Raw]))
+    escaped = (each.replace(b"\\", b"\\\\").replace(b'"', b'\\"') for each in members)
+    return b'{NULL,"%b"}' % b'","'.join(escaped)
+
+
+def encode_miss(value: object) -> bytes | None:
+    """What IN gives for a value that it does not find: NULL if the list has one, and else false."""
+    return None if value is None or any(each is None for each in _members(value)) else b"f"
 
 
 def encode_id_list(value: object) -> bytes | None:

@@ -44,6 +44,10 @@ GUARDED = [
     "MATCH (a:v {k: 1}) SET a.n = 1 MERGE (b:v {k: 2}) ON MATCH SET b.n = 9 RETURN b",
     "MATCH (a:v {k: 4}) SET a.n = 1 WITH a MATCH (b:w) DETACH DELETE b",
     "MATCH (_update_guard:v) SET _update_guard.n = 1 RETURN *",
+    "MATCH (a:v), (b:w), (a)-[r]->(c) SET a.n = 1 RETURN *",
+    "MATCH (a:v {k: 1}), (b:w), p = shortestpath((a)-[:e*]->(b)), (z:w) SET a.n = 1 RETURN *",
+    "MATCH (:w) MATCH (a:v) SET a.n = 1 RETURN *",
+    "MATCH (by:v) WITH by SET by.n = 1 RETURN by",
     "((MATCH (a:v) SET a.n = 1 RETURN *))",
     "MATCH (a:w) RETURN a UNION ALL MATCH (a:v) SET a.n = 1 RETURN a",
     "WITH t AS (MATCH (a:v) SET a.n = 1 RETURN *) SELECT * FROM t",
@@ -96,6 +100,7 @@ def test_a_guarded_statement_has_the_same_results_and_effects(db):
         "CREATE TABLE copied AS (MATCH (a:v {k: 1}) SET a.n = 1 RETURN a.n)",
         "MERGE (a:v {k: 1}) ON MATCH SET a.n = a.n + 1",
         "MERGE (a:v {k: 1}) SET a.n = a.n + 1",
+        "MATCH (by:v {k: 1}) WITH by SET by.n = by.n + 1",
         "CREATE (:w) WITH 1 AS x MATCH (a:v {k: 1}) SET a.n = 1",
         "MATCH (a:v {k: 1}) DETACH DELETE a",
     ],
@@ -198,8 +203,7 @@ def test_a_statement_that_loses_no_update_is_left_alone(query):
 @pytest.mark.parametrize(
     "query",
     [
-        "MATCH (a), (b), (a)-[r]->(c) SET a.n = 1 RETURN *",
-        "MATCH (a), (b), p = shortestpath((a)-[*]->(b)) SET a.n = 1 RETURN *",
+        "WITH t AS (MATCH (a:v) SET a.n = 1 RETURN a), u AS (CREATE (b) RETURN b) TABLE t",
         "CREATE (a:v) RETURN a UNION MATCH (a:v) SET a.n = 1 RETURN a",
     ],
 )

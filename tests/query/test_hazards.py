@@ -114,7 +114,7 @@ def test_forms_that_no_value_makes_safe_are_refused(query):
         "MATCH (n:v) SET n += {a: %s} RETURN 1",
         "MATCH (n:v) SET n += coalesce(%s, {}) RETURN 1",
         "MATCH (n:v) WHERE n.a = %s OR 'SET n = NULL' <> '' RETURN 1",
-        "MATCH (:v)-[r:e*1..2 {a: %s}]->() RETURN 1",
+        "MATCH (:v)-[r:e*1..2]->(n) WHERE n.a = %s OR true RETURN 1",
         "UPDATE t SET n = %s RETURNING 1",
     ],
 )

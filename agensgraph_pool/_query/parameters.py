@@ -1,0 +1,164 @@
+"""The caller's parameters as the server's `$1`, each with the encoder that its place calls for."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from psycopg import ProgrammingError
+
+from .._values import encoding
+from .._values.adapters import BOOL, GRAPHID, INT4, INT8, JSONB, JSONB_ARRAY, UNKNOWN
+from .binding import MUST_BE_FLAT, MUST_BE_MAP
+from .draft import Draft
+from .functions import Type
+from .placeholders import Use
+from .places import Place, places_in
+from .rewriting import Part
+from .statement import Placeholders
+from .tree import Clause, Expression, Form, Span, operands_of
+
+MAP_MARK = b"\0"
+"""Stands on both sides of the number of a parameter that is a pattern's property map."""
+
+_MAX_PARAMETERS = 65535
+
+
+class _Encoder(NamedTuple):
+    encode: Callable[[Any], Any]
+    oid: int | None
+    """None where it depends on the value."""
+
+
+_SQL = _Encoder(lambda value: value, UNKNOWN)
+_JSON = _Encoder(encoding.encode_value, JSONB)
+_ARGUMENT = _Encoder(encoding.encode_argument, None)
+_OPERAND = _Encoder(encoding.encode_operand, None)
+_LIST = _Encoder(encoding.encode_list, JSONB)
+_ID_LIST = _Encoder(encoding.encode_id_list, JSONB)
+_MEMBERS = _Encoder(encoding.encode_members, JSONB_ARRAY)
+_MISS = _Encoder(encoding.encode_miss, BOOL)
+_ENCODERS = {
+    Place.JSON: _JSON,
+    Place.ANY: _JSON,
+    Place.ARGUMENT: _ARGUMENT,
+    Place.JSON_ARGUMENT: _ARGUMENT,
+    Place.OPERAND: _OPERAND,
+    Place.NUMBER: _Encoder(encoding.encode_number, None),
+    Place.COUNT: _Encoder(encoding.encode_count, INT8),
+    Place.POSITION: _Encoder(encoding.encode_position, INT4),
+    Place.ID: _Encoder(encoding.encode_id, GRAPHID),
+}
+# The planner expects 100 rows of jsonb_array_elements(), and would scan a small label whole.
+_ROWS = b"(SELECT unnest(ARRAY(SELECT jsonb_array_elements%b)))"
+
+
+class Parameters:
+    """Numbers the uses of parameters in a draft, and edits it to match."""
+
+    def __init__(self, draft: Draft, uses: dict[int, Use], rewrites_in: bool) -> None:
+        self._draft, self._uses, self._rewrites_in = draft, uses, rewrites_in
+        self._slots: dict[tuple[Use, _Encoder, int], int] = {}
+        self.positions: dict[int, int] = {}
+        """By the index of a token: the position of its value among those that are sent."""
+        if uses:
+            self._number_all()
+
+    def placeholders(self, count: int | None) -> Placeholders:
+        slots = [(use, encoder) for use, encoder, _ in self._slots]
+        return Placeholders(
+            slots=tuple((use.key, encoder.encode) for use, encoder in slots),
+            oids=tuple(encoder.oid or UNKNOWN for _, encoder in slots),
+            typed_by_value=tuple(n for n, (_, each) in enumerate(slots) if each.oid is None),
+            sql_formats={n: use.format for n, (use, each) in enumerate(slots) if each is _SQL},
+            count=count,
+        )
+
+    def _number_all(self) -> None:
+        encoders: dict[int, _Encoder] = {}
+        for clause in self._draft.clauses():
+            for parameter, place in places_in(clause, self._draft.facts.types):
+                encoders[parameter.start] = _ENCODERS[place]
+        for command in self._draft.commands:
+            for index in range(command.start, command.stop) if command.tree.problem else ():
+                is_count = self._draft.tokens[index - 1] in (b"limit", b"skip", b"offset")
+                encoders[index] = _ENCODERS[Place.COUNT if is_count else Place.JSON]
+        special = {
+            start: spell for each in self._draft.clauses() for start, spell in self._special(each)
+        }
+        for index in self._uses:
+            if spell := special.get(index):
+                spell()
+            else:
+                number = self._number(index, encoders.get(index, _SQL))
+                self._draft.edits.replace(Span(index, index + 1), number)
+        if len(self._slots) > _MAX_PARAMETERS:
+            raise ProgrammingError(
+                f"a query takes at most {_MAX_PARAMETERS} parameters: pass a list"
+            )
+
+    def _number(self, index: int, encoder: _Encoder) -> bytes:
+        # The server gives an untyped parameter one type, so two uses cannot share it.
+        slot = self._uses[index], encoder, index if encoder is _OPERAND else 0
+        position = self.positions[index] = self._slots.setdefault(slot, len(self._slots))
+        return b"$%d" % (position + 1)
+
+    def _special(self, clause: Clause) -> Iterator[tuple[int, Callable[[], None]]]:
+        """The parameters that need more than a number, each with what writes it."""
+        for parameter in pattern_maps(clause):
+            yield parameter.start, partial(self._mark_map, parameter)
+        # For these parts of a condition, NULL and false have the same effect.
+        is_filter = clause.keyword in (b"where", b"filter")
+        filters = set(operands_of(clause.items[0], b"and", b"or") if is_filter else ())
+        for test in clause.expressions:
+            if test.form is Form.INFIX and test.word in (b"in", b"not in"):
+                left, right = test.parts
+                if right.form is Form.PARAMETER:
+                    yield right.start, partial(self._write_in, test, test in filters)
+                elif self._draft.facts.types[left] is Type.ID:
+                    self._write_ids(right)
+
+    def _mark_map(self, parameter: Expression) -> None:
+        number = self._number(parameter.start, _JSON)
+        self._draft.edits.replace(parameter, MAP_MARK, number[1:], MAP_MARK)
+        self._draft.demand(parameter, MUST_BE_MAP)
+
+    def _write_in(self, test: Expression, only_filters: bool) -> None:
+        left, right = test.parts
+        edits, index, kind = self._draft.edits, right.start, self._draft.facts.types[left]
+        if kind is Type.ID:
+            edits.replace(right, _ROWS % b"_text(%b)::graphid" % self._number(index, _ID_LIST))
+        elif not self._rewrites_in or test.word != b"in":
+            edits.replace(right, self._number(index, _LIST))
+        elif only_filters and kind is Type.JSON and left.form is Form.PROPERTY:
+            # A subquery can use an index, but is not allowed everywhere and never gives NULL.
+            edits.replace(right, _ROWS % b"(%b)" % self._number(index, _LIST))
+        else:
+            members, miss = self._number(index, _MEMBERS), self._number(index, _MISS)
+            opening = b"(CASE coalesce(array_position(%b, (" % members
+            closing = b")::jsonb), 0) WHEN 0 THEN %b WHEN 1 THEN NULL ELSE true END = true)" % miss
+            edits.replace(test, opening, left, closing)
+
+    def _write_ids(self, members: Expression) -> None:
+        """A Cypher list cannot hold ids, but SQL's VALUES can."""
+        is_list = members.form is Form.LIST and members.parts
+        if is_list and all(part.form is Form.PARAMETER for part in members.parts):
+            rows: list[Part] = [each for part in members.parts for each in (b"), (", part)]
+            self._draft.edits.replace(members, b"(VALUES (", *rows[1:], b"))")
+
+
+def pattern_maps(clause: Clause) -> Iterator[Expression]:
+    """The parameters that a MATCH or a MERGE would test by containment."""
+    for element in clause.elements() if clause.keyword in (b"match", b"merge") else ():
+        properties = element.properties
+        if properties and properties.form is Form.PARAMETER and not element.variable_length:
+            yield properties
+
+
+def check_cursor_parameters(draft: Draft) -> Iterator[int]:
+    """Make the demands on a cursor's values, and give the tokens that are read as JSON."""
+    for clause in draft.clauses():
+        for parameter in pattern_maps(clause):
+            draft.demand(parameter, MUST_BE_FLAT)
+        for parameter, place in places_in(clause, draft.facts.types):
+            if place in (Place.JSON, Place.JSON_ARGUMENT):
+                yield parameter.start
