@@ -21,9 +21,10 @@ from psycopg._pipeline_base import BasePipeline
 from psycopg._preparing import Prepare, PrepareManager
 from psycopg._queries import PostgresClientQuery, PostgresQuery
 from psycopg.abc import Buffer, PQGen
-from psycopg.adapt import AdaptersMap, Transformer
+from psycopg.adapt import AdaptersMap, PyFormat, Transformer
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.rows import tuple_row
+from psycopg.types.string import StrDumperUnknown
 
 from ._query import Statement, check_sent
 from ._runtime import handshakes
@@ -291,7 +292,8 @@ def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:
 def _inspect(cursor: Any, converted: PostgresQuery) -> Statement:
     statement: Statement = cursor._conn.borrow.backend.session.dialect.analyse_sent(converted.query)
     if statement.checked:
-        check_sent(statement, _values(converted), converted.types)
+        own_strings = cursor.adapters.get_dumper(str, PyFormat.AUTO) is not StrDumperUnknown
+        check_sent(statement, _values(converted), converted.types, own_strings)
     return statement
 
 

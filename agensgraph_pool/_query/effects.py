@@ -29,8 +29,8 @@ _SETS_IN_BODY = re.compile(rb"\bset_config\b|\bset\s+(?:local|session|role)\b", 
 _NOT_CALLS = RESERVED | word_set(
     """
     by join values row between like ilike is over filter materialized zone varying conflict set
-    insert copy rollup cube sets grouping operator varchar char character numeric decimal timestamp time
-    interval bit float repeatable first next
+    insert copy rollup cube sets grouping operator varchar char character numeric decimal
+    timestamp time interval bit float repeatable first next
     """
 )
 _BEFORE_NO_CALL = word_set("into as :: copy with recursive tablesample execute")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-
 from itertools import chain, islice
 
 from .functions import CAST_TYPES, KEEP_TYPE, RESULT_TYPES, Type
