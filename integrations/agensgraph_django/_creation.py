@@ -1,17 +1,14 @@
 """Test databases: no pool outlives one, and `serialized_rollback` covers the graph."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import transaction
 from django.db.backends.postgresql import creation
 from psycopg import sql
 
 from . import _sources
-from ._flush import emptying, existing_graph
-
-if TYPE_CHECKING:
-    from .base import DatabaseWrapper
+from ._graphs import configured_graph_if_there, emptying
 
 _GRAPH_FOLLOWS = "\0"  # JSON never holds one.
 _LABELS = """
@@ -21,8 +18,6 @@ WHERE graphname = %s
 
 
 class DatabaseCreation(creation.DatabaseCreation):
-    connection: "DatabaseWrapper"
-
     def create_test_db(self, *args: Any, **kwargs: Any) -> str:
         self._leave_database()
         return super().create_test_db(*args, **kwargs)
@@ -50,16 +45,18 @@ class DatabaseCreation(creation.DatabaseCreation):
 
     def serialize_db_to_string(self) -> str:
         models = super().serialize_db_to_string()
-        if not (graph := existing_graph(self.connection)):
+        if not (graph := configured_graph_if_there(self.connection)):
             return models
-        labels = self.connection.execute_query(_LABELS, [graph]).records
+        with self.connection.cursor() as cursor:
+            cursor.execute(_LABELS, [graph])
+            labels = cursor.fetchall()
         rows = {label: self._dump(graph, label) for (label,) in labels}
         return models + _GRAPH_FOLLOWS + json.dumps(rows) if any(rows.values()) else models
 
     def deserialize_db_from_string(self, data: str) -> None:
         models, _, labels = data.partition(_GRAPH_FOLLOWS)
         super().deserialize_db_from_string(models)
-        if labels and (graph := existing_graph(self.connection)):
+        if labels and (graph := configured_graph_if_there(self.connection)):
             with transaction.atomic(self.connection.alias), self.connection.cursor() as cursor:
                 for statement in emptying(graph):
                     cursor.execute(statement)

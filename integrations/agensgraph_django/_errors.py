@@ -1,16 +1,14 @@
 """Django's error classes, made to be the pool's as well."""
 
+from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 import psycopg
 from django import db
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import DatabaseErrorWrapper
 
-from agensgraph_pool import Deadline, errors
-
-if TYPE_CHECKING:
-    from .base import DatabaseWrapper
+from agensgraph_pool import errors
 
 
 def _twin(ours: type[psycopg.Error]) -> type[Exception]:
@@ -23,27 +21,29 @@ _TWINS = {ours: _twin(ours) for ours in (getattr(errors, name) for name in error
 globals().update({twin.__name__: twin for twin in _TWINS.values()})
 
 
-def graph_is_missing(wrapper: "DatabaseWrapper") -> errors.GraphNotFound:
-    if graph := wrapper.settings_dict["OPTIONS"].get("graph"):
-        database = "" if wrapper.alias == db.DEFAULT_DB_ALIAS else f" --database {wrapper.alias}"
+def graph_is_missing(alias: str, graph: str | None) -> errors.GraphNotFound:
+    if graph:
+        database = "" if alias == db.DEFAULT_DB_ALIAS else f" --database {alias}"
         return errors.GraphNotFound(
             f"graph {graph!r} does not exist yet: run `manage.py migrate{database}` to create it"
         )
     return errors.GraphNotFound(
-        f'Cypher needs a graph: name one in DATABASES[{wrapper.alias!r}]["OPTIONS"]["graph"], '
-        "and run `manage.py migrate`"
+        "Cypher needs a graph: call `connection.set_graph()` first, or name one in "
+        f'DATABASES[{alias!r}]["OPTIONS"]["graph"] and run `manage.py migrate`'
     )
 
 
 class ErrorWrapper(DatabaseErrorWrapper):
     """Django enters this around each thing that it asks of a connection."""
 
-    wrapper: "DatabaseWrapper"
+    wrapper: BaseDatabaseWrapper
+
+    def __init__(self, wrapper: BaseDatabaseWrapper, before: Callable[[], None]) -> None:
+        super().__init__(wrapper)
+        self._before = before
 
     def __enter__(self) -> None:
-        # The core renews this budget between transactions only, and an export may be a single one.
-        if (conn := self.wrapper.connection) is not None and conn.statement_budget:
-            conn.deadline = Deadline(conn.statement_budget)
+        self._before()
 
     def __exit__(
         self,
@@ -55,7 +55,8 @@ class ErrorWrapper(DatabaseErrorWrapper):
             return
         ours = error
         if error.diag.message_primary == "graph_path is NULL":
-            ours = graph_is_missing(self.wrapper)
+            graph = self.wrapper.settings_dict["OPTIONS"].get("graph")
+            ours = graph_is_missing(self.wrapper.alias, graph)
         if twin := _TWINS.get(type(ours)):
             self.wrapper.errors_occurred = True
             raise twin(*ours.args).with_traceback(traceback) from error

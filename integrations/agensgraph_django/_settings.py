@@ -1,19 +1,21 @@
 """Reading and checking one entry of DATABASES."""
 
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from difflib import get_close_matches
+from inspect import signature
 from typing import Any
 
 import msgspec
 import psycopg
+from django.db import connections
 
 from agensgraph_pool import ConnectionPool, Deadline
+from agensgraph_pool.pool import DEFAULT_TIMEOUT, LIBPQ_KEYS
 
 Settings = dict[str, Any]
 
 OWN_OPTIONS = ("graph", "deadline", "pool")
-_DEFAULT_DEADLINE = 30.0
 _DEFAULT_PREPARE_THRESHOLD = 5
 
 _TYPED_SETTINGS: Settings = {
@@ -32,16 +34,15 @@ _OPTIONS = {
     *OWN_OPTIONS,
     *_TYPED_OPTIONS,
     *("assume_role", "cursor_factory", "row_factory"),
-    *(option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")),
+    *LIBPQ_KEYS,
 }
-_POOL_OPTIONS = {field.name for field in fields(ConnectionPool)}
-_POOL_OPTIONS -= {"conninfo", "kwargs", "graph", "close_returns"}
+_POOL_OPTIONS = set(signature(ConnectionPool).parameters)
+_POOL_OPTIONS -= {"conninfo", "kwargs", "graph", "close_returns", "open"}
 
 
 @dataclass(frozen=True)
 class Options:
     graph: str | None
-    deadline: float | None
     pool: Settings | None
     """None when no connection is to be kept."""
     isolation_level: psycopg.IsolationLevel | None
@@ -69,13 +70,18 @@ def read(settings: Settings) -> Options:
             "CONN_MAX_AGE must be 0, since each request returns its connection to the pool. "
             'Remove it; OPTIONS["pool"]["max_lifetime"] says how long the pool keeps one'
         )
+    _check_deadline(options.get("deadline"))
     return Options(
         graph=options.get("graph") or None,
-        deadline=_deadline(options.get("deadline", _DEFAULT_DEADLINE)),
         pool=_pool_options(options.get("pool")),
         isolation_level=_isolation_level(options.get("isolation_level")),
         prepare_threshold=options.get("prepare_threshold", _DEFAULT_PREPARE_THRESHOLD),
     )
+
+
+def deadline_of(alias: str) -> Any:
+    """A request's budget in seconds, as it was typed."""
+    return connections.settings[alias]["OPTIONS"].get("deadline", DEFAULT_TIMEOUT)
 
 
 def snapshot(settings: Settings) -> Settings:
@@ -102,9 +108,9 @@ def _refuse_strings(given: Settings, types: Settings) -> None:
             raise ValueError(f"{name} must be {expected}, got {value!r}")
 
 
-def _deadline(seconds: Any) -> float | None:
+def _check_deadline(seconds: Any) -> None:
     try:
-        return None if seconds is None else Deadline(seconds).total
+        Deadline(seconds)
     except (TypeError, ValueError):
         raise ValueError(
             f"deadline must be a number of seconds above 0, or None for no limit, got {seconds!r}"

@@ -5,40 +5,43 @@ would run the tests on the real database.
 """
 
 import os
+import threading
 from collections.abc import Callable
-from threading import Lock
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
+from django.db.backends.postgresql.base import DatabaseWrapper
 from psycopg import sql
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline, NullConnectionPool
 from agensgraph_pool.errors import BorrowTimeout, GraphNotFound
+from agensgraph_pool.pool import DEFAULT_TIMEOUT
 
-from . import _settings
-
-if TYPE_CHECKING:
-    from .base import DatabaseWrapper
+from . import _settings, _time_zones
 
 _MOST_PER_ALIAS = 4
-_LONGEST_OPEN = 30.0
+# Other keys do not count: django-tenants, for one, keeps the present tenant among them.
+_connects_with = itemgetter("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
 
 _sources: dict[str, tuple["Source", ...]] = {}
-_changing = Lock()
+_locks: dict[object, "threading.Lock"] = {}
 
 
 class Source:
     """A pool, with the settings that it was made from."""
 
-    def __init__(self, wrapper: "DatabaseWrapper") -> None:
-        self.settings = _settings.snapshot(wrapper.settings_dict)
+    def __init__(self, wrapper: DatabaseWrapper) -> None:
+        self.alias, self.settings = wrapper.alias, _settings.snapshot(wrapper.settings_dict)
         self.timezone, self.timezone_name = wrapper.timezone, wrapper.timezone_name
+        self.key = (_connects_with(self.settings), self.timezone, self.timezone_name)
         # The pool's threads connect through a wrapper whose settings nobody else can change.
         self._template = type(wrapper)(_settings.snapshot(self.settings), wrapper.alias)
         vars(self._template).update(timezone=self.timezone, timezone_name=self.timezone_name)
         self._template.check_settings()
         self.params = self._template.get_connection_params()
-        self.opening = Lock()
+        self.found_graph_late = False
+        """Whether some of its connections may have been made before the graph was."""
         self.graph: str | None = None
         """The configured graph, once it is known to exist."""
         try:
@@ -64,7 +67,8 @@ class Source:
         return self._template.get_connection_params() | fixed
 
     def _configure(self, conn: Connection) -> None:
-        self._template._configure_timezone(conn)  # type: ignore[attr-defined]
+        _time_zones.set_on_session(conn, self.timezone_name)
+        _time_zones.register_loader(conn, self.timezone, self.timezone_name)
         # Django's own way to set the role would borrow, from the pool that is being filled.
         if role := self.settings["OPTIONS"].get("assume_role"):
             conn.execute(sql.SQL("SET ROLE {}").format(role))
@@ -74,7 +78,8 @@ class Source:
 
     def open(self, deadline: Deadline) -> None:
         """Open on the configured graph, or on none while `migrate` has yet to make it."""
-        if not self.opening.acquire(timeout=min(deadline.remaining(), _LONGEST_OPEN)):
+        opening = _lock(self.alias)
+        if not opening.acquire(timeout=min(deadline.remaining(), DEFAULT_TIMEOUT)):
             raise BorrowTimeout(
                 "the deadline passed while the pool was making its first connection"
             )
@@ -84,11 +89,11 @@ class Source:
         except GraphNotFound:
             self._open_on(None, deadline)
         finally:
-            self.opening.release()
+            opening.release()
 
     def _open_on(self, graph: str | None, deadline: Deadline) -> None:
         self.pool.graph = self.graph = graph
-        self.pool.open(timeout=max(min(deadline.remaining(), _LONGEST_OPEN), 0.001))
+        self.pool.open(timeout=max(min(deadline.remaining(), DEFAULT_TIMEOUT), 0.001))
 
     @property
     def lacks_graph(self) -> bool:
@@ -97,27 +102,25 @@ class Source:
     def found_graph(self) -> None:
         """New connections start on the graph from now on, which saves setting it each time."""
         if self.lacks_graph:
+            self.found_graph_late = True
             self.pool.graph = self.graph = self.options.graph
             self.pool.invalidate()
 
 
-def find(wrapper: "DatabaseWrapper") -> Source:
+def find(wrapper: DatabaseWrapper) -> Source:
     return _known(wrapper) or _add(wrapper)
 
 
-def _known(wrapper: "DatabaseWrapper") -> Source | None:
+def _known(wrapper: DatabaseWrapper) -> Source | None:
+    key = (_connects_with(wrapper.settings_dict), wrapper.timezone, wrapper.timezone_name)
     for source in _sources.get(wrapper.alias, ()):
-        if (
-            source.settings == wrapper.settings_dict
-            and source.timezone_name == wrapper.timezone_name
-            and source.timezone == wrapper.timezone
-        ):
+        if source.key == key:
             return source
     return None
 
 
-def _add(wrapper: "DatabaseWrapper") -> Source:
-    with _changing:
+def _add(wrapper: DatabaseWrapper) -> Source:
+    with _lock(None):
         if source := _known(wrapper):
             return source
         sources = (Source(wrapper), *_sources.get(wrapper.alias, ()))
@@ -135,12 +138,6 @@ def close(matches: Callable[[str, _settings.Settings], bool]) -> None:
                 source.pool.close()
 
 
-def _after_fork() -> None:
-    global _changing
-    _changing = Lock()
-    for sources in _sources.values():
-        for source in sources:
-            source.opening = Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+def _lock(name: str | None) -> "threading.Lock":
+    """A lock from before a fork may be held for good, and one from before gevent would block it."""
+    return _locks.setdefault((name, os.getpid(), threading.Lock), threading.Lock())

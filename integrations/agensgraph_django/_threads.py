@@ -1,68 +1,62 @@
-"""Ending the borrows that a finished thread, a finished job or a fork leaves behind."""
+"""Noticing the end of a thread or of a job, which get no request signals."""
 
-import os
 import sys
 import threading
-from traceback import walk_stack
-from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from collections.abc import Callable
+from contextvars import ContextVar
 
-from asgiref.sync import SyncToAsync
-
-if TYPE_CHECKING:
-    from .base import DatabaseWrapper
+from . import asgiref_hooks
 
 
-class _Borrowers(WeakSet["DatabaseWrapper"]):
-    """Dies with its thread. The wrappers are in cycles, and would wait for the collector."""
+class Job:
+    """Work in one thread. It ends when its block does, or when nothing refers to it any more."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.process = os.getpid()
+        self.thread = threading.get_ident()
+        self._callbacks: dict[object, Callable[[], None]] = {}
+
+    def on_end(self, key: object, callback: Callable[[], None]) -> None:
+        """A callback replaces the one that had its key."""
+        self._callbacks[key] = callback
+
+    def __enter__(self) -> None:
+        self._outer, _running.job = _running.job, self
+
+    def __exit__(self, *_: object) -> None:
+        _running.job = self._outer
+        self._end()
 
     def __del__(self) -> None:
-        # A fork ends the other threads in the child, where their sockets are still the parent's.
-        if not sys.is_finalizing() and self.process == os.getpid():
-            for wrapper in self:
-                if not wrapper.allow_thread_sharing:
-                    wrapper.abandon()
+        if self._callbacks and not sys.is_finalizing():
+            self._end()
+
+    def _end(self) -> None:
+        while self._callbacks:
+            self._callbacks.popitem()[1]()
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.borrowers = _Borrowers()
+class _Running(threading.local):
+    job: Job | None = None
 
 
-_thread = _Thread()
+_running = _Running()
+_job_of_context: ContextVar[Job | None] = ContextVar("agensgraph_django_job", default=None)
 
 
-def watch(wrapper: "DatabaseWrapper") -> None:
-    _thread.borrowers.add(wrapper)
+def current_job() -> Job:
+    """The `sync_to_async` call, or else the copy of a context, as `asyncio.to_thread` makes."""
+    job = _running.job or _job_of_context.get()
+    if job is None or job.thread != threading.get_ident():
+        _job_of_context.set(job := Job())
+    return job
 
 
-def end_with_side_job(wrapper: "DatabaseWrapper") -> None:
-    """Under ASGI, error pages run in the loop's shared threads, which get no request signals."""
-    if SyncToAsync.thread_sensitive_context.get(None) is None or is_kept_for_one_request():
-        return
-    if job := locals_of("_WorkItem.run"):
-        job["self"].future.add_done_callback(lambda _: wrapper.close_if_idle())
+def on_thread_end(callback: Callable[[], None]) -> object:
+    """Call it when this thread or greenlet ends. The caller must keep the result until then."""
+    local = threading.local()
+    local.job = Job()
+    local.job.on_end(None, callback)
+    return local
 
 
-def is_kept_for_one_request() -> bool:
-    context = SyncToAsync.thread_sensitive_context.get(None)
-    executor = context and SyncToAsync.context_to_thread_executor.get(context)
-    return threading.current_thread() in getattr(executor, "_threads", ())
-
-
-def locals_of(*callers: str) -> dict[str, Any] | None:
-    frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    return next((it.f_locals for it in frames if it.f_code.co_qualname in callers), None)
-
-
-def _after_fork() -> None:
-    _thread.borrowers.process = os.getpid()
-    for wrapper in _thread.borrowers:
-        wrapper.abandon()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+asgiref_hooks.around_sync_to_async(Job)

@@ -1,245 +1,323 @@
 """Django's PostgreSQL backend, with a borrow in place of a connection."""
 
+import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from traceback import walk_stack
 from typing import Any
 
 import psycopg
 from asgiref.sync import sync_to_async
-from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.postgresql import base as postgresql
-from django.db.backends.postgresql import psycopg_any
 from django.db.backends.signals import connection_created
+from django.db.backends.utils import CursorWrapper
 from django.utils.asyncio import async_unsafe
 from psycopg import sql
 from psycopg.abc import Params
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline, Result
-from agensgraph_pool.errors import GraphNotFound, ReleasedConnection
 
-from . import _checks, _requests, _settings, _sources, _threads  # noqa: F401 (_checks registers)
+from . import (
+    _checks,  # noqa: F401 (it registers them)
+    _cursors,
+    _graphs,
+    _requests,
+    _scopes,
+    _settings,
+    _sources,
+    _testing,
+    _threads,
+    _time_zones,
+    asgiref_hooks,
+)
+from ._borrow import Borrow
 from ._creation import DatabaseCreation
+from ._database_operations import DatabaseIntrospection, DatabaseOperations
 from ._errors import ErrorWrapper
-from ._flush import DatabaseIntrospection, DatabaseOperations, existing_graph
-from ._terms import Terms
+from .django_hooks import PooledBackend
 
 __all__ = ["DatabaseWrapper"]
 
-_NOT_THE_CALLER = ("django.", "agensgraph_django.", "contextlib")
-_AROUND_CELERY_TASKS = ("DjangoWorkerFixup.on_task_prerun", "DjangoWorkerFixup.on_task_postrun")
 _READ_COMMITTED = psycopg.IsolationLevel.READ_COMMITTED
 
 
-class DatabaseWrapper(postgresql.DatabaseWrapper):
+class DatabaseWrapper(PooledBackend):
     creation_class = DatabaseCreation
     introspection_class = DatabaseIntrospection
     ops_class = DatabaseOperations
 
-    _source: _sources.Source
-    """Where the present or the last borrow came from."""
-    _has_borrowed = False
+    borrow: Borrow | None = None
+    _source: _sources.Source | None = None
+    _thread_watch: object = None
+    _is_preparing = False
+    """Whether Django is between asking for a connection and the cursor or block that uses it."""
 
     def __init__(self, settings_dict: dict[str, Any], alias: str = DEFAULT_DB_ALIAS) -> None:
         _settings.convert_strings(settings_dict)
         super().__init__(settings_dict, alias)
-        self._terms = Terms(self)
+        self._thread = threading.get_ident()
 
     # Cypher.
 
-    @async_unsafe
     def execute_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
         """Run Cypher, or SQL, on the ORM's connection and in its transaction."""
-        # Test cases forbid queries, and profilers watch them, by replacing cursor().
-        if self.execute_wrappers or "cursor" in self.__dict__ or self.queries_logged:
-            return self._execute_watched(query, params)
-        self._borrow()
-        self.validate_thread_sharing()
-        return self._execute(query, params)
+        text = query if isinstance(query, str) else query.as_string()
+        with self.cursor() as cursor:
+            return _cursors.run_through(cursor, self._run_query, text, params)
 
     async def aexecute_query(
         self, query: str | sql.Composable, params: Params | None = None
     ) -> Result:
-        result: Result = await self._in_request_thread("execute_query", query, params)
+        result: Result = await self._in_sync_thread("execute_query", query, params)
         return result
 
-    def _execute_watched(self, query: str | sql.Composable, params: Params | None) -> Result:
-        text = query if isinstance(query, str) else query.as_string()
-        cursor: Any
-        with self.cursor() as cursor:
-            logs = hasattr(cursor, "debug_sql")
-            with cursor.debug_sql(text, params) if logs else nullcontext():
-                result: Result = cursor._execute_with_wrappers(text, params, False, self._execute)
-        return result
+    def _run_query(self, query: str, params: Params | None = None) -> Result:
+        borrow = self.borrow
+        assert borrow
+        conn = borrow.conn
+        if borrow.lacks_graph:
+            borrow.refuse_other_graph()
+        for_the_orm = conn.prepare_threshold
+        conn.prepare_threshold = borrow.source.options.prepare_threshold
+        try:
+            return conn.execute_query(query, params)
+        finally:
+            conn.prepare_threshold = for_the_orm
 
-    def _execute(self, query: str | sql.Composable, params: Params | None, *_: object) -> Result:
-        self.validate_no_broken_transaction()
-        conn: Connection = self.connection
-        with self.wrap_database_errors:
-            if self._terms.graph_is_due:
-                self._terms.refuse_other_graph()
-            for_the_orm = conn.prepare_threshold
-            conn.prepare_threshold = self._source.options.prepare_threshold
-            try:
-                return conn.execute_query(query, params)
-            finally:
-                conn.prepare_threshold = for_the_orm
-
-    async def _in_request_thread(self, method: str, *args: object) -> Any:
-        """Awaiting code sees a wrapper of its own. The ORM's is in the request's thread."""
+    async def _in_sync_thread(self, method: str, *args: object) -> Any:
+        """Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`."""
         return await sync_to_async(lambda: getattr(connections[self.alias], method)(*args))()
 
-    # A deadline or a graph of one's own.
+    # A graph, settings or a deadline of one's own. Under `with`, each holds for the block.
 
-    @async_unsafe("In awaiting code, use `await connection.aset_deadline(...)`.")
-    def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:
-        """A new budget from now, for the rest of the request or, under `with`, for the block."""
-        self._join_request()
-        self._terms.keep_to_test()
-        undo = _undoing(self._terms.set_deadline, self._terms.deadline)
-        self._terms.set_deadline(Deadline(seconds))
-        return undo
-
-    @async_unsafe("In awaiting code, use `await connection.aset_graph(...)`.")
+    @async_unsafe("In async code, use `await connection.aset_graph(...)`.")
     def set_graph(self, name: str) -> AbstractContextManager[object]:
-        """Another graph, for the rest of the request or, under `with`, for the block."""
-        self._borrow()
-        with self.wrap_database_errors:
-            self.connection.graph(name)
-        self._terms.keep_to_test()
-        undo = _undoing(self._terms.restore_graph, self._terms.graph)
-        self._terms.note_graph(name, is_due=False)
-        return undo
+        """Another graph, for the rest of the request, the task or the job."""
+        with self.cursor(), self.wrap_database_errors:
+            assert self.borrow
+            self.borrow.require_graph(name)
+        return self._change("graph", name)
 
-    async def aset_deadline(self, seconds: float | str | None) -> None:
-        await self._in_request_thread("set_deadline", seconds)
+    @async_unsafe("In async code, use `await connection.aset_settings(...)`.")
+    def set_settings(self, settings: Mapping[str, object]) -> AbstractContextManager[object]:
+        """Settings such as a tenant's `role`, merged by name with those set before."""
+        if not isinstance(settings, Mapping):
+            raise TypeError(f"set_settings() takes a dict, got {type(settings).__name__}")
+        return self._change("settings", settings)
+
+    @async_unsafe("In async code, use `await connection.aset_deadline(...)`.")
+    def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:
+        """A new budget, counted from now."""
+        return self._change("deadline", Deadline(seconds))
 
     async def aset_graph(self, name: str) -> None:
-        await self._in_request_thread("set_graph", name)
+        await self._in_sync_thread("set_graph", name)
+
+    async def aset_settings(self, settings: Mapping[str, object]) -> None:
+        await self._in_sync_thread("set_settings", settings)
+
+    async def aset_deadline(self, seconds: float | str | None) -> None:
+        await self._in_sync_thread("set_deadline", seconds)
+
+    def _change(self, name: str, value: object) -> AbstractContextManager[object]:
+        self._watch_thread()
+        if not (request := _requests.served_here()):
+            _testing.undo_after_each_test()
+        pool = self.borrow.source.pool if self.borrow else self.pool
+        return _scopes.Change(self.alias, pool, request).apply(name, value)
+
+    @cached_property
+    def wrap_database_errors(self) -> ErrorWrapper:
+        return ErrorWrapper(self, before=self._follow_scope)
+
+    def _follow_scope(self) -> None:
+        if self.borrow:
+            self.borrow.follow_scope()
 
     # The pool.
 
     @property
     def pool(self) -> ConnectionPool:
         """The pool for the present settings. Asking for it does not open it."""
-        return _sources.find(self).pool
+        return self._find_source().pool
+
+    def _find_source(self) -> _sources.Source:
+        source = _sources.find(self)
+        if source is not self._source:
+            self._source = source
+            _scopes.move_choice(self.alias, source.pool)
+        return source
 
     def open_pool(self) -> None:
         """Connect now, so that a wrong setting fails here."""
         with self.wrap_database_errors:
-            _sources.find(self).open(Deadline(None))
+            self._find_source().open(_scopes.UNLIMITED)
 
     def close_pool(self) -> None:
         # Celery asks for this around each task, for fear of a pool that came through its fork.
-        if not _threads.locals_of(*_AROUND_CELERY_TASKS):
+        if not ((celery := sys.modules.get("celery")) and celery.current_task):
             _sources.close(lambda alias, _: alias == self.alias)
 
     def get_connection_params(self) -> dict[str, Any]:
         params = super().get_connection_params()
         return {key: value for key, value in params.items() if key not in _settings.OWN_OPTIONS}
 
-    # The borrow.
+    # Borrowing.
 
-    def _borrow(self) -> None:
-        self.close_if_health_check_failed()
-        self.ensure_connection()
+    def close_if_health_check_failed(self) -> None:
+        """The pool checks health. Django calls this before it makes a cursor or a transaction."""
+        self._is_preparing = True
 
-    @async_unsafe
+    def ensure_connection(self) -> None:
+        is_preparing = self._is_preparing
+        if self.borrow and self._must_return(self.borrow):
+            self._abandon()
+        super().ensure_connection()
+        borrow = self.borrow
+        assert borrow
+        if borrow.lacks_graph:
+            with self.wrap_database_errors:
+                borrow.look_for_graph()
+        if not is_preparing:
+            borrow.keep()  # The caller is about to use `connection.connection`.
+
+    def _must_return(self, borrow: Borrow) -> bool:
+        if borrow.process != os.getpid():
+            return True
+        if self.in_atomic_block:
+            return False
+        return not borrow.is_needed or borrow.source.settings["NAME"] != self.settings_dict["NAME"]
+
     def connect(self) -> None:
         """Django's own, less the work that the pool has done once for all borrows."""
         self.in_atomic_block = self.needs_rollback = False
         self.closed_in_transaction = self.errors_occurred = False
         self.savepoint_ids, self.atomic_blocks, self.run_on_commit = [], [], []
-        source = self._source = _sources.find(self)
-        self._join_request(source)
-        self.connection = self.get_new_connection(source.params)
+        self._watch_thread()
+        source = self._find_source()
+        self.return_connection()
+        self.borrow = borrow = Borrow(source)
+        self.connection, self.autocommit = borrow.conn, True
         self.isolation_level = source.options.isolation_level or _READ_COMMITTED
-        self.autocommit = True
-        if self._terms.request is None:
-            _threads.end_with_side_job(self)
-        self._terms.begin_borrow(source)
-        if not self.settings_dict["AUTOCOMMIT"]:
-            self.set_autocommit(False)
-        self.init_connection_state()
-        connection_created.send(sender=type(self), connection=self)
+        if borrow.request:
+            borrow.request.return_at_end(self.return_connection_if_idle)
+        self._set_up(borrow)
+
+    def _set_up(self, borrow: Borrow) -> None:
+        is_preparing = self._is_preparing
+        borrow.open_cursor()  # So that the cursors of receivers do not end the borrow.
+        try:
+            if not self.settings_dict["AUTOCOMMIT"]:
+                self.set_autocommit(False)
+            self.init_connection_state()
+            if connection_created.receivers:
+                connection_created.send(sender=type(self), connection=self)
+                borrow.forget_state()
+        finally:
+            borrow.close_cursor()
+            self._is_preparing = is_preparing
+        if not is_preparing:
+            borrow.keep()
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Connection:
-        source, terms = getattr(self, "_source", None), self._terms
-        if source is None or conn_params is not source.params:  # Not called by connect().
-            source = _sources.find(self)
-        deadline = terms.deadline_to_borrow()
+        """For callers that want a connection besides Django's. Its `close()` returns it."""
+        source = self._find_source()
         if source.pool.closed:
-            source.open(deadline)
-        holder: Any = terms.request or _calling_line()
-        return source.pool.getconn(None, deadline, terms.graph or source.graph, holder=holder)
+            source.open(_scopes.UNLIMITED)
+        return source.pool.getconn()
 
     def init_connection_state(self) -> None:
         BaseDatabaseWrapper.init_connection_state(self)
 
-    def _join_request(self, source: _sources.Source | None = None) -> None:
-        if not self._has_borrowed:
-            self._has_borrowed = True
-            _threads.watch(self)
+    def _watch_thread(self) -> None:
+        if self._thread_watch is None:
+            self._thread_watch = _threads.on_thread_end(self._end_with_thread)
             _requests.notice_running_request()
-        if self._terms.before_tests:
-            self._terms.leave_ended_tests()
-        request = _requests.in_thread()
-        if self._terms.request is not None:
-            return
-        if request is None:
-            self._terms.follow(_requests.in_context())
-        else:
-            self._terms.join(request, (source or _sources.find(self)).options.deadline)
 
-    def close_if_health_check_failed(self) -> None:
-        """The pool checks health. Django calls this before each cursor, so update a held borrow."""
-        if self.connection is None:
+    # Returning.
+
+    def return_connection(self) -> None:
+        borrow, self.borrow, self.connection = self.borrow, None, None
+        if borrow:
+            borrow.end()
+
+    def return_connection_if_idle(self) -> None:
+        """The collector may call this, in any thread and at any moment."""
+        borrow = self.borrow
+        if not borrow or self.in_atomic_block or self._is_preparing:
             return
-        if self._source.settings["NAME"] != self.settings_dict["NAME"]:
-            self.close_if_idle()  # The test runner has moved on from the real database.
-        self._join_request()
-        if self._terms.graph_is_due and self.connection is not None:
-            with self.wrap_database_errors:
-                self._terms.settle_graph(self._source)
+        if self._thread == threading.get_ident() and not borrow.is_needed:
+            self.return_connection()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        if self.connection is not None:
+        if self.borrow and self.borrow.process != os.getpid():
+            self._abandon()
+        if self.borrow:
             self.close()
-
-    def close_if_idle(self) -> None:
-        if not self.in_atomic_block:
-            self.close()
+        else:
+            self._end_job()
 
     def close(self) -> None:
         super().close()
-        self._terms.closed()
+        self._end_job()
 
-    def _close(self) -> None:
-        conn, self.connection = self.connection, None
-        if conn is None:
-            return
-        with suppress(ReleasedConnection):  # By a fork, or by the handle's own close().
-            self._source.pool.putconn(conn)
+    def _end_job(self) -> None:
+        """Task queues close the connection between jobs, and one's tenant must not reach the next.
 
-    def abandon(self) -> None:
-        """End the borrow on behalf of a thread or a process that is no longer there."""
-        if self.connection is not None:
-            self._close()
-            self.closed_in_transaction = self.needs_rollback = self.in_atomic_block
+        Channels closes it between a consumer's messages too, which does not end the consumer.
+        """
+        if _scopes.has_context_choices() and not _scopes.current_request():
+            _scopes.forget_choice(self.alias, keep_tenant=asgiref_hooks.runs_for_a_task())
 
-    @cached_property
-    def wrap_database_errors(self) -> ErrorWrapper:
-        return ErrorWrapper(self)
+    def _end_with_thread(self) -> None:
+        if not self.allow_thread_sharing:
+            self._abandon()
 
-    # Where the stock backend assumes a connection of its own.
+    def _abandon(self) -> None:
+        self.return_connection()
+        self.closed_in_transaction = self.needs_rollback = self.in_atomic_block
 
-    @async_unsafe
+    # Transactions.
+
+    def get_autocommit(self) -> bool:
+        if self.borrow and self.borrow.process == os.getpid():
+            return bool(self.autocommit)
+        if self.settings_dict["AUTOCOMMIT"] and not (self.borrow or self.in_atomic_block):
+            return True
+        return super().get_autocommit()
+
+    def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().set_autocommit(autocommit, *args, **kwargs)
+        finally:
+            self._is_preparing = False
+        if autocommit:
+            self.return_connection_if_idle()
+        elif self.borrow:
+            self.borrow.before_transaction()
+
+    def commit(self) -> None:
+        if self.borrow:
+            with self.wrap_database_errors:
+                self.borrow.before_commit()
+        super().commit()
+
+    def rollback(self) -> None:
+        super().rollback()
+        if self.borrow:
+            self.borrow.after_rollback()
+
+    # Cursors.
+
     def create_cursor(self, name: str | None = None) -> Any:
-        conn: Connection = self.connection
+        borrow = self.borrow
+        assert borrow
+        borrow.refuse_unknown_tenant()
+        conn = borrow.conn
         # Outside a transaction, a pooler may send the next FETCH to another server connection.
         if not name or (conn.autocommit and conn.shares_server):
             cursor: psycopg.Cursor[Any] = conn.cursor()
@@ -248,62 +326,37 @@ class DatabaseWrapper(postgresql.DatabaseWrapper):
             factory: Any = psycopg.ServerCursor if on_server else postgresql.ServerSideCursor
             conn.server_cursor_factory = factory
             cursor = conn.cursor(name, scrollable=False, withhold=conn.autocommit)
-        if self.timezone != self._source.timezone:
-            psycopg_any.register_tzloader(self.timezone, cursor)
         return cursor
 
+    def make_cursor(self, cursor: Any) -> Any:
+        kind = CursorWrapper if self.borrow and self.borrow.request else _cursors.Cursor
+        wrapped = kind(cursor, self)
+        self._is_preparing = False
+        return wrapped
+
+    def make_debug_cursor(self, cursor: Any) -> Any:
+        wrapped = _cursors.DebugCursor(cursor, self)
+        self._is_preparing = False
+        return wrapped
+
+    @contextmanager
+    def temporary_connection(self) -> Iterator[Any]:
+        """Django's own ends with `close()`, which would drop the graph and the settings too."""
+        with self.cursor() as cursor:
+            yield cursor
+
+    # Where the stock backend assumes a connection of its own.
+
     def ensure_timezone(self) -> bool:
-        if self.connection is None:
+        if not (borrow := self.borrow):
             return False
-        if self.timezone != self._source.timezone:
-            psycopg_any.register_tzloader(self.timezone, self.connection)
-        return bool(self._configure_timezone(self.connection))  # type: ignore[attr-defined]
+        _time_zones.register_loader(borrow.conn, self.timezone, self.timezone_name)
+        return _time_zones.set_on_session(borrow.conn, self.timezone_name)
 
     def prepare_database(self) -> None:
         """`migrate` calls this first."""
         super().prepare_database()
-        graph = _sources.find(self).options.graph
-        if graph and not existing_graph(self):
-            with self.wrap_database_errors:
-                if not self.connection.info.parameter_status("agversion"):
-                    raise GraphNotFound.named(graph, on_agensgraph=False)
-                self._create_graph(graph)
-            self._borrow()
-
-    def _create_graph(self, graph: str) -> None:
-        """A graph is a schema. Over an existing one, IF NOT EXISTS would damage the catalog."""
-        conn: Connection = self.connection
-        with conn.transaction():
-            try:
-                conn.execute(sql.SQL("CREATE GRAPH {}").format(sql.Identifier(graph)))
-                clashes = conn.execute_query("SELECT current_schema()").records == [(graph,)]
-            except psycopg.errors.DuplicateSchema:
-                clashes = True
-            if clashes:
-                raise ImproperlyConfigured(
-                    f"the graph cannot be named {graph!r}: that is an existing schema, or the one "
-                    "that Django's tables would go in, as a schema named like the user is. Choose "
-                    f'another name in DATABASES[{self.alias!r}]["OPTIONS"]["graph"]'
-                )
-
-    def _nodb_cursor(self) -> AbstractContextManager[Any]:
-        """Creating and dropping databases needs no pool, and must leave none behind."""
-        settings = _settings.snapshot(self.settings_dict)
-        for name in _settings.OWN_OPTIONS:
-            settings["OPTIONS"].pop(name, None)
-        stock: Any = postgresql.DatabaseWrapper(settings, self.alias)
-        cursor: AbstractContextManager[Any] = stock._nodb_cursor()
-        return cursor
-
-
-def _undoing(restore: Callable[[Any], None], before: object) -> ExitStack:
-    stack = ExitStack()
-    stack.callback(restore, before)
-    return stack
-
-
-def _calling_line() -> str | None:
-    for frame, line in walk_stack(sys._getframe()):
-        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
-            return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
-    return None
+        graph = self._find_source().options.graph
+        if graph and not _graphs.graph_exists(self, graph):
+            _graphs.create_graph(self, graph)
+            self.cursor().close()  # The next cursor finds the graph.

@@ -7,15 +7,15 @@ from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django import db
+from django.core import mail
 from django.core.signals import got_request_exception
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
 from agensgraph_pool import http
 
-from . import _requests, _sources
-from ._checks import pooled_databases
+from . import _scopes, _sources
 from ._errors import graph_is_missing
-from ._terms import under_test
+from .base import DatabaseWrapper
 
 __all__ = ["PoolMiddleware"]
 
@@ -27,26 +27,23 @@ class PoolMiddleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response = get_response
-        self._awaits = iscoroutinefunction(get_response)
-        if self._awaits:
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
             markcoroutinefunction(self)
         got_request_exception.connect(_remember_error)
         # A test client loads middleware too, perhaps while the settings name the real database.
-        if not under_test():
+        if not _under_test():
             _open_pools()
 
     def __call__(self, request: HttpRequest) -> Any:
-        if self._awaits:
+        if self._is_async:
             return self._call_async(request)
-        _requests.in_thread()
         response = self.get_response(request)
         if error := _unanswered_error(request, response):
             return self.process_exception(request, error) or response
         return response
 
     async def _call_async(self, request: HttpRequest) -> Any:
-        if served := getattr(request, "scope", {}).get(_requests.SCOPE_KEY):
-            http.commits.set(served)
         response = await self.get_response(request)
         if error := _unanswered_error(request, response):
             return await sync_to_async(self.process_exception)(request, error) or response
@@ -54,7 +51,7 @@ class PoolMiddleware:
 
     def process_exception(self, request: HttpRequest, error: BaseException) -> HttpResponse | None:
         cause = error.__cause__ if isinstance(error, db.Error) and error.__cause__ else error
-        served = _requests.current.request
+        served = _scopes.current_request()
         answer = http.answer_for(cause, may_have_committed=not served or served.may_have_committed)
         if answer is None:
             return None
@@ -65,11 +62,16 @@ class PoolMiddleware:
         )
 
 
+def _under_test() -> bool:
+    return hasattr(mail, "outbox") or "pytest_django" in sys.modules
+
+
 def _open_pools() -> None:
-    for wrapper in pooled_databases():
-        wrapper.open_pool()
-        if _sources.find(wrapper).lacks_graph:
-            logger.warning("%s", graph_is_missing(wrapper))
+    for wrapper in db.connections.all():
+        if isinstance(wrapper, DatabaseWrapper):
+            wrapper.open_pool()
+            if (source := _sources.find(wrapper)).lacks_graph:
+                logger.warning("%s", graph_is_missing(wrapper.alias, source.options.graph))
 
 
 def _remember_error(request: HttpRequest | None = None, **_: object) -> None:

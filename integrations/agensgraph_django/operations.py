@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from django.db import router
+from django.apps import apps
+from django.db import migrations, router
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.operations.base import Operation, OperationCategory
 from django.db.migrations.state import ProjectState
@@ -12,6 +13,7 @@ from psycopg.abc import Params
 
 from agensgraph_pool import to_json
 
+from ._graphs import current_graph
 from .base import DatabaseWrapper
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "CreateUniqueConstraint",
     "CreateVertexLabel",
     "RunCypher",
+    "RunGraphPython",
 ]
 
 Statements = str | Sequence[str | tuple[str, Params]]
@@ -27,7 +30,7 @@ Statements = str | Sequence[str | tuple[str, Params]]
 _LONGEST_NAME = 63
 
 
-class _GraphOperation(Operation):
+class GraphOperation(Operation):
     """Runs on each database of this backend that the routers allow, and changes no model."""
 
     category = OperationCategory.ADDITION
@@ -53,8 +56,7 @@ class _GraphOperation(Operation):
         self._run(app_label, schema_editor, self._backwards)
 
     def _run(self, app_label: str, editor: BaseDatabaseSchemaEditor, given: Statements) -> None:
-        connection = editor.connection
-        if not isinstance(connection, DatabaseWrapper):
+        if not (connection := _with_a_graph(editor)):
             return
         if not router.allow_migrate(connection.alias, app_label, **self.hints):
             return
@@ -65,7 +67,7 @@ class _GraphOperation(Operation):
                 connection.execute_query(query, params)
 
 
-class _CreateLabel(_GraphOperation):
+class _CreateLabel(GraphOperation):
     _keyword: ClassVar[str]
     _element: ClassVar[str]
 
@@ -91,7 +93,7 @@ class CreateEdgeLabel(_CreateLabel):
     _keyword, _element = "ELABEL", "edge"
 
 
-class CreatePropertyIndex(_GraphOperation):
+class CreatePropertyIndex(GraphOperation):
     def __init__(
         self,
         label: str,
@@ -113,7 +115,7 @@ class CreatePropertyIndex(_GraphOperation):
         return f"Create property index {self.name} on label {self.label}"
 
 
-class CreateUniqueConstraint(_GraphOperation):
+class CreateUniqueConstraint(GraphOperation):
     def __init__(
         self, label: str, property: str, *, name: str, hints: dict[str, Any] | None = None
     ) -> None:
@@ -127,7 +129,7 @@ class CreateUniqueConstraint(_GraphOperation):
         return f"Create unique constraint {self.name} on label {self.label}"
 
 
-class RunCypher(_GraphOperation):
+class RunCypher(GraphOperation):
     """Takes a string, or a list of strings and of pairs of a string and its parameters."""
 
     category = OperationCategory.SQL
@@ -150,6 +152,34 @@ class RunCypher(_GraphOperation):
 
     def describe(self) -> str:
         return "Raw Cypher operation"
+
+
+class RunGraphPython(migrations.RunPython):
+    """A `RunPython` that works on the graph alone, so that `migrate_graphs` runs it on each."""
+
+    def database_forwards(
+        self, app_label: str, schema_editor: BaseDatabaseSchemaEditor, *args: Any, **kwargs: Any
+    ) -> None:
+        if _with_a_graph(schema_editor):
+            super().database_forwards(app_label, schema_editor, *args, **kwargs)
+
+    def database_backwards(
+        self, app_label: str, schema_editor: BaseDatabaseSchemaEditor, *args: Any, **kwargs: Any
+    ) -> None:
+        if _with_a_graph(schema_editor):
+            super().database_backwards(app_label, schema_editor, *args, **kwargs)
+
+
+def _with_a_graph(editor: BaseDatabaseSchemaEditor) -> DatabaseWrapper | None:
+    """None on another backend, and where a project leaves all its graphs to `migrate_graphs`."""
+    connection = editor.connection
+    if not isinstance(connection, DatabaseWrapper):
+        return None
+    if editor.collect_sql or not apps.is_installed("agensgraph_django"):
+        return connection
+    if connection.settings_dict["OPTIONS"].get("graph") or current_graph(connection):
+        return connection
+    return None
 
 
 def _each(statements: Statements) -> list[tuple[str, Params | None]]:

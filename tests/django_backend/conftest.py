@@ -29,6 +29,7 @@ class Project:
         self.options = {"graph": graph} if graph else {}
         self.database = {}
         self.settings = {}
+        self.path = [str(PROJECT), str(PROJECT.parents[2])]
 
     @property
     def env(self):
@@ -36,7 +37,7 @@ class Project:
         return {
             **{key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")},
             "DJANGO_SETTINGS_MODULE": "settings",
-            "PYTHONPATH": os.pathsep.join([str(PROJECT), str(PROJECT.parents[2])]),
+            "PYTHONPATH": os.pathsep.join(self.path),
             "PROJECT": json.dumps(given | {"settings": self.settings}),
         }
 

@@ -15,6 +15,7 @@ def test_the_cases_pass_with_either_binding(project, cases, server_side_binding)
 @pytest.mark.parametrize("cases", CASES)
 @pytest.mark.parametrize("mode", ["session", "transaction"])
 def test_the_cases_pass_through_pgbouncer(project, server, cases, mode):
+    project.options["pool"] = {"pooler": mode}
     with PgBouncer(server, mode) as bouncer:
         project.dsn = bouncer.dsn_for(project.dsn)
         # PgBouncer keeps its connections, so the test database cannot be dropped through it.
@@ -33,6 +34,18 @@ def test_the_stock_options_hold_on_every_borrow(migrated):
             connection.execute_query("RESET ROLE; SET TimeZone = 'UTC'")
             connection.close()
     """)
+
+
+def test_a_time_is_read_as_the_same_instant_whatever_zone_the_server_reports(project, server):
+    project.database = {"TIME_ZONE": "Asia/Seoul"}
+    with PgBouncer(server, "transaction") as bouncer:
+        project.dsn = bouncer.dsn_for(project.dsn)
+        project.script("""
+            query = "SELECT '2024-01-01 00:00Z'::timestamptz"
+            assert value(query).isoformat() == "2024-01-01T09:00:00+09:00"
+            connection.set_settings({"TimeZone": "America/Lima"})
+            assert value(query).isoformat() == "2024-01-01T09:00:00+09:00"
+        """)
 
 
 def test_without_autocommit_nothing_is_stored_until_the_commit(migrated):
@@ -89,4 +102,26 @@ def test_a_router_reads_from_a_standby(restartable, own_server):
         assert Ticket.objects.get()._state.db == "replica"
         assert value("SELECT pg_is_in_recovery()", using="replica")
         assert connections["replica"].pool is not connection.pool
+    """)
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_request_that_reads_takes_one_round_trip(migrated, atomic):
+    migrated.database = {"ATOMIC_REQUESTS": atomic}
+    migrated.script("""
+        from django.conf import settings
+        from psycopg.conninfo import conninfo_to_dict
+        from agensgraph_pool.testing import Proxy
+
+        with Proxy(settings.DSN, delay=0.001) as proxy:
+            connection.settings_dict["PORT"] = conninfo_to_dict(proxy.dsn)["port"]
+            tenant = {"q": "SELECT 1", "settings": '{"app.tenant": "north"}'}
+            for path, params in ("/tickets", {}), ("/run", tenant):
+                trips = []
+                for _ in range(15):
+                    before = proxy.round_trips
+                    assert fetch(path, **params).status_code == 200
+                    trips.append(proxy.round_trips - before)
+                assert sorted(trips)[-4] == 1, trips  # A stalled machine lets a connection rest.
+            connection.close_pool()
     """)

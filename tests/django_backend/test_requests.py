@@ -1,46 +1,19 @@
 """Under real servers."""
 
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
 
+from tests.django_backend.web import each_server, run, serving
 from tests.driving import ask, backends, eventually
 
-SERVERS = {
-    "gunicorn": "gunicorn --preload --workers 1 --threads 4 --bind fd://{fd} serving:wsgi()",
-    "uvicorn": "uvicorn --factory --fd {fd} serving:asgi",
-}
 SLEEP = "SELECT pg_sleep(20)"
 SELL = "INSERT INTO box_ticket VALUES (DEFAULT, 1, '{}', '{}', now())"
 DIE = "SELECT pg_terminate_backend(pg_backend_pid())"
 CONFLICT = "DO $$ BEGIN RAISE serialization_failure; END $$"
 ENGINE_ALONE = {"MIDDLEWARE": [], "INSTALLED_APPS": []}
-
-each_server = pytest.mark.parametrize("name", SERVERS)
-
-
-@contextmanager
-def serving(project, name, **options):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
-        process = project.start(
-            "-m", *SERVERS[name].format(fd=fd).split(), pass_fds=[fd], **options
-        )
-    try:
-        headers = {"Connection": "close"}
-        with httpx.Client(base_url=url, timeout=60, trust_env=False, headers=headers) as client:
-            yield client
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def run(client, *queries, view="/run", **params):
-    return client.get(view, params={"q": queries, **params})
 
 
 @each_server

@@ -38,4 +38,4 @@ def test_serialized_rollback_restores_what_migrations_put_in_the_graph(project):
 
 @pytest.mark.cypher
 def test_a_test_s_graph_and_deadline_end_with_it(project):
-    assert "Ran 7 tests" in project.manage("test", "cases.terms_cases")
+    assert "Ran 7 tests" in project.manage("test", "cases.scope_cases")

@@ -105,3 +105,20 @@ def test_a_celery_prefork_worker_serves_tasks_across_a_restart(
     finally:
         worker.terminate()
         worker.wait()
+
+
+def test_outside_a_request_the_tenant_follows_the_context_and_threads_hold_nothing(project):
+    assert " passed" in project.pytest("cases/context_cases.py")
+
+
+def test_a_scheduler_s_thread_works_after_its_connections_were_lost(migrated):
+    migrated.script("""
+        from django.conf import settings
+
+        others = "datname = current_database() AND pid <> pg_backend_pid()"
+        kill = "SELECT count(pg_terminate_backend(pid, 5000)) FROM pg_stat_activity"
+        for seat in range(3):
+            Ticket.objects.create(seat=seat)
+            assert ask(settings.DSN, f"{kill} WHERE {others}")
+        assert Ticket.objects.count() == 3
+    """)

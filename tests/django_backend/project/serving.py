@@ -5,7 +5,9 @@ from django.db import connection
 
 def wsgi():
     application = get_wsgi_application()
-    connection.execute_query("SELECT 1")  # A borrow that the workers inherit.
+    connection.ensure_connection()  # A borrow that the workers inherit.
+    if not connection.connection.shares_server:
+        connection.execute_query("SET app.preloaded = 'yes'")
     return application
 
 

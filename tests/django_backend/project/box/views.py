@@ -1,10 +1,17 @@
+import asyncio
+import json
+import threading
 import time
+from functools import cache, partial
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
-from django.db import connection, transaction
+from django.conf import settings
+from django.db import connection, connections, transaction
 from django.http import JsonResponse, StreamingHttpResponse
 from django.urls import path
 from django.utils.decorators import sync_and_async_middleware
+
+from agensgraph_pool import ConnectionPool
 
 PAUSE = "SELECT pg_sleep(0.3)"
 
@@ -28,13 +35,31 @@ def handler404(request, exception):
     return JsonResponse(connection.execute_query("SELECT 404").records, safe=False, status=404)
 
 
+@cache
+def other_pool():
+    pool = ConnectionPool(settings.DSN, min_size=1)
+    pool.open()
+    return pool
+
+
+WAYS_IN = {
+    "connection": lambda query: connection.execute_query(query),
+    "pool": lambda query: connection.pool.execute_query(query),
+    "other pool": lambda query: other_pool().execute_query(query),
+    "replica": lambda query: connections["replica"].execute_query(query),
+}
+
+
 def run(request, name=None):
     """Runs each `q`, and answers with the last one's rows."""
     if "deadline" in request.GET:
         connection.set_deadline(request.GET["deadline"])
     if "graph" in request.GET:
         connection.set_graph(request.GET["graph"])
-    results = [connection.execute_query(query).records for query in request.GET.getlist("q")]
+    if "settings" in request.GET:
+        connection.set_settings(json.loads(request.GET["settings"]))
+    execute = WAYS_IN[request.GET.get("way", "connection")]
+    results = [execute(query).records for query in request.GET.getlist("q")]
     return JsonResponse(results[-1] if results else [], safe=False)
 
 
@@ -43,7 +68,12 @@ async def run_async(request):
         await connection.aset_deadline(request.GET["deadline"])
     if "graph" in request.GET:
         await connection.aset_graph(request.GET["graph"])
-    results = [await connection.aexecute_query(query) for query in request.GET.getlist("q")]
+    if "settings" in request.GET:
+        await connection.aset_settings(json.loads(request.GET["settings"]))
+    execute = connection.aexecute_query
+    if way := request.GET.get("way"):
+        execute = partial(asyncio.to_thread, WAYS_IN[way])
+    results = [await execute(query) for query in request.GET.getlist("q")]
     return JsonResponse(results[-1].records, safe=False)
 
 
@@ -109,7 +139,69 @@ def hold(request, seconds):
     return JsonResponse({})
 
 
+def sign_up(request, name):
+    from agensgraph_django.graphs import migrate_graphs
+
+    migrate_graphs(name)
+    return run(request)
+
+
+def borrow_again(request):
+    """Waits until as many requests hold a connection as the pool has."""
+    connection.execute_query("SELECT 1")
+    ALL_HOLD.wait(20)
+    return JsonResponse(connection.pool.execute_query("SELECT 1").records, safe=False)
+
+
+def sign_in_and_stream(request):
+    def body():
+        yield str(connection.execute_query(request.GET["q"]).records)
+        with transaction.atomic():
+            yield str(connection.execute_query(request.GET["q"]).records)
+
+    if "settings" in request.GET:
+        connection.set_settings(json.loads(request.GET["settings"]))
+    connection.execute_query(request.GET.get("sign_in", "SELECT 1"))
+    return StreamingHttpResponse(body())
+
+
+async def tasks(request):
+    """One task chooses the graph, and another that began before it reads, now and after the end."""
+
+    async def read(event):
+        await event.wait()
+        return (await connection.aexecute_query(request.GET["q"])).records
+
+    chosen = asyncio.Event()
+    sibling = asyncio.create_task(read(chosen))
+    OUTLIVING.append(asyncio.create_task(read(RESUME)))
+    await asyncio.create_task(connection.aset_graph(request.GET["graph"]))
+    chosen.set()
+    return JsonResponse(await sibling, safe=False)
+
+
+async def outlived(request):
+    RESUME.set()
+    return JsonResponse(await OUTLIVING.pop(), safe=False)
+
+
+def tickets(request):
+    from box.models import Ticket
+
+    return JsonResponse(list(Ticket.objects.values_list("seat", flat=True)), safe=False)
+
+
+ALL_HOLD = threading.Barrier(16)
+RESUME = asyncio.Event()
+OUTLIVING = []
+
 urlpatterns = [
+    path("sign_up/<name>", sign_up),
+    path("borrow_again", borrow_again),
+    path("sign_in_and_stream", sign_in_and_stream),
+    path("tasks", tasks),
+    path("outlived", outlived),
+    path("tickets", tickets),
     path("run", run),
     path("run_async", run_async),
     path("same_borrow", same_borrow),

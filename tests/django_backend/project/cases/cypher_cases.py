@@ -71,6 +71,7 @@ def test_cypher_is_counted_and_wrapped(django_assert_num_queries):
 
 
 def test_cypher_is_prepared_and_the_orm_is_not():
+    connection.ensure_connection()
     for _ in range(8):
         films()
         Ticket.objects.count()

@@ -1,0 +1,225 @@
+"""One borrow by one of Django's connections: what it follows, and when it may end."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import ref
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from agensgraph_pool import Connection
+from agensgraph_pool.errors import GraphNotFound, ReleasedConnection
+from agensgraph_pool.pool import calling_line
+from agensgraph_pool.scope import Phase, Scope, Tenant, current_scope
+
+from . import _scopes, _threads
+from ._errors import graph_is_missing
+from ._requests import served_here
+from ._sources import Source
+
+_NOT_THE_CALLER = ("django.", "agensgraph_django.", "asgiref.", "contextlib")
+_NO_TENANT = Tenant()
+_UNKNOWN = Scope()
+_NOT_READ = (
+    "the view set a setting whose name was not plain to see, so its streamed body cannot be given "
+    "the same tenant. Give it to `connection.set_settings()`"
+)
+
+
+class _ViewTenant(NamedTuple):
+    """What a view ran under when it committed, for its streamed body."""
+
+    chosen: Tenant
+    seen: Tenant | None
+    """With what its statements set. None if that could not be read."""
+
+    def applied_to(self, now: Tenant) -> Tenant:
+        """What has been chosen anew since then wins."""
+        if self.seen is None:
+            return now
+        before, values = dict(self.chosen.settings), dict(self.seen.settings)
+        for name in before.keys() - dict(now.settings).keys():
+            values.pop(name, None)
+        values.update(it for it in now.settings if it not in self.chosen.settings)
+        graph = self.seen.graph if now.graph == self.chosen.graph else now.graph
+        # A role may lack the right to set the others, so it stays last.
+        return Tenant(graph, tuple(sorted(values.items(), key=lambda item: item[0] == "role")))
+
+
+class Borrow:
+    """A request's own lasts to its end. Any other ends once nothing on the connection is needed."""
+
+    _open_cursors = 0
+    _keeps_state = False
+    """Whether something ran that may have left state on the session, such as a `SET`."""
+    _kept_state_before_transaction = _last_is_trusted = False
+    _view: _ViewTenant | None = None
+    _job: "ref[_threads.Job] | None" = None
+    _default_graph: str | None = None
+    """The configured graph, where the connection may not start on it."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.process = source, os.getpid()
+        self.request = request = served_here()
+        self._changes_seen = request.changes if request else 0
+        scope = current_scope()
+        # The core follows one scope by itself: the holder, or else the one that was current.
+        inherited = request or scope
+        follows = scope is inherited and source.alias == _scopes.main_alias()
+        self._deadline_from = self._followed = inherited if follows else _UNKNOWN
+        if source.pool.closed:
+            source.open(_scopes.deadline_of(scope, source.alias))
+        self.conn: Connection = source.pool.getconn(
+            deadline=None if follows else _scopes.deadline_of(scope, source.alias),
+            holder=request or (scope and scope.name) or calling_line(_NOT_THE_CALLER),
+        )
+        self._unreturned = [self.conn]
+        self._tenant = (inherited and inherited.known_tenant(source.pool)) or _NO_TENANT
+        self.lacks_graph = source.lacks_graph
+        if source.found_graph_late:
+            self._default_graph, self._followed = source.graph, _UNKNOWN
+        if request is None:
+            self.conn.managed = True
+            self.trust_last_statement()
+            self._join_job()
+
+    def _join_job(self) -> None:
+        """What a request runs in another thread must leave nothing for that thread's next job."""
+        if _scopes.current_request():
+            job = _threads.current_job()
+            job.on_end(self.source, self.end_job)
+            self._job = ref(job)
+
+    # The graph, the settings and the deadline.
+
+    def follow_scope(self) -> None:
+        """Take those of the running context, since one connection serves all tasks of a thread."""
+        scope = current_scope()
+        changes = self.request.changes if self.request else 0
+        if (scope is self._followed and changes == self._changes_seen) or self.conn.closed:
+            return
+        self._changes_seen = changes
+        chosen = scope.tenant(self.source.pool) if scope else _NO_TENANT
+        tenant = Tenant(chosen.graph or self._default_graph, chosen.settings)
+        if self._view and self._streams:
+            tenant = self._view.applied_to(tenant)
+        if tenant.settings != self._tenant.settings:
+            self.conn.use_tenant(tenant)
+        elif tenant.graph != self._tenant.graph:
+            self.conn.use_graph(tenant.graph)
+        self._tenant = tenant
+        self._followed = scope if scope is self._deadline_from else _UNKNOWN
+        if self._followed is _UNKNOWN:
+            self._deadline_from = _UNKNOWN
+            self.conn.deadline = _scopes.deadline_of(scope, self.source.alias)
+
+    def before_commit(self) -> None:
+        """The commit ends a view's local role and settings, and its streamed body is yet to run."""
+        request = self.request
+        if request and request.has_streamed_body and not (self._streams or self._view):
+            self._view = _ViewTenant(self._tenant, None)
+            with suppress(psycopg.ProgrammingError):
+                self._view = _ViewTenant(self._tenant, self.conn.read_tenant())
+
+    def refuse_unknown_tenant(self) -> None:
+        if self._view and self._view.seen is None and self._streams:
+            raise psycopg.ProgrammingError(_NOT_READ)
+
+    @property
+    def _streams(self) -> bool:
+        return self.request is not None and self.request.phase is Phase.STREAMING
+
+    def require_graph(self, graph: str | None) -> None:
+        """Raises GraphNotFound, and then changes nothing."""
+        self.check_last_statement()
+        self.conn.graph(graph)
+        self.trust_last_statement()
+        self._tenant, self._followed = Tenant(graph, self._tenant.settings), _UNKNOWN
+
+    def look_for_graph(self) -> None:
+        """The configured graph is waiting for `migrate`, which needs no restart of the server."""
+        if self._tenant.graph or self.conn.info.transaction_status == TransactionStatus.INERROR:
+            return
+        with suppress(GraphNotFound):
+            self.require_graph(self.source.options.graph)
+            self._default_graph, self.lacks_graph = self.source.options.graph, False
+            if self.conn.autocommit:  # A transaction may yet roll its new graph back.
+                self.source.found_graph()
+
+    def refuse_other_graph(self) -> None:
+        """While ours is missing, Cypher must not fall to a default of the database or the role."""
+        query = "SELECT current_setting('graph_path', true)"
+        if not self._tenant.graph and self.conn.execute_query(query).records[0][0]:
+            raise graph_is_missing(self.source.alias, self.source.options.graph)
+
+    # What keeps it from ending.
+
+    def open_cursor(self) -> None:
+        self._open_cursors += 1
+
+    def close_cursor(self) -> None:
+        self._open_cursors -= 1
+
+    def keep(self) -> None:
+        self._keeps_state = True
+
+    def forget_state(self) -> None:
+        """What has run so far is run again for each borrow, or is no longer needed."""
+        self._keeps_state = False
+        self.trust_last_statement()
+
+    def before_transaction(self) -> None:
+        if self.request is None:
+            self.check_last_statement()
+            self._kept_state_before_transaction = self._keeps_state
+
+    def after_rollback(self) -> None:
+        """What a lost transaction set is not missed, so a new connection can take over."""
+        if self.conn.closed and not self._kept_state_before_transaction:
+            self.forget_state()
+
+    def trust_last_statement(self) -> None:
+        """It was the ORM's or ours. After a read, one that bypasses Django can still be noticed."""
+        self._last_is_trusted = not self.conn.last_was_read
+
+    def check_last_statement(self) -> None:
+        if not (self._last_is_trusted or self.conn.last_was_read):
+            self._keeps_state = True
+
+    def check_new_statement(self) -> None:
+        self._last_is_trusted = False
+        self.check_last_statement()
+
+    @property
+    def is_needed(self) -> bool:
+        if self.request and self.request.phase is not Phase.ENDED:
+            return True
+        if not self._unreturned:
+            return False
+        if self._open_cursors or not self.conn.autocommit:
+            return True
+        if self.request or self._is_of_another_job():
+            return False
+        self.check_last_statement()
+        return self._keeps_state
+
+    def _is_of_another_job(self) -> bool:
+        if self._job:
+            return not _scopes.current_request() or self._job() is not _threads.current_job()
+        return bool(_scopes.current_request() and not served_here())
+
+    # Its end, which may come from any thread.
+
+    def end_job(self) -> None:
+        if not self._open_cursors and self.conn.autocommit:
+            self.end()
+
+    def end(self) -> None:
+        try:
+            conn = self._unreturned.pop()  # Of two threads, only one gets it.
+        except IndexError:
+            return
+        if self.process == os.getpid():  # After a fork the socket is still the parent's.
+            with suppress(ReleasedConnection):  # By the handle's own close().
+                self.source.pool.putconn(conn)

@@ -1,0 +1,278 @@
+"""Where the graph, the settings and the deadline that a program sets for an alias are kept.
+
+In a request's own thread they go on the request's scope, which all its tasks share. Elsewhere they
+go on a scope of the running context, so that tasks which share a thread do not see each other's.
+"""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cache
+from threading import local
+from time import monotonic
+from typing import Any, Self
+
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from agensgraph_pool import ConnectionPool, Deadline
+from agensgraph_pool.scope import Phase, Scope, current_scope
+
+from . import _settings
+from .django_hooks import PooledBackend
+
+UNLIMITED = Deadline(None)
+
+
+@cache
+def main_alias() -> str | None:
+    """The alias whose deadline every other pool inherits."""
+    aliases = sorted(connections, key=lambda alias: alias != DEFAULT_DB_ALIAS)
+    return next((it for it in aliases if isinstance(connections[it], PooledBackend)), None)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What has been set for one alias. None inherits."""
+
+    pool: ConnectionPool
+    graph: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+    deadline: Deadline | None = None
+
+
+class AliasScope(Scope):
+    """A scope with a `Choice` for each alias."""
+
+    def __init__(self, deadline: Deadline | None = None, name: object = None) -> None:
+        super().__init__(deadline, name=name)
+        self.choices: dict[str, Choice] = {}
+        self.outside = current_scope()
+
+    def choose(self, alias: str, choice: Choice) -> None:
+        self.assign(choice.pool, choice.graph, choice.settings)
+        self.choices[alias] = choice
+
+    def deadline_of(self, alias: str) -> Deadline:
+        raise NotImplementedError
+
+    def _chosen_deadline(self, alias: str) -> Deadline | None:
+        return self.choices[alias].deadline if alias in self.choices else None
+
+
+class Request(AliasScope):
+    """One HTTP request. Django keeps its connections in one thread, under ASGI too."""
+
+    def __init__(self, alias: str, name: object, thread: int) -> None:
+        self._main_alias, self._began = alias, monotonic()
+        self._defaults = {alias: Deadline(_settings.deadline_of(alias))}
+        super().__init__(self._defaults[alias], name)
+        self.thread = thread
+        self.changes = 0
+        """How often a choice or the phase has changed, by which its borrows notice."""
+        self.has_streamed_body = False
+        self._returns: list[Callable[[], None]] = []
+
+    def choose(self, alias: str, choice: Choice) -> None:
+        super().choose(alias, choice)
+        self.changes += 1
+        if alias == self._main_alias:
+            self.deadline = choice.deadline or self._defaults[alias]
+
+    def deadline_of(self, alias: str) -> Deadline:
+        if self.phase is Phase.ENDED:
+            return deadline_of(self.outside, alias)
+        return _renewed(self._chosen_deadline(alias) or self._default_deadline(alias), self.phase)
+
+    def _default_deadline(self, alias: str) -> Deadline:
+        """Every alias counts from the request's arrival."""
+        if alias not in self._defaults:
+            deadline = self._defaults[alias] = Deadline(_settings.deadline_of(alias))
+            deadline.extend(self._began - monotonic())
+        return self._defaults[alias]
+
+    def refund(self, seconds: float) -> None:
+        self._began += seconds
+        chosen = [choice.deadline for choice in self.choices.values() if choice.deadline]
+        for deadline in (*self._defaults.values(), *chosen):
+            deadline.extend(seconds)
+
+    def return_at_end(self, return_connection: Callable[[], None]) -> None:
+        self._returns.append(return_connection)
+
+    def return_connections(self) -> None:
+        """Django's own receiver does this too, but not under its test client."""
+        while self._returns:
+            self._returns.pop()()
+
+    def expect_streamed_body(self) -> None:
+        self.has_streamed_body = True
+
+    def start_streaming(self) -> None:
+        super().start_streaming()
+        self.changes += 1
+
+
+class ContextChoices(AliasScope):
+    """Tasks may share one, so a change replaces it. That also keeps the chain of scopes short."""
+
+    def __init__(self, choices: Mapping[str, Choice]) -> None:
+        super().__init__()
+        self.close()  # It is no unit of work: nothing waits for its end.
+        request = current_request()
+        self._request = request if request and request.phase is not Phase.ENDED else None
+        for alias, choice in choices.items():
+            self.choose(alias, choice)
+
+    def deadline_of(self, alias: str) -> Deadline:
+        deadline, phase = self._chosen_deadline(alias), self._deadline_phase
+        if deadline is None or phase is Phase.ENDED:
+            return deadline_of(self.outside, alias)
+        return _renewed(deadline, phase)
+
+    @property
+    def _deadline_phase(self) -> Phase:
+        return self._request.phase if self._request else Phase.OPEN
+
+    @property  # type: ignore[misc]
+    def deadline(self) -> Deadline:
+        return self.deadline_of(main_alias() or DEFAULT_DB_ALIAS)
+
+    @property
+    def renews_deadline(self) -> bool:
+        if self._chosen_deadline(main_alias() or DEFAULT_DB_ALIAS):
+            return self._deadline_phase is Phase.STREAMING
+        return super().renews_deadline
+
+
+def _renewed(deadline: Deadline, phase: Phase) -> Deadline:
+    return Deadline(deadline.total) if phase is Phase.STREAMING else deadline
+
+
+def deadline_of(scope: Scope | None, alias: str) -> Deadline:
+    if isinstance(scope, AliasScope):
+        return scope.deadline_of(alias)
+    return scope.deadline if scope else UNLIMITED
+
+
+# The request of the running code.
+
+
+class _AsgiThread(local):
+    """Django 5.2 sends an ASGI request's signals in its thread, but outside its context."""
+
+    request: Request | None = None
+
+
+request_of_context: ContextVar[Request | None] = ContextVar("agensgraph_request", default=None)
+asgi_thread = _AsgiThread()
+_NO_SCOPE = Scope()
+_NO_SCOPE.close()
+
+
+def current_request() -> Request | None:
+    """The request that this code runs for, in whichever thread. It may have ended."""
+    if request := request_of_context.get():
+        return request
+    if (request := asgi_thread.request) and request.phase is not Phase.ENDED:
+        activate(request)
+        return request
+    return None
+
+
+def activate(request: Request) -> None:
+    request_of_context.set(request)
+    request.activate()
+
+
+def switch_to(scope: Scope | None) -> None:
+    if current_scope() is not scope:
+        (scope or _NO_SCOPE).activate()
+
+
+# Changes.
+
+_open_blocks: ContextVar[tuple["Change", ...]] = ContextVar("agensgraph_blocks", default=())
+
+
+class Change:
+    """One field of an alias's `Choice`, set at once. As a `with` block, it is undone at the end."""
+
+    def __init__(self, alias: str, pool: ConnectionPool, request: Request | None) -> None:
+        """`request` is the one that this thread serves."""
+        self._alias, self._nothing, self._request = alias, Choice(pool), request
+        # A `pool.scope()` inside the request would hide what is set on the request alone.
+        self._in_context = request is None or current_scope() is not request
+
+    def apply(self, name: str, value: Any) -> Self:
+        self._name = name
+        if self._request:
+            self._request_had = getattr(self._choice(self._request.choices), name)
+            self._set_on_request(self._request, _merged(self._request_had, value))
+        if self._in_context:
+            self._context_had = getattr(self._choice(_context_choices()), name)
+            self._set_in_context(_merged(self._context_had, value))
+        return self
+
+    def __enter__(self) -> None:
+        if self._in_context:
+            _open_blocks.set((*_open_blocks.get(), self))
+
+    def __exit__(self, *_: object) -> None:
+        if self._request:
+            self._set_on_request(self._request, self._request_had)
+        if self in (blocks := _open_blocks.get()):  # The collector ends a block in any context.
+            _open_blocks.set(tuple(block for block in blocks if block is not self))
+            self._set_in_context(self._context_had)
+
+    def _choice(self, choices: Mapping[str, Choice]) -> Choice:
+        return choices.get(self._alias, self._nothing)
+
+    def _set_on_request(self, request: Request, value: Any) -> None:
+        request.choose(self._alias, replace(self._choice(request.choices), **{self._name: value}))
+
+    def _set_in_context(self, value: Any) -> None:
+        choices = _context_choices()
+        choice = replace(self._choice(choices), **{self._name: value})
+        _replace_context_choices({**choices, self._alias: choice})
+
+
+def _merged(old: object, new: object) -> object:
+    return {**old, **new} if isinstance(old, Mapping) and isinstance(new, Mapping) else new
+
+
+def has_context_choices() -> bool:
+    return isinstance(current_scope(), ContextChoices)
+
+
+def _context_choices() -> Mapping[str, Choice]:
+    scope = current_scope()
+    return scope.choices if isinstance(scope, ContextChoices) else {}
+
+
+def _replace_context_choices(choices: Mapping[str, Choice]) -> None:
+    old = current_scope()
+    if isinstance(old, ContextChoices):
+        old.close()
+    try:
+        if kept := {alias: it for alias, it in choices.items() if it != Choice(it.pool)}:
+            ContextChoices(kept).open()
+    except BaseException:  # A refused setting must not cost the tenant that was in force.
+        switch_to(old)
+        raise
+
+
+def forget_choice(alias: str, *, keep_tenant: bool) -> None:
+    """The end of a job outside any request. What a `with` block has set lasts to its end."""
+    choices = _context_choices()
+    if alias not in choices or _open_blocks.get():
+        return
+    choice = replace(choices[alias], deadline=None) if keep_tenant else Choice(choices[alias].pool)
+    _replace_context_choices({**choices, alias: choice})
+
+
+def move_choice(alias: str, pool: ConnectionPool) -> None:
+    """A change of settings gives an alias a new pool, which must not drop its tenant."""
+    scope = current_scope()
+    for each in (scope, request_of_context.get()):
+        if isinstance(each, AliasScope) and (choice := each.choices.get(alias)):
+            each.choose(alias, replace(choice, pool=pool))

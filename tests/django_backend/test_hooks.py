@@ -1,0 +1,67 @@
+"""Whatever hooks Django's cursor sees `execute_query`."""
+
+import pytest
+
+from tests.driving import ask
+
+
+@pytest.mark.parametrize("limit", [False, True])
+def test_django_tenants_sets_its_schema_for_execute_query_on_one_pool(project, limit):
+    pytest.importorskip("django_tenants")
+    for schema in "north", "south":
+        ask(project.dsn, f"CREATE SCHEMA {schema} CREATE VIEW who AS SELECT text '{schema}'")
+    project.options = {}
+    project.database = {"ENGINE": "django_tenants.postgresql_backend"}
+    project.settings = {
+        "ORIGINAL_BACKEND": "agensgraph_django",
+        "TENANT_LIMIT_SET_CALLS": limit,
+        "INSTALLED_APPS": ["django.contrib.contenttypes", "box"],
+    }
+    project.script("""
+        pool = connection.pool
+        for schema in ["north", "south"] * 8:
+            connection.set_schema(schema)
+            with connection.chunked_cursor() as cursor:
+                assert cursor.execute("TABLE who").fetchall() == [(schema,)]
+            for _ in range(2):
+                assert connection.execute_query("TABLE who").records == [(schema,)]
+            assert connection.pool is pool
+    """)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("server_side_binding", [False, True])
+def test_the_debug_toolbar_lists_cypher(migrated, server_side_binding):
+    pytest.importorskip("debug_toolbar")
+    migrated.options["server_side_binding"] = server_side_binding
+    migrated.settings = {
+        "DEBUG": True,
+        "INSTALLED_APPS": ["django.contrib.staticfiles", "debug_toolbar", "box"],
+    }
+    migrated.script("""
+        from debug_toolbar.toolbar import DebugToolbar
+        from django.http import HttpResponse
+        from django.test import RequestFactory
+
+        request = RequestFactory().get("/")
+        panel = DebugToolbar(request, lambda _: HttpResponse()).get_panel_by_id("SQLPanel")
+        panel.enable_instrumentation()
+        query = "CREATE (f:film %s) RETURN f.code"
+        assert connection.execute_query(query, [{"code": "123"}]).records == [("123",)]
+        assert Ticket.objects.count() == 0
+        panel.generate_stats(request, HttpResponse())
+        cypher, orm = panel.get_stats()["queries"]
+        assert (cypher["raw_sql"], "box_ticket" in orm["sql"]) == (query, True)
+    """)
+
+
+@pytest.mark.parametrize(
+    "gone",
+    [
+        "from django.core.handlers.base import BaseHandler; del BaseHandler.get_response_async",
+        "from asgiref.sync import SyncToAsync; del SyncToAsync.thread_handler",
+    ],
+)
+def test_a_missing_hook_fails_the_import(project, gone):
+    output = project.python("-c", f"{gone}; import agensgraph_django.base", fails=True)
+    assert "ImportError: agensgraph_django" in output

@@ -1,0 +1,127 @@
+import textwrap
+
+import pytest
+
+from tests.driving import ask
+
+pytestmark = pytest.mark.cypher
+
+HALLS = "SELECT count(*) FROM {}.hall"
+INDEXES = "SELECT array_agg(indexname::text ORDER BY 1) FROM pg_indexes WHERE schemaname = %s AND "
+INDEXES += "indexname !~ '_(pkey|idx)$'"
+MIGRATION = """
+from django.db import migrations
+from agensgraph_django import operations as graph
+
+def count_tickets(apps, editor):
+    sold = apps.get_model("box", "Ticket").objects.count()
+    editor.connection.execute_query("CREATE (:total {{sold: %s}})", [sold])
+
+class Migration(migrations.Migration):
+    dependencies = [{after!r}]
+    operations = [{operations}]
+    {more}
+"""
+
+
+@pytest.fixture
+def tenants(project, tmp_path):
+    """A project with no graph of its own, and an app whose migrations a test writes."""
+    (tmp_path / "extra/migrations").mkdir(parents=True)
+    (tmp_path / "extra/migrations/__init__.py").touch()
+
+    def add_migration(name, operations, after=("box", "0002_graph"), more=""):
+        source = MIGRATION.format(after=after, operations=operations, more=more)
+        (tmp_path / f"extra/migrations/{name}.py").write_text(textwrap.dedent(source))
+
+    project.path.append(str(tmp_path))
+    project.options = {}
+    project.settings = {"INSTALLED_APPS": ["agensgraph_django", "box", "extra"], "GRAPH": True}
+    project.add_migration = add_migration
+    project.manage("migrate")
+    return project
+
+
+def test_the_command_makes_graphs_and_later_brings_the_known_ones_up_to_date(tenants):
+    ask(tenants.dsn, "CREATE GRAPH by_hand; CREATE GRAPH unrelated")
+    odd = "Odd-%s"
+    assert "north: box.0002_graph" in tenants.manage("migrate_graphs", "north", "by_hand", odd)
+    assert sorted(ask(tenants.dsn, INDEXES, ["by_hand"])) == ["hall_name", "hall_size"]
+    tenants.add_migration("0001_total", "graph.RunGraphPython(count_tickets)")
+    tenants.script("""
+        from django.core.management import call_command
+        from agensgraph_django.graphs import known_graphs
+
+        call_command("migrate")
+        connection.execute_query("DROP GRAPH by_hand CASCADE")
+        call_command("migrate_graphs")
+        call_command("migrate_graphs")
+        assert known_graphs() == ['Odd-%s', "north"]
+        with pytest.raises(errors.GraphNotFound, match="set_graph"):
+            connection.execute_query("MATCH (n) RETURN n")
+    """)
+    assert ask(tenants.dsn, HALLS.format("north")) == 1
+    assert ask(tenants.dsn, "SELECT array_agg(properties) FROM north.total") == [{"sold": 0}]
+    assert ask(tenants.dsn, "SELECT count(*) FROM unrelated.ag_vertex") == 0
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_failure_part_way_spares_other_graphs_and_can_be_run_again(tenants, atomic):
+    tenants.manage("migrate_graphs", "north", "south")
+    ask(tenants.dsn, "SET graph_path = north; CREATE (:hall {code: 1}), (:hall {code: 1})")
+    steps = "graph.RunCypher('CREATE (:mark)'), "
+    steps += "graph.CreateUniqueConstraint('hall', 'code', name='hall_code')"
+    tenants.add_migration("0001_code", steps, more=f"atomic = {atomic}")
+    output = tenants.manage("migrate_graphs", fails=True)
+    assert "on the graph 'north'" in output
+    assert "south: extra.0001_code" in output
+    ask(tenants.dsn, "SET graph_path = north; MATCH (h:hall {code: 1}) DELETE h")
+    assert "south: up to date" in tenants.manage("migrate_graphs")
+    assert ask(tenants.dsn, "SELECT count(*) FROM north.mark") == 1
+    assert "hall_code" in ask(tenants.dsn, INDEXES, ["north"])
+
+
+def test_several_at_once_run_each_step_once(tenants):
+    tenants.options["isolation_level"] = 3
+    steps = "graph.RunCypher('CREATE PROPERTY INDEX CONCURRENTLY by_code ON hall (code)')"
+    tenants.add_migration("0001_code", steps, more="atomic = False")
+    tenants.script("""
+        from concurrent.futures import ThreadPoolExecutor
+        from agensgraph_django.graphs import migrate_graphs
+
+        with ThreadPoolExecutor(4) as threads:
+            ran = sum((it["north"] for it in threads.map(migrate_graphs, ["north"] * 4)), [])
+        assert sorted(ran) == ["box.0002_graph", "extra.0001_code"], ran
+    """)
+    assert ask(tenants.dsn, HALLS.format("north")) == 1
+
+
+def test_a_squashed_migration_is_finished_by_its_parts(tenants):
+    mark = "graph.RunCypher('CREATE (:mark)')"
+    tenants.add_migration("0001_a", mark)
+    tenants.manage("migrate_graphs", "north")
+    tenants.add_migration("0002_b", mark, after=("extra", "0001_a"))
+    replaces = "replaces = [('extra', '0001_a'), ('extra', '0002_b')]"
+    tenants.add_migration("0001_squashed", f"{mark}, {mark}", more=replaces)
+    tenants.manage("migrate_graphs", "north", "south", "north", "south")
+    for graph in "north", "south":
+        assert ask(tenants.dsn, f"SELECT count(*) FROM {graph}.mark") == 2
+
+
+def test_a_view_makes_a_tenant_in_its_own_transaction(tenants):
+    tenants.database = {"ATOMIC_REQUESTS": True}
+    tenants.script("""
+        from agensgraph_django.graphs import known_graphs, migrate_graphs
+        from django.core.exceptions import ImproperlyConfigured
+
+        assert fetch("/sign_up/north", q="SELECT 1 / 0").status_code == 500
+        assert known_graphs() == []
+        assert fetch("/sign_up/north", q="SHOW graph_path").json() == [[""]]
+        assert fetch("/run", graph="north", q="MATCH (h:hall) RETURN count(h)").json() == [[1]]
+        for bad, error in [("public", ImproperlyConfigured), ("", ValueError), (["a"], TypeError)]:
+            with pytest.raises(error):
+                migrate_graphs(bad)
+        connection.settings_dict["OPTIONS"]["graph"] = "north"
+        with pytest.raises(ValueError, match="the configured graph"):
+            migrate_graphs("north")
+    """)
