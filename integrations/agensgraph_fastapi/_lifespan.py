@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_starlette import GraphChooser, Pool, PoolMiddleware, SettingsChooser
+from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK
 
 Lifespan: TypeAlias = Callable[[FastAPI], AbstractAsyncContextManager[Any]]
 
@@ -47,7 +48,7 @@ def pool_lifespan(
         finally:
             app.middleware_stack = stack
 
-    run.check_running = _check_running  # type: ignore[attr-defined]
+    setattr(run, LIFESPAN_CHECK, _check_running)
     return run
 
 

@@ -1,15 +1,16 @@
-"""Every private name of FastAPI's that we use."""
+"""Where we reach into FastAPI. `_solve_generator` is the one private name."""
 
+from functools import wraps
 from typing import Any
 
-from fastapi import routing
+from fastapi import APIRouter
 from fastapi.dependencies import utils
 
 from agensgraph_starlette._scope import entering_dependency
-from agensgraph_starlette.starlette_hooks import require
+from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK, require
 
 _solve_generator = require(utils, "_solve_generator", "FastAPI")
-_merge_lifespans = require(routing, "_merge_lifespan_context", "FastAPI")
+_make_router, _include_router = APIRouter.__init__, APIRouter.include_router
 
 
 async def _solve_marked(*args: Any, **kwargs: Any) -> Any:
@@ -18,14 +19,27 @@ async def _solve_marked(*args: Any, **kwargs: Any) -> Any:
         return await _solve_generator(*args, **kwargs)
 
 
-def _merge_marked(*lifespans: Any) -> Any:
-    """include_router() would hide that the app has a `pool_lifespan`."""
-    merged = _merge_lifespans(*lifespans)
-    for lifespan in lifespans:
-        if hasattr(lifespan, "check_running"):
-            merged.check_running = lifespan.check_running
-    return merged
+# FastAPI hides the lifespans that it is given, so a router keeps the check of a `pool_lifespan`.
+
+
+@wraps(_make_router)
+def _make_marked(self: APIRouter, *args: Any, **kwargs: Any) -> None:
+    _make_router(self, *args, **kwargs)
+    _pass_check(kwargs.get("lifespan"), self)
+
+
+@wraps(_include_router)
+def _include_marked(self: APIRouter, router: APIRouter, *args: Any, **kwargs: Any) -> None:
+    for each in (self.lifespan_context, router):
+        _pass_check(each, self)
+    _include_router(self, router, *args, **kwargs)
+
+
+def _pass_check(source: object, router: APIRouter) -> None:
+    if check := getattr(source, LIFESPAN_CHECK, None):
+        setattr(router, LIFESPAN_CHECK, check)
 
 
 utils._solve_generator = _solve_marked
-routing._merge_lifespan_context = _merge_marked  # type: ignore[assignment]
+APIRouter.__init__ = _make_marked  # type: ignore[method-assign]
+APIRouter.include_router = _include_marked  # type: ignore[method-assign]

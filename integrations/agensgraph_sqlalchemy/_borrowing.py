@@ -23,7 +23,7 @@ from ._dialect import Dialect, wrapping_errors
 from ._options import BorrowOptions
 from .sqlalchemy_hooks import adapt_async, type_options
 
-asked: ContextVar[BorrowOptions] = ContextVar("asked", default=BorrowOptions())  # noqa: B039
+asked: ContextVar["Checkout"] = ContextVar("asked")
 """SQLAlchemy passes nothing from an engine through its pool to the dialect that connects."""
 
 CHECKOUT = "agensgraph_checkout"
@@ -32,13 +32,22 @@ CHECKOUT = "agensgraph_checkout"
 _PLUMBING = ("sqlalchemy.", "sqlmodel.", "agensgraph_sqlalchemy.", "contextlib")
 
 
+def _calling_line() -> object:
+    """An async engine runs in a greenlet, and the application in its parent."""
+    if line := calling_line(_PLUMBING):
+        return line
+    awaiter = getcurrent().parent
+    return calling_line(_PLUMBING, awaiter.gr_frame) if awaiter else None
+
+
 class Checkout:
     """The options that are in force on a borrow. Seconds count from when it was asked for."""
 
-    __slots__ = ("_began", "_scope", "options")
+    __slots__ = ("_began", "_scope", "holder", "options")
 
     def __init__(self, options: BorrowOptions) -> None:
         self.options, self._began, self._scope = options, monotonic(), current_scope()
+        self.holder = None if self._scope and self._scope.name else _calling_line()
 
     def change(self, conn: Any, wanted: BorrowOptions, dialect: "BorrowingDialect") -> None:
         if wanted.deadline != self.options.deadline:
@@ -70,8 +79,8 @@ class BorrowingDialect(Dialect):
         return AsyncBorrowingDialect
 
     def connect(self, *_: Any, **__: Any) -> Any:
-        options, scope = asked.get(), current_scope()
-        holder = None if scope and scope.name else self._calling_line()
+        checkout = asked.get(None) or Checkout(BorrowOptions())
+        options, holder = checkout.options, checkout.holder
         conn = self.finish(
             self.lender.getconn(
                 None, options.budget(), options.graph, settings=options.settings, holder=holder
@@ -89,10 +98,6 @@ class BorrowingDialect(Dialect):
             conn.adapters.register_loader("inet", TextLoader)
             conn.adapters.register_loader("cidr", TextLoader)
         return conn
-
-    def _calling_line(self) -> object:
-        awaiter = getcurrent().parent
-        return calling_line(_PLUMBING) or (awaiter and calling_line(_PLUMBING, awaiter.gr_frame))
 
     def do_close(self, dbapi_connection: Any) -> None:
         with suppress(ReleasedConnection):  # Under close_returns, closing it has returned it.

@@ -40,8 +40,9 @@ class _Context(PGExecutionContext_psycopg):
         return super().create_server_side_cursor()  # type: ignore[no-untyped-call]
 
     def _check_options(self, connection: Connection) -> None:
-        wanted = BorrowOptions.of(connection.get_execution_options())
-        if BorrowOptions.of(self.execution_options) != wanted:
+        options = connection.get_execution_options()
+        wanted = BorrowOptions.of(options)
+        if options is not self.execution_options and wanted != wanted.of(self.execution_options):
             raise exc.ArgumentError(
                 "deadline=, graph= and settings= hold for a whole borrow: set them on the engine, "
                 "the connection or the session, not on a statement"

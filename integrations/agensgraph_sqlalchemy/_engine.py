@@ -117,7 +117,7 @@ class _BorrowingEngine(OptionEngine):
 
     def raw_connection(self) -> PoolProxiedConnection:
         checkout = Checkout(BorrowOptions.of(self.get_execution_options()))
-        token = asked.set(checkout.options)
+        token = asked.set(checkout)
         try:
             connection = self.pool.connect()
         finally:
@@ -131,7 +131,7 @@ def _end_transaction(dbapi_connection: Any, record: Any, state: PoolResetState) 
         # The garbage collector may have interrupted the pool itself, so a return could deadlock.
         # The pool reclaims a handle that nothing refers to.
         record.dbapi_connection = None
-    elif not dbapi_connection.closed:
+    elif not (state.transaction_was_reset or dbapi_connection.closed):
         dbapi_connection.rollback()
 
 

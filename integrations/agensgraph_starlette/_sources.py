@@ -23,7 +23,7 @@ T = TypeVar("T")
 Pool: TypeAlias = AsyncConnectionPool | ConnectionPool
 
 _MOST_WAITING_THREADS = 32
-_LAST_CHANCE = 0.01
+_LAST_CHANCE = 0.05
 _OPENING_HOLDS_UP = 0.5
 
 logger = logging.getLogger("agensgraph_pool")
@@ -115,7 +115,7 @@ class SyncSource(Source):
         gate = self._current_gate()
         if not gate.locked():
             async with gate:
-                return await self._getconn(holder)
+                return await self._receive(_submit(self.pool.getconn, holder=holder))
         seconds = min(holder.deadline.remaining(), self.pool.timeout or inf)
         patience = Deadline(DEFAULT_TIMEOUT if seconds == inf else max(seconds, _LAST_CHANCE))
         admitted = False
@@ -124,23 +124,19 @@ class SyncSource(Source):
                 admitted = await gate.acquire()
         try:
             # Even a request that ran out of time asks the pool, which knows why it is busy.
-            return await self._getconn_within(max(patience.remaining(), _LAST_CHANCE), holder)
+            seconds = max(patience.remaining(), _LAST_CHANCE)
+            return await self._receive(_submit(self._getconn_within, seconds, holder))
         finally:
             if admitted:
                 gate.release()
 
-    async def _getconn_within(self, seconds: float, holder: Scope) -> Connection:
+    def _getconn_within(self, seconds: float, holder: Scope) -> Connection:
         """Once the inner scope has ended, the borrow follows the holder's deadline."""
-        wait, context = Scope(seconds), copy_context()
-        context.run(holder.activate)
-        context.run(wait.open)
-        try:
-            return await self._getconn(wait)
-        finally:
-            wait.close()
+        holder.activate()
+        with Scope(seconds) as wait:
+            return self.pool.getconn(holder=wait)  # type: ignore[no-any-return]
 
-    async def _getconn(self, holder: Scope) -> Connection:
-        lending: Future[Connection] = _submit(self.pool.getconn, holder=holder)
+    async def _receive(self, lending: Future[Connection]) -> Connection:
         try:
             return await asyncio.wrap_future(lending)
         except asyncio.CancelledError:

@@ -18,6 +18,9 @@ from starlette.types import Scope as ASGIScope
 from ._answers import AnswerErrors
 from ._scope import REQUEST_KEY
 
+LIFESPAN_CHECK = "check_pool_lifespan"
+"""An attribute of a `pool_lifespan` and its router: raises if the app's lifespan is not running."""
+
 _WRAPPER = "wrap_app_handling_exceptions"
 
 
@@ -47,9 +50,11 @@ async def _catch_all_answering(
 ) -> None:
     if REQUEST_KEY in scope:
         app: Any = scope.get("app")
-        lifespan = app.router.lifespan_context if isinstance(app, Starlette) else None
-        if check_running := getattr(lifespan, "check_running", None):  # A `pool_lifespan`.
-            check_running(app)
+        if isinstance(app, Starlette):
+            for owner in (app.router, app.router.lifespan_context):
+                if check := getattr(owner, LIFESPAN_CHECK, None):
+                    check(app)
+                    break
         if type(self.app) is not AnswerErrors and getattr(app, "user_middleware", True):
             self.app = AnswerErrors(self.app)
     await _catch_all(self, scope, receive, send)
