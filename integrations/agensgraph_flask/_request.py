@@ -75,7 +75,8 @@ class Request:
         """End the transaction, once. From here on each statement borrows for itself."""
         if self.scope.phase is not Phase.OPEN:
             return
-        participants = self.scope.take_participants()
+        # An async session is on some other borrow, which has ended with its view's event loop.
+        participants = [each for each in self.scope.take_participants() if not each.is_async]
         try:
             while participants:
                 participants[0].finish(commit)

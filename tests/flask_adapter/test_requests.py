@@ -4,14 +4,25 @@ from datetime import date
 import psycopg
 import pytest
 from flask import Flask, abort, g, jsonify, redirect, request, stream_with_context
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from agensgraph_flask import get_conn, get_deadline, init_app, may_have_committed, set_deadline
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
 from agensgraph_pool.scope import current_scope
 from agensgraph_pool.testing import Proxy
+from agensgraph_sqlalchemy import session_on
 from tests.driving import ask, value
 
 TENANT = "SELECT current_setting('app.tenant', true)"
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Seat(Base):
+    __tablename__ = "seat"
+    number: Mapped[int] = mapped_column(primary_key=True)
 
 
 def sell(number=1):
@@ -95,6 +106,19 @@ def test_an_exception_that_leaves_flask_rolls_back(make_app, dsn):
     with pytest.raises(ZeroDivisionError):
         visit(app, lambda: sell() or 1 / 0)
     assert sold(dsn) == []
+
+
+@pytest.mark.parametrize(
+    ("number", "returned", "status", "stored"),
+    [(2, 200, 200, [1, 2]), (2, 400, 400, []), (2**40, 200, 500, [])],
+)
+def test_a_session_ends_with_the_request(make_app, dsn, number, returned, status, stored):
+    def view():
+        sell()
+        session_on(get_conn()).add(Seat(number=number))
+        return "", returned
+
+    assert (visit(make_app(size=1)[0], view).status_code, sold(dsn)) == (status, stored)
 
 
 @pytest.mark.parametrize("where", ["view", "pool", "after_request"])
