@@ -68,7 +68,7 @@ def serve(framework: str, listener: socket.socket) -> None:
             log_level="warning",
         )
         print(what_to_try(framework, listener.getsockname()[1], server), flush=True)
-        uvicorn.Server(config).run([listener])
+        WebServer(config).run([listener])
 
 
 def has_cypher(dsn: str) -> bool:
@@ -100,6 +100,14 @@ def set_up_django(dsn: str) -> Any:
     manager.save()
     import_module("django.db").connection.close()
     return import_module("example_apps.django_app.asgi").application
+
+
+class WebServer(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hang up first: uvicorn waits for every response, and a page's live seats never end."""
+        for connection in list(self.server_state.connections):
+            connection.transport.close()
+        await super().shutdown(sockets)
 
 
 class Controls:

@@ -5,14 +5,14 @@ from typing import Any
 
 import psycopg
 from fastapi import FastAPI, Request
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
 from agensgraph_fastapi import Conn, pool_lifespan, readiness
 from agensgraph_pool import AsyncConnectionPool, GraphId, Path, Result, Vertex
 
-from .cinema import GRAPH, STATIC, service
+from .cinema import GRAPH, STATIC, live, service
 
 
 class Problem(BaseModel):
@@ -58,6 +58,11 @@ async def path_between(conn: Conn, start: str, end: str) -> Path:
 @app.get("/screenings")
 async def screenings(conn: Conn) -> list[dict[str, Any]]:
     return await service.screenings(conn)
+
+
+@app.get("/screenings/events", response_class=StreamingResponse)
+async def seat_events() -> StreamingResponse:
+    return StreamingResponse(live.seat_events(pool), media_type="text/event-stream")
 
 
 @app.post(

@@ -8,14 +8,14 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from agensgraph_pool import AsyncConnectionPool
 from agensgraph_starlette import GraphResponse, PoolMiddleware, get_conn, readiness
 
-from .cinema import GRAPH, STATIC, service
+from .cinema import GRAPH, STATIC, live, service
 
 pool = AsyncConnectionPool(os.environ["AGENSGRAPH_DSN"], graph=GRAPH, name="cinema", max_size=8)
 
@@ -45,6 +45,10 @@ async def path_between(request: Request) -> Response:
 
 async def screenings(request: Request) -> Response:
     return JSONResponse(await service.screenings(await get_conn(request)))
+
+
+async def seat_events(request: Request) -> Response:
+    return StreamingResponse(live.seat_events(pool), media_type="text/event-stream")
 
 
 async def buy_seat(request: Request) -> Response:
@@ -82,6 +86,7 @@ app = Starlette(
         Route("/people", people),
         Route("/path", path_between),
         Route("/screenings", screenings),
+        Route("/screenings/events", seat_events),
         Route("/screenings/{screening:int}/seats/{seat:int}", buy_seat, methods=["POST"]),
         Route("/login", log_in, methods=["POST"]),
         Route("/ping", ping),

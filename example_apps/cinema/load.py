@@ -25,6 +25,14 @@ TABLES = """
         at timestamptz NOT NULL DEFAULT now()
     )
 """
+NOTIFY = """
+    CREATE OR REPLACE FUNCTION cinema_demo.notify() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN NOTIFY cinema_seats; RETURN NULL; END';
+    CREATE OR REPLACE TRIGGER notify AFTER INSERT OR UPDATE OR DELETE ON cinema_demo.ticket
+        FOR EACH ROW EXECUTE FUNCTION cinema_demo.notify();
+    CREATE OR REPLACE TRIGGER notify AFTER INSERT OR UPDATE OR DELETE ON cinema_demo.screening
+        FOR EACH ROW EXECUTE FUNCTION cinema_demo.notify()
+"""
 LABELS = """
     CREATE VLABEL IF NOT EXISTS movie;
     CREATE VLABEL IF NOT EXISTS person;
@@ -37,6 +45,7 @@ def load(dsn: str) -> None:
     with NullConnectionPool(dsn) as pool, pool.connection() as conn:
         conn.execute("SELECT pg_advisory_xact_lock(hashtext('cinema_demo'))")  # One at a time.
         conn.execute(TABLES)
+        conn.execute(NOTIFY)
         conn.cursor().executemany(
             "INSERT INTO cinema_demo.screening (film, seats) VALUES (%s, %s) "
             "ON CONFLICT DO NOTHING",

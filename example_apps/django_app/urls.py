@@ -27,6 +27,7 @@ urlpatterns = [
     path("people", films.people),
     path("path", films.path_between),
     path("screenings", tickets.screenings),
+    path("screenings/events", tickets.seat_events),
     path("screenings/<int:screening>/seats/<int:seat>", tickets.buy_seat),
     path("ping", ping),
     path("stats", stats),

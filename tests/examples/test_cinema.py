@@ -2,12 +2,15 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
 from agensgraph_pool import NullConnectionPool
 from example_apps.cinema import FILMS, SEATS
 from tests.driving import ask
+
+EVENTS = "/screenings/events"
 
 
 def screening(cinema, film):
@@ -117,6 +120,18 @@ def test_the_last_seat_sells_exactly_once_to_200_buyers(cinema):
     with ThreadPoolExecutor(200) as buyers:
         assert Counter(buyers.map(buy, range(200))) == {201: 1, 409: 199}
     assert screening(cinema, "Paper Comets")["sold"] == list(range(1, SEATS + 1))
+
+
+def test_more_open_pages_than_connections_all_hear_of_a_sale(cinema):
+    with ExitStack() as stack:
+        pages = [
+            filter(None, stack.enter_context(cinema.client.stream("GET", EVENTS)).iter_lines())
+            for _ in range(12)
+        ]
+        assert {next(page) for page in pages} == {"data: listening"}
+        seat = f"/screenings/{screening(cinema, 'Low Tide')['id']}/seats/1"
+        assert cinema.client.post(seat).status_code == 201
+        assert {next(page) for page in pages} == {"data: changed"}
 
 
 def test_a_seat_that_does_not_exist_is_not_sold(cinema):

@@ -29,7 +29,10 @@ def children(pid):
 def test_a_signal_leaves_nothing_running(start_demo, framework, how):
     demo = start_demo(framework)
     started = children(demo.process.pid)
-    assert started and demo.stop(how) == 0
+    with demo.client.stream("GET", "/screenings/events") as open_page:
+        events = open_page.iter_lines()
+        assert next(events) == "data: listening"
+        assert started and demo.stop(how) == 0
     for pid in started:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)

@@ -1,6 +1,7 @@
 from contextlib import contextmanager
 from itertools import combinations
 
+import psycopg
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
@@ -68,6 +69,21 @@ def test_a_seat_is_bought_and_everything_comes_from_the_app(page, cinema):
     assert all(url.startswith(cinema.url) for url in page.run(script))
     assert not page.find("#restart").is_displayed()
     assert cinema.client.get("/ping").json() == {"database": "up"}
+
+
+def test_seats_that_others_buy_or_give_up_change_live(page, cinema):
+    page.open(cinema.url)
+    page.choose("Eleven Bicycles")
+    [screening] = [s for s in cinema.client.get("/screenings").json() if "Eleven" in s["film"]]
+    assert cinema.client.post(f"/screenings/{screening['id']}/seats/5").status_code == 201
+    page.wait_for_exactly("#seats button:disabled", "5")
+    table = "_django.tickets_ticket" if cinema.framework == "django" else ".ticket"
+    # Nobody listens for a moment, so the page has to be told that it missed something.
+    others = "pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    refund = f"DELETE FROM cinema_demo{table} WHERE seat = 5"
+    with psycopg.connect(cinema.dsn, autocommit=True) as conn:
+        conn.execute(f"SELECT pg_terminate_backend(pid) FROM {others}; {refund}")
+    page.wait_for_exactly("#seats button:disabled")
 
 
 @pytest.mark.cypher
@@ -140,6 +156,22 @@ def test_a_link_to_no_film_says_so(page, demo, link):
     page.browser.get(f"{demo.url}/#{link}")
     page.wait_for_exactly("#tagline", "There is no such film.")
     assert page.texts("#graph *") == []
+
+
+def test_a_page_that_was_left_keeps_none_of_the_browsers_six_connections(page, demo):
+    page.open(demo.url)
+    page.run("""
+        window.closes = 0;
+        const close = EventSource.prototype.close;
+        EventSource.prototype.close = function () { closes++; close.call(this); };
+    """)
+    page.browser.get(f"{demo.url}/stats")
+    page.browser.back()  # The browser has kept the page, frozen.
+    assert page.run("return closes") > 0
+    ask(demo.dsn, "INSERT INTO cinema_demo.ticket SELECT id, 24 FROM cinema_demo.screening")
+    page.wait_for_exactly("#seats button:disabled", "24")
+    ask(demo.dsn, "DELETE FROM cinema_demo.ticket WHERE seat = 24")
+    page.wait_for_exactly("#seats button:disabled")
 
 
 def test_a_confirmation_stays_with_its_film(page, demo):

@@ -218,6 +218,24 @@ async function buy(seat) {
   loadScreenings();
 }
 
+// The server says when seats change. However often it does, they are fetched once at a time.
+let events = null;
+let seatsChanged = true;
+
+function watchSeats() {
+  // Browsers allow a site six connections, so a hidden tab gives its one up.
+  if (document.hidden) return events?.close();
+  if (events && events.readyState !== EventSource.CLOSED) return;
+  events = new EventSource("/screenings/events");
+  events.onmessage = events.onerror = () => (seatsChanged = true);
+}
+
+async function refreshSeats() {
+  if (!seatsChanged) return;
+  seatsChanged = false;
+  await loadScreenings();
+}
+
 // The pool
 
 async function ping() {
@@ -263,13 +281,15 @@ onhashchange = () => {
 // The second click of a double click would open whichever film has taken the first one's place.
 $("graph").onclick = (event) => event.detail < 2;
 new ResizeObserver(drawEdges).observe($("graph"));
+document.onvisibilitychange = watchSeats; // A page that is kept for Back runs no timers.
 $("search").oninput = search;
 $("start").onchange = $("end").onchange = loadPath;
 $("restart").onclick = restart;
 
 showFilm();
 search();
-repeat(loadScreenings, 2000);
+repeat(watchSeats, 1000);
+repeat(refreshSeats, 100);
 loadPeople().then(() => $("start").length && loadPath());
 offerRestart();
 repeat(refreshStats, 250);

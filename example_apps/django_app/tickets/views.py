@@ -1,9 +1,17 @@
+import os
+
 from django.contrib.postgres.expressions import ArraySubquery
 from django.db.models import OuterRef
-from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.http import HttpRequest, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.views.decorators.http import require_POST, require_safe
 
+from agensgraph_pool import AsyncNullConnectionPool
+from example_apps.cinema import live
+
 from .models import Screening, Ticket
+
+# Django's own pool is sync, and would need a thread for each open page. This one only listens.
+listening = AsyncNullConnectionPool(os.environ["AGENSGRAPH_DSN"], name="listening")
 
 
 @require_safe
@@ -11,6 +19,12 @@ def screenings(request: HttpRequest) -> HttpResponse:
     sold = Ticket.objects.filter(screening=OuterRef("pk")).order_by("seat").values("seat")
     rows = Screening.objects.annotate(sold=ArraySubquery(sold)).order_by("film").values()
     return JsonResponse(list(rows), safe=False)
+
+
+@require_safe
+async def seat_events(request: HttpRequest) -> StreamingHttpResponse:
+    await listening.open()
+    return StreamingHttpResponse(live.seat_events(listening), content_type="text/event-stream")
 
 
 @require_POST
