@@ -289,10 +289,19 @@ def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:
     return None if isinstance(converted, PostgresClientQuery) else converted.params
 
 
+def _stock_str_dumper() -> type:
+    adapters = AdaptersMap()
+    adapters.register_dumper(str, StrDumperUnknown)  # This takes its twin in C, if there is one.
+    return adapters.get_dumper(str, PyFormat.AUTO)
+
+
+_STOCK_STR_DUMPER = _stock_str_dumper()
+
+
 def _inspect(cursor: Any, converted: PostgresQuery) -> Statement:
     statement: Statement = cursor._conn.borrow.backend.session.dialect.analyse_sent(converted.query)
     if statement.checked:
-        own_strings = cursor.adapters.get_dumper(str, PyFormat.AUTO) is not StrDumperUnknown
+        own_strings = cursor.adapters.get_dumper(str, PyFormat.AUTO) is not _STOCK_STR_DUMPER
         check_sent(statement, _values(converted), converted.types, own_strings)
     return statement
 

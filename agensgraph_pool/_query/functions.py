@@ -54,13 +54,26 @@ TAKE_NUMBERS = word_set(
 )
 # They write nothing, but two calls can give two results.
 UNREPEATABLE = word_set("rand random clock_timestamp gen_random_uuid")
-PURE = frozenset([*RESULT_TYPES, *KEEP_TYPE, *TAKE_JSON, *TAKE_NUMBERS, *UNREPEATABLE]) | word_set(
+AGGREGATES = word_set(
     """
-    sum avg stdev stdevp array_agg string_agg json_agg bool_and bool_or percentilecont
-    percentiledisc row_number rank dense_rank lag lead coalesce nullif greatest least exists
+    count sum avg min max collect stdev stdevp array_agg string_agg json_agg jsonb_agg bool_and
+    bool_or
+    """
+)
+GIVE_ROWS = word_set(
+    """
+    unnest generate_series jsonb_array_elements jsonb_array_elements_text jsonb_each
+    jsonb_object_keys jsonb_path_query regexp_matches regexp_split_to_table
+    """
+)
+PURE = frozenset(
+    [*AGGREGATES, *GIVE_ROWS, *RESULT_TYPES, *KEEP_TYPE, *TAKE_JSON, *TAKE_NUMBERS, *UNREPEATABLE]
+) | word_set(
+    """
+    percentilecont percentiledisc row_number rank dense_rank lag lead coalesce nullif greatest least
+    exists current_time current_timestamp localtime localtimestamp
     ceiling trunc power mod ln log log10 sin e length size left right position overlay extract
-    tointeger tofloat tointegerlist tofloatlist tostringlist range generate_series unnest
-    array_length cardinality to_json json_build_object jsonb_array_length jsonb_array_elements
-    jsonb_array_elements_text version
+    tointeger tofloat tointegerlist tofloatlist tostringlist range
+    array_length cardinality to_json json_build_object jsonb_array_length version
     """
 )

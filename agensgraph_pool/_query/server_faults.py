@@ -13,7 +13,7 @@ import psycopg
 from ..errors import ParameterError, UnsafeStatement
 from .binding import MUST_BE_MAP, MUST_BE_PRESENT
 from .draft import Draft
-from .functions import PURE, TAKE_NUMBERS, UNREPEATABLE, Type
+from .functions import AGGREGATES, GIVE_ROWS, PURE, TAKE_NUMBERS, UNREPEATABLE, Type
 from .parser import RESERVED
 from .rewriting import Part
 from .tokens import STRING, quoted_name, quoted_string, word_set
@@ -426,7 +426,7 @@ def _check_percentiles(draft: Draft) -> None:
         if len(call.parts) == 2:
             members, fraction = call.parts
             draft.edits.wrap(members, b"[_n IN (", members, b") | _n * 1]")
-            draft.edits.wrap(fraction, b"coalesce(", fraction, b", -1)")
+            draft.edits.wrap(fraction, b"coalesce([(", fraction, b")][0], -1)")
 
 
 _SETTLED = (Form.LOCAL, Form.PROPERTY, Form.MAP, Form.LIST, Form.STRING, Form.NUMBER, Form.CONSTANT)
@@ -443,6 +443,30 @@ def _protect_loop_variables(draft: Draft) -> None:
             result = each.parts[-1]
             if result.role is not Role.CONDITION and result.form not in _SETTLED:
                 draft.edits.wrap(result, b"[(", result, b")][0]")
+
+
+def _refuse_escaping_variables(draft: Draft) -> None:
+    """The server runs these apart from the comprehension, where its variable does not exist."""
+    suspects = draft.calls(AGGREGATES | GIVE_ROWS)
+    for each in draft.expressions():
+        if each.form is Form.INFIX and each.word in (b"in", b"not in"):
+            left, right = each.parts
+            # A list of ids is sent as a subquery.
+            if right.form is Form.SUBQUERY or draft.facts.types[left] is Type.ID:
+                suspects.append(left)
+    if any(each.form is Form.LOCAL for suspect in suspects for each in _free(suspect)):
+        raise UnsafeStatement(
+            "a comprehension's variable crashes the server in an aggregate, in a function that "
+            "gives rows, and before IN with a subquery or with ids. UNWIND the list instead"
+        )
+
+
+def _free(expression: Expression) -> Iterator[Expression]:
+    """The parts of an expression, without those that a comprehension in it repeats."""
+    pending = [expression]
+    while pending:
+        yield (each := pending.pop())
+        pending += each.parts[:1] if each.form is Form.COMPREHENSION else each.parts
 
 
 _CONVERT_LISTS = word_set("tostringlist tointegerlist tofloatlist")
@@ -646,6 +670,7 @@ FAULTS = {
     "time zone argument": Fault(_TAKE_ZONES, _give_zones),
     "percentile": Fault(_PERCENTILES, _check_percentiles),
     "comprehension": Fault(word_set("|"), _protect_loop_variables),
+    "escaping variable": Fault(word_set("in"), _refuse_escaping_variables),
     "list conversion": Fault(_CONVERT_LISTS, _convert_lists),
     "head or last of nothing": Fault(word_set("head last"), _pick_safely),
     "range overflow": Fault(word_set("range"), _check_range_ends),

@@ -5,6 +5,11 @@ import psycopg
 from agensgraph_pool._query import bind, dialect_for, fault_probes
 from agensgraph_pool._values import load, register_graph_types
 
+GRAPH = """
+    CREATE (:v {k: 1, n: 5, name: 'Ann', tags: ['x', 'y']})-[:e {n: 1}]->
+        (:v {k: 2, n: 9, name: 'bo'})-[:f {n: 2}]->(:w {k: 3, n: 1, name: 7}), (:v {k: 4, n: 7})
+"""
+
 
 def dialect(version="2.15.0", absent=(), guard=True, standard_strings=True):
     return dialect_for(
@@ -34,9 +39,9 @@ class Client:
         statement = prepared(query, params, dialect(self.version, self.absent, guard))
         return self._send(statement.text, *bind(statement, params, self.conn))
 
-    def bare(self, query):
-        """Send the text as it is."""
-        return self._send(query.encode(), [])
+    def bare(self, query, values=()):
+        """Send the text as it is, with any values as jsonb."""
+        return self._send(query.encode(), values, [3802] * len(values))
 
     def _send(self, *arguments):
         result = self.conn.pgconn.exec_params(*arguments)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agensgraph_pool._query import UNKNOWN_SETTING, Kind, settings_named
 from tests.query.client import analyse, analyse_sent
 
 FLAGS = ["cypher", "reads_only", "writes", "session_state", "sets_limit"]
@@ -124,6 +125,7 @@ def test_a_statement_is_classified_by_its_text(query, expected):
         ("SELECT /*'*/ 1 /*'*/", "SELECT /*'*/ f() /*'*/"),
         ("SELECT $$'$$, 1, $$'$$", "SELECT $$'$$, f(), $$'$$"),
         ("SELECT $a1$ $a2$, f(), $a1$", "SELECT $a1$ $a1$, f(), $a1$"),
+        ("SELECT f1(1)", "SELECT f2(1)"),
         ("SELECT E'a', 'b'", "SELECT E'\\', ', f(), 1 --'"),
         ("SELECT set_config('a', '', true)", "SELECT set_config('statement_timeout', '', true)"),
     ],
@@ -131,6 +133,40 @@ def test_a_statement_is_classified_by_its_text(query, expected):
 def test_a_text_is_never_mistaken_for_an_earlier_one_with_other_literals(first, second):
     analyse_sent(first.encode())
     assert analyse_sent(second.encode()) == analyse(second, False)
+
+
+@pytest.mark.parametrize(
+    ("query", "calls"),
+    [
+        ("INSERT INTO s.t (a) VALUES (nextval('s')) ON CONFLICT (a) DO NOTHING", ["nextval"]),
+        (
+            'SELECT s.Mine(1), "Yours"(2), count(*), a::vector(3), CAST(b AS bit(2))',
+            ["mine", "Yours"],
+        ),
+        (
+            "WITH a (x) AS (TABLE t), b (y) AS (SELECT f1()) SELECT FROM a u (z), g() AS v (w)",
+            ["f1", "g"],
+        ),
+        ("SELECT DISTINCT ON (a) f2(a) FROM (VALUES (1)) t (a), g() AS (b int)", ["f2", "g"]),
+        ("CALL p(f(1))", ["p", "f"]),
+        ("CREATE TABLE t (a) AS SELECT f()", ["f"]),
+        ("CREATE INDEX ON t (a)", []),
+        ("MATCH (n) WHERE exists((n)-[]->()) DELETE (n) CREATE (m {k: mine(1)})", ["mine"]),
+        ("MATCH (n) CALL s.p(n) YIELD x RETURN (SELECT f(x))", ["f", "p"]),
+    ],
+)
+def test_calls_are_functions_and_never_tables_or_types(query, calls):
+    assert list(analyse_sent(query.encode()).calls) == calls
+
+
+def test_the_settings_that_a_statement_changes_are_named():
+    statement = analyse(
+        "SELECT %(v)s, set_config(%(n)s, %(v)s, true), set_config('A.b', '', true)", True
+    )
+    assert settings_named(statement, [b"1", b"c.D"]) == {"a.b", "c.d"}
+    script = analyse_sent(b"SET LOCAL TIME ZONE 0; RESET a.b; SELECT set_config(f(), '', true)")
+    assert settings_named(script, None) == {"timezone", "a.b", UNKNOWN_SETTING}
+    assert script.commands[0] == (Kind.LIGHT, (b"set", b"local", b"time", b"zone"))
 
 
 WORDS = """match ( ) [ ] { } n set = += %s $1 , ; ' " -- /* */ \n return * with explain prepare as

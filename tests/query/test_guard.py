@@ -64,14 +64,14 @@ def outcome(db, query, guard):
         return result.keys, sorted(map(repr, result.records)), repr(contents(db))
 
 
-def race(connect, first, second):
+def race(connect, first, second, guard=True):
     """Run `second` into the locks of `first`, then commit `first`. Return what `second` raised."""
     winner, loser, observer = connect(), connect(), connect()
     pid = loser.conn.info.backend_pid
     with ThreadPoolExecutor(1) as thread:
         with winner.conn.transaction():
             winner.run(first)
-            future = thread.submit(loser.run, second, guard=True)
+            future = thread.submit(loser.run, second, guard=guard)
             while not (future.done() or observer.value("SELECT pg_blocking_pids(%s)", [pid])):
                 time.sleep(0.005)
         return future.exception()
@@ -110,6 +110,18 @@ def test_a_write_that_meets_a_concurrent_update_raises(db, connect, query):
     error = race(connect, "MATCH (a:v {k: 1})-[r]->() SET a.n = 10, r.n = 10", query)
     assert isinstance(error, psycopg.errors.SerializationFailure)
     assert is_conflict(error)
+
+
+@pytest.mark.cypher
+def test_the_bare_server_loses_an_update(db, connect):
+    db.conn.execute(GRAPH)
+    increment = "MATCH (a:v {k: 1}) SET a.n = a.n + 1"
+    error = race(connect, increment, increment, guard=False)
+    if not db.version.startswith("2.15.") and (
+        error or db.value("MATCH (a {k: 1}) RETURN a.n") == 2
+    ):
+        pytest.skip(f"AgensGraph {db.version} lacks this fault")
+    assert (error, db.value("MATCH (a {k: 1}) RETURN a.n")) == (None, 1)
 
 
 @pytest.mark.cypher

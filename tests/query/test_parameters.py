@@ -193,6 +193,71 @@ def test_in_takes_a_set_or_nothing_and_uses_an_index(db):
 
 
 @pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("expression", "params", "expected"),
+    [
+        ("v.name::text || %s", ["x"], "dx"),
+        ("{k: 1} IN %s", [[{"k": 1}]], True),
+        ("{k: 1} IN %s", [[{"k": 1, "n": 2}]], False),
+        ("'a\"' IN %s", [['a"']], True),
+        ("2 IN %s", [[1, None]], None),
+        ("- %s", [2], -2),
+        ("substring('hello', %s - 1)", [2], "ello"),
+        ("reverse(%s)", ["abc"], "cba"),
+        ("reverse(%s)", [[1]], [1]),
+        ("length(%s)", ["é"], 1),
+        ("id(v) IN [%s, %s]", ["9.9", GraphId(3, 1)], True),
+        ("id(v) = (%s)", ["3.1"], True),
+        ("'2020-01-01'::date + %s", [1], "2020-01-02"),
+        ("%s::bool", ["false"], False),
+        ("%s * %s", [2**20, 2**20], 2**40),
+    ],
+)
+def test_a_parameter_means_what_the_same_literal_means(db, expression, params, expected):
+    assert db.value(f"CREATE (v:v {{name: 'd'}}) RETURN {expression}", params) == expected
+
+
+@pytest.mark.cypher
+def test_a_map_in_a_pattern_tests_each_key_for_equality(db):
+    long = "it's \\ " + "é" * 70
+    db.run("CREATE (:v %s)", [{"tags": ["x", "y"], long: 1, "Case": 2}])
+    for pattern, found in [
+        ({"tags": ["y"]}, 0),
+        ({"tags": ["x", "y"], "Case": 2}, 1),
+        ({long: 1}, 1),
+        ({long[:-1]: 1}, 0),
+        ({"case": 2}, 0),
+        ({"absent": None}, 0),
+        ({}, 1),
+    ]:
+        assert len(db.column("MATCH (v:v %s) SET v.seen = true RETURN v", [pattern])) == found
+    for _ in range(2):
+        db.run("MERGE (v:v %(map)s)", {"map": Jsonb({"tags": ["y"]})})
+    assert db.value("MATCH (v:v) RETURN count(v)") == 2
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("clause", ["MATCH", "MERGE"])
+def test_a_map_in_a_pattern_uses_an_index(db, clause):
+    db.conn.execute("CREATE VLABEL v; CREATE PROPERTY INDEX ON v (k); SET enable_seqscan = off")
+    assert "Index Cond" in "".join(db.column(f"EXPLAIN {clause} (v:v %s) RETURN v", [{"k": 7}]))
+
+
+@pytest.mark.parametrize(
+    "value", [None, [1], {"a\0": 1}, {1: 1}, dict.fromkeys(map(str, range(1001)))], ids=range(5)
+)
+def test_what_cannot_be_a_patterns_map_is_refused(value):
+    with pytest.raises(ParameterError, match="parameter 1"):
+        bound("MERGE (v:v %s)", [value])
+
+
+@pytest.mark.cypher
+def test_cyphers_own_placeholders_take_a_mapping(db):
+    query = "CREATE (v:v $map) RETURN v.n % $Two, '$map %s', $$ $x $$ LIMIT $Two -- $y"
+    assert db.run(query, {"map": {"n": 5}, "Two": 2}).records == [(1, "$map %s", " $x ")]
+
+
+@pytest.mark.cypher
 def test_each_language_in_a_statement_has_its_own_rules(db):
     db.run("CREATE (:v {name: '123'})")
     query = (
@@ -282,6 +347,10 @@ def test_a_value_that_does_not_fit_its_place_is_refused(query, value):
         ("RETURN %(a)s", [1], "take a mapping"),
         ("RETURN %(a)s", {"b": 1}, "'a' is missing"),
         ("RETURN %(a)s, %s", [1], "one style"),
+        ("RETURN $a", [1], "take a mapping"),
+        ("RETURN $a", None, "take a mapping"),
+        ("RETURN $a", {"A": 1}, "'a' is missing"),
+        ("RETURN $a, %(b)s", {"a": 1, "b": 1}, "one style"),
         ("RETURN $1, %s", [1], "mixes"),
         ("RETURN 5 % 2", [], "%% for a percent"),
         ("RETURN '%s'", [1], "inside quotes"),

@@ -1,0 +1,353 @@
+"""Each rule of the table: the fault on the bare server, and what the pool makes of it."""
+
+import time
+from typing import NamedTuple
+
+import psycopg
+import pytest
+from psycopg.adapt import Dumper
+from psycopg.types.json import Jsonb
+
+import agensgraph_pool
+from agensgraph_pool._query import bind, explain_error, fault_probes
+from agensgraph_pool._query.server_faults import FAULTS
+from agensgraph_pool.errors import ParameterError, UnsafeStatement
+from agensgraph_pool.testing import Server
+from tests.query.client import GRAPH, Client, analyse, dialect, prepared
+
+
+class Refused(NamedTuple):
+    match: str
+
+
+class Case(NamedTuple):
+    query: str
+    right: object
+    """The first column, sorted, or a refusal by the pool or by the server."""
+    then: str | None = None
+    """The query that shows the result of a write."""
+
+
+KEYS = "MATCH (n) RETURN coalesce(n.k, 0)"
+CASES = {
+    "arrow as comment": Case(
+        "MATCH (v:v)-->(:w)\nDETACH DELETE v", Refused("begin a comment"), KEYS
+    ),
+    "parameter as bound": Case("MATCH ()-[r*1..%s]->() RETURN 1", Refused("bound of a path")),
+    "map on a long edge": Case(
+        "UNWIND [1] AS z MATCH ()-[r*1..2 {n: z}]->() RETURN 1", Refused("variable in the")
+    ),
+    "several types on a long edge": Case(
+        "MATCH (:v {k: 1})-[r:e|f*1..2]->(b) RETURN b.k", Refused("only the first type")
+    ),
+    "unnamed long edge": Case("MATCH (:v)-[*1..2]->(b) RETURN b.k", [2, 3, 3]),
+    "edge to a missing vertex": Case(
+        "MATCH (p:w) WITH p, {city: 1} AS m "
+        "OPTIONAL MATCH (city:v {name: 'Oslo'}) CREATE (p)-[:e]->(city)",
+        Refused("`city`, which may be NULL"),
+        "MATCH ()-[r]->() RETURN count(r)",
+    ),
+    "MERGE of a bound variable": Case(
+        "MATCH (v:v) MERGE (v:v {size: 2})", Refused("already bound")
+    ),
+    "SET = without a map": Case("MATCH (v:v) SET v = v.absent", Refused("not a map")),
+    "SET += without a map": Case("MATCH (v:v) SET v += v.absent", Refused("not a map")),
+    "quoted key in SET": Case("MATCH (w:w) SET w['x'] = 1", [1], "MATCH (w:w) RETURN w.x"),
+    "adjacent deletes": Case(
+        "MATCH (a:v {k: 4}) CREATE (b:w) DELETE b DETACH DELETE a", [1, 2, 3], KEYS
+    ),
+    "SET along a named path": Case(
+        "MATCH p = (:v)-[r*1..2]->(b) SET b.x = 1", [2, 3], "MATCH (n {x: 1}) RETURN n.k"
+    ),
+    "graph named as a schema": Case(
+        "CREATE GRAPH IF NOT EXISTS public",
+        Refused("already exists"),
+        "SELECT count(*) FROM ag_graph",
+    ),
+    "string function": Case("MATCH (n) RETURN trim(n.name)", Refused("not a string")),
+    "number function": Case("MATCH (v:v) RETURN abs(v.name)", Refused("invalid expression")),
+    "toStringOrNull": Case("MATCH (v:v) RETURN toStringOrNull(v.n)", ["5", "7", "9"]),
+    "time zone argument": Case("RETURN localdatetime(['UTC'][0]) IS NULL", [False]),
+    "percentile": Case("RETURN percentileCont([1, 2], NULL) IS NULL", [True]),
+    "comprehension": Case("RETURN [x IN [{b: 1}] | coalesce(x.a, x.b)]", [[1]]),
+    "escaping variable": Case("RETURN [x IN [1] | count(x)]", Refused("UNWIND the list")),
+    "list conversion": Case("RETURN toIntegerList(['7'])", [[7]]),
+    "head or last of nothing": Case(
+        "MATCH (:w)-[r*0..1]->() WITH r AS s RETURN head(s) IS NULL", [True]
+    ),
+    "range overflow": Case("RETURN range(2147483646, 2147483647)", Refused("out of range")),
+    "range of one": Case("RETURN range(1, 1)", [[1]]),
+    "reverse of one": Case("RETURN reverse([1])", [[1]]),
+    "max and min": Case("MATCH (n) RETURN max(n.n)", [9]),
+    "no parameter after IN": Case("RETURN 2 IN %s", [True]),
+}
+# What a server without the fault gives for a statement that the pool refuses.
+WITHOUT_FAULT = {
+    "arrow as comment": [1, 3, 4],
+    "map on a long edge": [1],
+    "several types on a long edge": [2, 3],
+}
+OWN_TESTS = {"lost update", "writes when read-only"}
+
+
+@pytest.fixture(scope="module")
+def expendable():
+    """A server that these tests may crash."""
+    with Server() as server:
+        dsn = server.create_database("g")
+        with psycopg.connect(dsn, options="-c graph_path=g") as conn:
+            conn.execute(GRAPH)
+            conn.commit()
+            conn.execute("CHECKPOINT")
+        yield dsn
+
+
+def when_up(dsn):
+    for _ in range(3000):
+        try:
+            return Client(dsn, "g")
+        except psycopg.OperationalError:
+            time.sleep(0.01)
+    raise AssertionError("the server did not recover")
+
+
+def outcome(db, case, send):
+    try:
+        with db.conn.transaction(force_rollback=True):
+            result = send(case.query)
+            return sorted(
+                (row[0] for row in (db.bare(case.then) if case.then else result).records), key=repr
+            )
+    except psycopg.Error as error:
+        return "crash" if db.conn.closed else explain_error(error) or error
+
+
+def test_every_rule_has_a_case():
+    assert set(CASES) | OWN_TESTS == set(FAULTS)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("name", CASES)
+def test_the_pool_gives_the_right_answer_or_refuses(expendable, name):
+    db, case = when_up(expendable), CASES[name]
+    with db.conn:
+        found = outcome(db, case, lambda query: db.run(query, [[2]] if "%s" in query else None))
+    if isinstance(case.right, Refused):
+        assert isinstance(found, psycopg.Error)
+        assert case.right.match in str(found)
+    else:
+        assert found == case.right
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("name", CASES)
+def test_the_bare_server_has_the_fault(expendable, name):
+    db, case = when_up(expendable), CASES[name]
+
+    def send(query):
+        return db.bare(
+            query.replace("%s", "$1"), [b"[2]" if "IN %s" in query else b"2"][: "%s" in query]
+        )
+
+    with db.conn:
+        found = outcome(db, case, send)
+    refused = isinstance(case.right, Refused) and isinstance(found, psycopg.Error)
+    if refused or found == WITHOUT_FAULT.get(name, case.right):
+        assert not db.version.startswith("2.15."), found
+        pytest.skip(f"AgensGraph {db.version} lacks this fault")
+    assert name not in db.absent
+
+
+@pytest.mark.cypher
+def test_a_write_passes_in_a_read_only_transaction_but_not_through_the_pool(db, dsn, graph):
+    db.conn.execute(GRAPH)
+    query = "MATCH (n) DETACH DELETE n"
+    with agensgraph_pool.ConnectionPool(dsn, graph=graph, min_size=1) as pool:
+        with pytest.raises(psycopg.errors.ReadOnlySqlTransaction), pool.connection() as conn:
+            conn.read_only = True
+            with conn.transaction():
+                conn.execute_query(query)
+    assert db.value("MATCH (n) RETURN count(n)") == 4
+    if not dialect(db.version).analyse(query, False).refused_read_only:
+        pytest.skip(f"AgensGraph {db.version} lacks this fault")
+    db.conn.read_only = True
+    with db.conn.transaction():
+        db.bare(query)
+    assert db.value("MATCH (n) RETURN count(n)") == 0
+
+
+@pytest.mark.cypher
+def test_probes_need_no_graph_and_no_privilege(dsn):
+    with psycopg.connect(dsn) as conn:
+        conn.execute("CREATE ROLE nobody_at_all; SET LOCAL ROLE nobody_at_all; RESET graph_path")
+        probes = fault_probes(conn.info.parameter_status("agversion"))
+        assert {type(conn.execute(probe).fetchone()[0]) for probe in probes.values()} == {bool}
+        conn.rollback()
+
+
+def test_a_fault_that_a_probe_found_absent_has_no_rule():
+    query = "MATCH (n) RETURN max(n.k), range(1, 1), reverse(n.list)"
+    assert dialect(absent=fault_probes("2.15.0")).analyse(query, False).text == query.encode()
+    assert fault_probes(None) == {}
+    assert "max and min" not in fault_probes("2.18.6.0")
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("query", "params", "rows"),
+    [
+        ("RETURN toLower(%s), toLower(%s)", ["A\\tB", None], [("a\\tb", None)]),
+        ("RETURN [x IN ['A', NULL] | toLower(x)]", None, [(["a", None],)]),
+        (
+            "MATCH (v {k: 1}) RETURN left(v.name, 2), replace(v.name, 'n', '\\t')",
+            None,
+            [("An", "A\t\t")],
+        ),
+        ("UNWIND [-2.5, NULL] AS x RETURN abs(x)", None, [(2.5,), (None,)]),
+        ("RETURN [x IN [1, 2] | CASE WHEN x = 1 THEN 5 ELSE x END]", None, [([5, 2],)]),
+        ("RETURN range(%s, %s), range(3, 1), range(1, NULL)", [4, 4], [([4], [3, 2, 1], None)]),
+        ("UNWIND range(0, 10, %s) AS i RETURN collect(i)", [5], [([0, 5, 10],)]),
+        ("RETURN toFloatList(%s)", [["1" * 200, "1.5"]], [([None, 1.5],)]),
+        ("RETURN head(string_to_array('', 'x'))", None, [(None,)]),
+        ("MATCH (:v {k: 1})-[r*1..2]->() RETURN last(r[1..]).n ORDER BY n", None, [(2,), (None,)]),
+        ("UNWIND %s AS x RETURN max(x), min(x)", [[5, 9, None, 1, 7]], [(9, 1)]),
+        ("MATCH (n) RETURN label(n), min(n.n) ORDER BY min DESC", None, [("v", 5), ("w", 1)]),
+        ("MATCH (n:v) WITH max(n.n) AS m WHERE m > 8 RETURN *", None, [(9,)]),
+        ("MATCH (n {k: 0}) RETURN max(n.n), count(*)", None, [(None, 0)]),
+        (
+            "MATCH (v)-[*1..2]->() WITH v.k AS k, 0 AS z WITH *, max(z) AS m RETURN count(*)",
+            None,
+            [(2,)],
+        ),
+        ("MATCH (v:v)-[*1..2]->() WITH DISTINCT * RETURN count(*)", None, [(2,)]),
+        ("MATCH (v:v) WHERE exists((v)-[*2..2]->(:w)) RETURN v.k", None, [(1,)]),
+        ("MATCH (v:v) -- (see above)\n--> all of them\nRETURN count(v) --(c)", None, [(3,)]),
+        ("MATCH (v:v) -- (v) is any vertex\nRETURN count(v)", None, [(3,)]),
+    ],
+)
+def test_a_rewrite_keeps_the_meaning(db, query, params, rows):
+    db.conn.execute(GRAPH)
+    assert db.run(query, params).records == rows
+
+
+@pytest.mark.cypher
+def test_the_extreme_of_a_column_keeps_its_own_order(db):
+    db.run(
+        "CREATE TABLE t AS SELECT x * interval '1 day' AS i, to_jsonb(x) AS j "
+        "FROM unnest('{5,19,1}'::int[]) x"
+    )
+    assert db.run("LOAD FROM t AS r RETURN max(r.i), max(r.j)").records == [("19 days", 19)]
+
+
+@pytest.mark.cypher
+def test_types_with_a_common_parent_can_be_followed_together(db):
+    db.conn.execute(GRAPH + "; CREATE ELABEL p; ALTER ELABEL e INHERIT p; ALTER ELABEL f INHERIT p")
+    assert sorted(db.column("MATCH (:v {k: 1})-[:p*]->(b) RETURN b.k")) == [2, 3]
+
+
+@pytest.mark.cypher
+def test_an_index_on_a_function_is_guarded_and_still_used(db):
+    db.conn.execute(GRAPH + "; SET enable_seqscan = off")
+    db.run("CREATE PROPERTY INDEX ON v ((toLower(name)))")
+    plan = db.column("EXPLAIN MATCH (v:v) WHERE toLower(v.name) = %s RETURN v", ["ann"])
+    assert "Index Cond" in "".join(plan)
+    db.run("CREATE CONSTRAINT ON v ASSERT abs(n) > 0")
+    for properties in {"name": 1984}, {"n": "x"}:
+        with pytest.raises((psycopg.DataError, psycopg.errors.CannotCoerce)):
+            db.run("CREATE (:v %s)", [properties])
+
+
+@pytest.mark.cypher
+def test_a_graph_is_made_once_if_it_does_not_exist(db):
+    for _ in range(2):
+        db.run('CREATE GRAPH IF NOT EXISTS "it\'s \\ $$" -- new')
+    assert "it's \\ $$" in db.column("SELECT graphname FROM ag_graph")
+
+
+MAYBE = "MATCH (a:v) OPTIONAL MATCH (a)-[r:f]->(b) "
+
+
+@pytest.mark.parametrize(
+    ("query", "cause"),
+    [
+        ("MATCH (a)\n  <--(b)\nDELETE a", "begin a comment"),
+        ("MATCH (a) -- (b:q)\nDELETE a", "begin a comment"),
+        ("MATCH (a) --> (b) WHERE b.k = 1\nDELETE a", "begin a comment"),
+        ("MATCH (a) WHERE (a)--(:q)\nDELETE a", "begin a comment"),
+        ("MATCH (a) WHERE exists((a)-->(:q))\nDELETE a", "begin a comment"),
+        ("MATCH ()-[r*-1]->() RETURN r", "bounds of a variable-length edge"),
+        ("MATCH (n) SET n.a = 'hunter2' 'x'", "cannot be read: a literal is unexpected at byte 30"),
+        ("MATCH (n) FOREACH (x IN [1] | SET n.a = x)", "`foreach` is unexpected"),
+        ("RETURN [x IN [1] | x IN (SELECT '1'::jsonb)]", "UNWIND the list"),
+        ("RETURN [x IN [[1]] | jsonb_array_elements(x)]", "UNWIND the list"),
+        ("MATCH (n) RETURN max(n.k) + 1", "stand alone"),
+        ("RETURN range(1, nextval('s'))", r"call nextval\(\) again"),
+        ("RETURN " + "reverse(" * 40 + "[1]" + ")" * 40, "too long"),
+        (MAYBE + "WITH a, b AS c CREATE (a)-[:e]->(c)", "`c`"),
+        (MAYBE + "WITH a, b WHERE b IS NULL CREATE (a)-[:e]->(b)", "`b`"),
+        (MAYBE + "WITH a, b WHERE b.k = 1 OR a.k = 1 CREATE (a)-[:e]->(b)", "`b`"),
+        (MAYBE + "WITH a, b MATCH (b) CREATE (a)-[:e]->(b)", "`b`"),
+        (MAYBE + "WITH a, endNode(r) AS c CREATE (a)-[:e]->(c)", "`c`"),
+        (MAYBE + "WITH array_agg(b) AS l UNWIND l AS c CREATE (:w)-[:e]->(c)", "`c`"),
+        (MAYBE + "WITH a, CASE WHEN a.k = 1 THEN a END AS c CREATE (a)-[:e]->(c)", "`c`"),
+        ("MATCH p = (a)-[]->() WITH a, nodes(p)[5] AS c CREATE (a)-[:e]->(c)", "`c`"),
+        ("MATCH (a) WITH a, a AS c DETACH DELETE a CREATE (c)-[:e]->(:w)", "`c`"),
+        ("MATCH p = (a)-[]->() DETACH DELETE p CREATE (a)-[:e]->(:w)", "`a`"),
+    ],
+)
+def test_a_refusal_names_its_own_cause(query, cause):
+    with pytest.raises(UnsafeStatement, match=cause) as caught:
+        bind(analyse(query, False), None, None)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("query", "made"),
+    [
+        (MAYBE + "WITH a, r, b WHERE r IS NOT NULL MERGE (b)-[:k]->(a)", 1),
+        (MAYBE + "WITH a, b AS c WHERE NOT c IS NULL AND a.k > 0 CREATE (c)-[:k]->(a)", 1),
+        (MAYBE + "WITH a, b WHERE b.k = 3 OR id(b) = id(a) CREATE (b)-[:k]->(a)", 1),
+        (MAYBE + "WITH a, b MATCH (b)<-[]-() CREATE (b)-[:k]->(a)", 1),
+        (MAYBE + "OPTIONAL MATCH (b)<-[s]-() WITH * WHERE s IS NOT NULL CREATE (b)-[:k]->(a)", 1),
+        ("MATCH p = (:w)<-[]-() UNWIND nodes(p) AS n CREATE (n)-[:k]->(:w)", 2),
+        ("MATCH p = (a:w)<-[]-() WITH a, last(nodes(p)) AS n CREATE (n)-[:k]->(a)", 1),
+        ("MATCH (a)-[r:f]->(b) DELETE r CREATE (b)-[:k]->(a)", 1),
+    ],
+)
+def test_an_edge_between_vertices_known_to_exist_is_made(db, query, made):
+    db.conn.execute(GRAPH + "; CREATE ELABEL k")
+    db.run(query)
+    assert db.value("MATCH (a)-[r:k]->(b) WHERE id(a) <> id(b) RETURN count(r)") == made
+
+
+def test_none_cannot_filter_a_long_edge():
+    with pytest.raises(ParameterError, match="match every edge"):
+        bind(prepared("MATCH ()-[r*1..2 {n: %s}]->() RETURN r", [None]), [None], None)
+
+
+class QuotingDumper(Dumper):
+    def dump(self, obj):
+        return f'"{obj}"'.encode()
+
+
+@pytest.mark.cypher
+def test_a_cursor_cannot_send_a_string_that_would_be_parsed_as_json(dsn, graph):
+    create = "CREATE (n:v {t: %s}) RETURN n.t"
+    pool = agensgraph_pool.ConnectionPool(dsn, graph=graph, min_size=1)
+    with pool, pool.connection() as conn:
+        for query in create, "MATCH (n) WHERE n.t = %s RETURN n", "RETURN toLower(%s)":
+            with pytest.raises(ParameterError, match=r"execute_query\(\), or .* Jsonb"):
+                conn.execute(query, ["12"])
+        with pytest.raises(ParameterError, match="no type"):
+            conn.cursor().executemany(create, [[Jsonb("12")], ["12"]])
+        conn.rollback()
+        assert conn.execute(create, [Jsonb("12")]).fetchall() == [("12",)]
+        assert conn.execute(create.replace("%s", "%s::text"), ["12"]).fetchall() == [("12",)]
+        assert conn.execute(create, [None]).fetchall() == [(None,)]
+        assert conn.execute("MATCH (n) WHERE id(n) = %s RETURN 1", ["9.9"]).fetchall() == []
+        with pytest.raises(ParameterError, match="containment"):
+            conn.execute("MERGE (n:v %s)", [Jsonb({"tags": ["y"]})])
+        cursor = conn.cursor()
+        cursor.adapters.register_dumper(str, QuotingDumper)
+        assert cursor.execute(create, ["12"]).fetchall() == [("12",)]
