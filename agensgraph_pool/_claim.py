@@ -24,7 +24,7 @@ class Claim(Struct, frozen=True):
         """With the scope's tenant and name, and with `timeout` made a deadline."""
         deadline, holder = self.deadline, self.holder
         if deadline is not None:
-            check_deadline(deadline)
+            deadline = check_deadline(deadline)
         if self.timeout is not None:
             own, other = Deadline(self.timeout), deadline or (scope.deadline if scope else None)
             deadline = other if other and other.expires_at < own.expires_at else own

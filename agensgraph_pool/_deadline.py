@@ -42,12 +42,15 @@ class Deadline:
 
 
 def check_deadline(given: object) -> Deadline:
-    if not isinstance(given, Deadline):
+    """The official driver's is taken too, since libraries built on it pass one."""
+    if isinstance(given, Deadline):
+        return given
+    if not callable(remaining := getattr(given, "remaining", None)):
         raise TypeError(
             f"a deadline must be a Deadline, got {type(given).__name__}: write Deadline(seconds), "
             "or Deadline(None) for no limit"
         )
-    return given
+    return Deadline(None if (left := remaining()) is None else max(left, 1e-9))
 
 
 UNLIMITED = Deadline(None)

@@ -6,6 +6,7 @@ classes here point its other private state at the borrow.
 """
 
 import inspect
+import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, wraps
@@ -208,6 +209,7 @@ def sync_steps(pipeline: BasePipeline) -> PQGen[None]:
 
 
 _OF_ONE_HANDLE = ("borrow", "lock", "adapters", "_prepared", "_notifies_backlog", "_pipeline")
+_OF_PSYCOPG = {*vars(ConnectionHooks), "cursor_factory", "server_cursor_factory"}
 
 
 class ClientState(NamedTuple):
@@ -220,6 +222,20 @@ class ClientState(NamedTuple):
     autocommit: bool
     begin: bytes = b"BEGIN"
     attributes: tuple[tuple[str, Any], ...] = ()
+    needs_configure: bool = False
+    """Whether configure= changes `own_state`, which no two handles may share."""
+
+    def own_state(self, conn: Any) -> object:
+        """To compare what a user's class keeps for itself. What cannot be read equals nothing."""
+        own = {
+            name: value
+            for name, value in vars(conn).items()
+            if not (name in _OF_ONE_HANDLE or name in _OF_PSYCOPG or isinstance(value, AdaptersMap))
+        }
+        try:
+            return self.is_brought and pickle.dumps(own)
+        except Exception:
+            return object()
 
     def initialise(self, conn: Any) -> None:
         if self.is_brought:

@@ -131,6 +131,7 @@ class AsyncBackend:
 
     def set_client(self, client: psycopg_hooks.ClientState, reconfigures: bool = False) -> None:
         self.client, self.reconfigures = client, reconfigures
+        self.needs_configure = client.needs_configure
         self.reports = {name.lower(): self.pgconn.parameter_status(name) for name in _REPORTED}
 
     def enter_service(self, generation: int, lifetime: float) -> None:
@@ -140,10 +141,10 @@ class AsyncBackend:
     def note_return(self, now: float) -> None:
         """A borrow has used it, and its reset is sent."""
         self.heard_at = self.returned_at = now
-        self.needs_configure = self.reconfigures
+        self.needs_configure = self.reconfigures or self.client.needs_configure
 
     def note_configured(self) -> None:
-        self.needs_configure = False
+        self.needs_configure = self.client.needs_configure
 
     def begin_exchange(self) -> None:
         self.exchanges += 1

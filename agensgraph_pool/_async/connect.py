@@ -30,7 +30,8 @@ from ..errors import ConfigurationError, GraphNotFound, PoolerLimit
 from ..http import describe, is_connection_loss
 from . import hooks
 from .backend import AsyncBackend
-from .connection import AsyncConnection, handle_class
+from .brought import handle_class
+from .connection import AsyncConnection
 from .hosts import AsyncHosts, Reached
 from .pooler import find_mode
 

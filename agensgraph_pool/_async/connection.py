@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
@@ -350,21 +350,6 @@ def new_handle(
     if client.attributes or client.is_brought:
         client.initialise(conn)
     return conn
-
-
-@lru_cache(maxsize=16)
-def handle_class(theirs: Any) -> type[AsyncConnection]:
-    """A user's overrides come first, and ours just before psycopg's own."""
-    if theirs is None or issubclass(AsyncConnection, theirs):
-        return AsyncConnection
-    if issubclass(theirs, AsyncConnection):
-        return theirs  # type: ignore[no-any-return]
-    members = {"__module__": theirs.__module__}
-    if callable(their_deadline := getattr(theirs, "deadline", None)):
-        # Their method of this name stays, and an adapter can still replace the budget.
-        set_deadline = vars(AsyncConnection)["deadline"].fset
-        members["deadline"] = property(their_deadline.__get__, set_deadline)
-    return type(theirs.__name__, (theirs, AsyncConnection), members)
 
 
 async def give_back(borrow: AsyncBorrow) -> None:

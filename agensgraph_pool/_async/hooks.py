@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 from .._claim import Claim
@@ -45,6 +46,7 @@ def temporary_handle(
 async def configure(conn: AsyncConnection, backend: AsyncBackend, hook: Hook) -> None:
     """Run the hook on a new connection, and make what it set the state that borrows start in."""
     session, before = backend.session, dict(vars(conn))
+    own_state = backend.client.own_state(conn)
     baseline, shared = session.state.baseline, session.state.shared
     session.state.leave_limit_alone()  # Or our limit would be taken for the hook's.
     with Scope(inherit=False):
@@ -54,7 +56,11 @@ async def configure(conn: AsyncConnection, backend: AsyncBackend, hook: Hook) ->
     limit = settings.pop("statement_timeout", None)
     limit_ms = limit_from(limit) if limit else baseline.limit
     session.rebase(Baseline(graph, limit_ms, tuple(settings.items())))
-    backend.set_client(backend.client.changed_by(conn, before), reconfigures)
+    if backend.client.own_state(conn) == own_state:
+        backend.set_client(backend.client.changed_by(conn, before), reconfigures)
+    else:
+        backend.set_client(backend.client._replace(needs_configure=True), reconfigures)
+        session.send_reset(inf)  # The hook is to find nothing of its first run.
 
 
 async def set_up(conn: AsyncConnection, options: Options[Hook]) -> None:
@@ -68,7 +74,7 @@ async def set_up(conn: AsyncConnection, options: Options[Hook]) -> None:
         borrow.use_settings(())
         with Scope(inherit=False):
             await _set_up(conn, options.configure, "configure")
-        borrow.use_graph(tenant.graph)
+        (conn if tenant.graph else borrow).use_graph(tenant.graph)
         borrow.use_settings(tenant.settings)
     if options.setup:
         await _set_up(conn, options.setup, "setup")

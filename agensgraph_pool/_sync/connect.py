@@ -31,7 +31,8 @@ from ..errors import ConfigurationError, GraphNotFound, PoolerLimit
 from ..http import describe, is_connection_loss
 from . import hooks
 from .backend import Backend
-from .connection import Connection, handle_class
+from .brought import handle_class
+from .connection import Connection
 from .hosts import Hosts, Reached
 from .pooler import find_mode
 
