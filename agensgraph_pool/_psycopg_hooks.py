@@ -5,6 +5,7 @@ changes die with it. psycopg does all its I/O through that object's `lock` and `
 classes here point its other private state at the borrow.
 """
 
+import dis
 import inspect
 import pickle
 from collections import deque
@@ -43,15 +44,18 @@ _NEEDED: dict[Any, str] = {
     BaseCursor: """_convert_query _check_result_for_fetch _stream_send_gen _start_copy_gen _reset
         _set_results _close _conn _pgconn _closed _last_query _query _tx""",
     BasePipeline: "_sync_gen",
+    PrepareManager: "get key maybe_add_to_cache validate",
+    PostgresQuery: "dump query params types formats",
     psycopg.errors: "_WaitTimeout",
     pq.PGconn: "_encoding",
 }
 
 
 def _names_of(owner: Any) -> set[str]:
-    """Its attributes, and the names that its methods use, which include those set on instances."""
-    codes = [it.__code__ for it in vars(owner).values() if inspect.isfunction(it)]
-    names = {name for code in codes for name in (*code.co_names, *code.co_consts)}
+    """Its attributes, and those that its methods set on instances, or look for by name."""
+    methods = filter(inspect.isfunction, vars(owner).values())
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    names = {step.argval for step in steps if step.opname in ("STORE_ATTR", "LOAD_CONST")}
     return {*dir(owner), *(name for name in names if isinstance(name, str))}
 
 

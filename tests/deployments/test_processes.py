@@ -1,0 +1,47 @@
+import ast
+import inspect
+import re
+import subprocess
+import sys
+
+import psycopg
+import pytest
+
+from agensgraph_pool import _psycopg_hooks
+
+
+def test_a_fork_that_runs_no_python_hooks_is_noticed(run_program, dsn):
+    assert run_program("bare_fork.py", dsn) == "served"
+
+
+def test_every_event_loop_that_ends_with_the_pool_open_ends(run_program, dsn):
+    assert run_program("many_loops.py", dsn) == "ended"
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "_connection_base.BaseConnection._start_query",
+        "_connection_base.BaseConnection._check_connection_ok",
+        "_cursor_base.BaseCursor._convert_query",
+        "_cursor_base.BaseCursor._stream_send_gen",
+        "_pipeline_base.BasePipeline._sync_gen",
+        "_preparing.PrepareManager.maybe_add_to_cache",
+    ],
+)
+def test_a_psycopg_without_a_method_that_we_override_is_refused_at_import(method):
+    program = f"import psycopg; del psycopg.{method}; import agensgraph_pool"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ImportError: psycopg" in done.stderr
+    assert method.partition(".")[2] in done.stderr
+
+
+def test_every_private_name_of_psycopgs_that_the_hooks_use_is_checked():
+    tree = ast.parse(inspect.getsource(_psycopg_hooks))
+    fields = ("attr", "name", "id")
+    used = {getattr(node, field, None) for node in ast.walk(tree) for field in fields}
+    classes = (psycopg.Connection, psycopg.Cursor, psycopg.ServerCursor, psycopg.Pipeline)
+    bases = {base for kind in classes for base in kind.__mro__}
+    theirs = {name for base in bases for name in _psycopg_hooks._names_of(base)}
+    checked = {name for names in _psycopg_hooks._NEEDED.values() for name in names.split()}
+    assert {name for name in used & theirs if re.match("_[a-z]", name)} - checked == set()
