@@ -33,7 +33,7 @@ from .reset import Reset
 from .restarts import IDENTITY_COLUMNS, identity_from
 from .state import SessionState, runs_plans
 from .transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint, TransactionState
-from .wire import Execution, Wire
+from .wire import OUT_OF_STEP, Execution, Wire, sever
 
 BAD = int(pq.ConnStatus.BAD)
 
@@ -415,6 +415,11 @@ class Session:
             explained.__cause__ = error
         elif type(error) is psycopg.DatabaseError and self.pgconn.status == BAD:
             return psycopg.OperationalError(str(error))
+        elif type(error) in (psycopg.DatabaseError, psycopg.InternalError) and not error.sqlstate:
+            sever(self.pgconn)  # libpq or psycopg could make no sense of a reply.
+            return psycopg.OperationalError(OUT_OF_STEP)
+        elif not (error.sqlstate or self.pgconn.pipeline_status):
+            self.mark(Health.SUSPECT)  # Its real reply may still be on the way.
         elif is_refused_write(explained):
             self._note_refused_write()
         elif is_stale_plan(error):

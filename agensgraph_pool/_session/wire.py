@@ -1,7 +1,11 @@
 """Batches of commands in a libpq pipeline, and the prepared statements behind them."""
 
+import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
+from operator import attrgetter
+from os import dup
 from typing import Any
 
 import psycopg
@@ -32,13 +36,34 @@ class Execution(Struct, gc=False):
 
 _QUERY = Kind.QUERY
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
-_NOT_RUN = (_FAILED, int(pq.ExecStatus.PIPELINE_ABORTED))
+_NOT_RUN = {_FAILED, int(pq.ExecStatus.PIPELINE_ABORTED)}
+_status = attrgetter("status")
+_BAD = int(pq.ConnStatus.BAD)
 _SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _READ, _READ_OR_WRITE = Wait.R, Wait.RW
 _LONGEST_PREPARED = 32_768
 _MOST_PREPARED = 10_000
 
 _Key = bytes | tuple[bytes, tuple[int, ...]]
+
+
+OUT_OF_STEP = (
+    "the replies of the server, or of a pooler or proxy in front of it, do not match what was "
+    "sent, so the connection was closed"
+)
+
+
+class OutOfStep(psycopg.OperationalError):
+    """A reply is missing or one too many, so any result may be another command's."""
+
+
+def sever(pgconn: PGconn) -> None:
+    """Make libpq lose the connection, so that all which follows is as after any other loss."""
+    with suppress(OSError, psycopg.OperationalError):
+        with socket.socket(fileno=dup(pgconn.socket)) as own:
+            own.shutdown(socket.SHUT_RDWR)
+        while pgconn.status != _BAD:
+            pgconn.consume_input()
 
 
 class Wire:
@@ -168,28 +193,31 @@ class Wire:
                 while is_busy():
                     yield _READ
                 results.append(get_result())
-                while is_busy():  # Out of step, libpq would wait here, and keep the GIL.
-                    yield _READ
-                get_result()  # libpq ends each command with None
+                # libpq ends each command with None. While it is busy it would wait, with the GIL.
+                if is_busy() or get_result():
+                    raise OutOfStep
             while True:
                 while is_busy():
                     yield _READ
-                if (result := get_result()) is None:
-                    raise psycopg.OperationalError("the connection to the server was lost")
-                if result.status == _SYNC:
+                if (result := get_result()) and result.status == _SYNC:
                     break
-                results.append(result)  # The commit that a Sync makes can fail too.
-                while is_busy():
-                    yield _READ
-                get_result()
-        except psycopg.OperationalError:
+                # The commit that a Sync makes can fail too.
+                if not result or result.status != _FAILED or is_busy() or get_result():
+                    raise OutOfStep
+                results.append(result)
+            self.failed_at = -1
+            if not _NOT_RUN.isdisjoint(map(_status, results)):
+                self._check_failure(results)
+        except psycopg.OperationalError as error:
+            if isinstance(error, OutOfStep) and pgconn.status != _BAD:
+                sever(pgconn)
+                raise psycopg.OperationalError(OUT_OF_STEP) from None
             # The server's last words say more than "the connection was lost".
-            if self._find_failure(results) < 0:
-                raise
-            return results
-        self.failed_at = -1
-        if results and results[-1].status in _NOT_RUN:
-            self._find_failure(results)
+            if self._find_failure(results) >= 0:
+                return results
+            if isinstance(error, OutOfStep):
+                raise psycopg.OperationalError("the connection to the server was lost") from None
+            raise
         self.unread -= count
         self._synced_after = None
         if not self.unread:
@@ -206,9 +234,15 @@ class Wire:
             while pgconn.is_busy():
                 yield _READ
             results.append(pgconn.get_result())
-            while pgconn.is_busy():
-                yield _READ
-            pgconn.get_result()
+            if pgconn.is_busy() or pgconn.get_result():
+                raise OutOfStep
+
+    def _check_failure(self, results: list[Any]) -> None:
+        """An error with no SQLSTATE is libpq's own: it could not make sense of a reply."""
+        place = self._find_failure(results)
+        has_code = place >= 0 and results[place].error_field(pq.DiagnosticField.SQLSTATE)
+        if not has_code and self.pgconn.status != _BAD:
+            raise OutOfStep
 
     def _find_failure(self, results: list[PGresult | None]) -> int:
         failures = (n for n, result in enumerate(results) if result and result.status == _FAILED)
