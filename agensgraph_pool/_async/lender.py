@@ -318,6 +318,8 @@ class AsyncLender:
             reason: Discard | None = discards.INTERRUPTED
         elif session.health > _SUSPECT or backend.pgconn.status == BAD:
             reason = _DISCARDS.get(session.health, discards.BROKEN)
+            if reason is discards.READ_ONLY and not session.server.greeting.writable:
+                self._drained_at = now  # The others would each cost a write as well.
         else:
             reason = self._unfit(backend, now) if supply.lends_again else discards.NOT_KEPT
         # A waiting task takes the reset along with its statement, which saves both sides a wake-up.
