@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,11 +17,34 @@ LIBPQ_KEYS = {option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"
 _KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
 _CONNECT_TIMEOUT = 5
 # SQLAlchemy's URLs name one, as in postgresql+psycopg://.
-_DRIVER = re.compile(r"(?<=^postgresql)\+\w+://")
+_DRIVER = re.compile(r"^(postgres(?:ql)?)\+\w+://")
+_NOT_SHOWN = "the connection string is malformed (it is not shown, as it may hold a password)"
+_SLIPS = {
+    r"""^(['"]).*\1$""": "it is wrapped in quotes, as some .env files leave it: remove them",
+    r"^jdbc:": "it is a JDBC URL: remove `jdbc:`",
+    r"^psql\s": "it is a psql command: give the URL alone",
+    r"^\w+=['\"]?\w+://": "it begins with the name of a variable: give the URL alone",
+    r"^(?!postgres(ql)?://)[\w+]+://": "a URL must begin with postgresql:// or postgres://",
+    r"(?i)^(host|server)=[^;\s]*;": "its options are separated by `;`: use spaces",
+    r"(^|[:@/=])\$\{\w+\}|^\$\w+$": "it holds a variable that was not expanded",
+}
+# Other drivers' options. Only these are quoted back, since any other may be part of a password.
+_FOREIGN_KEYS = {
+    "ssl": "write `sslmode`, as in sslmode=require",
+    "pgbouncer": "remove it, since the pool notices a pooler by itself",
+    "schema": "write options=-csearch_path%3DNAME",
+    "currentSchema": "write options=-csearch_path%3DNAME",
+    "search_path": "write options=-csearch_path%3DNAME",
+    "graph": "give the pool graph=",
+    "graph_path": "give the pool graph=",
+    "connection_limit": "give the pool max_size=",
+    "pool_timeout": "give the pool timeout=",
+    "database": "write `dbname`",
+    "username": "write `user`",
+}
 _MALFORMED = (
-    "the connection string is malformed (it is not shown, as it may hold a password). Write "
-    "`host=... dbname=... user=...`, with a number for a port and single quotes around a value "
-    "that has spaces, or "
+    "write `host=... dbname=... user=...`, with a number for a port and single quotes around a "
+    "value that has spaces, or "
     "`postgresql://user:password@host:5432/dbname`, with @ / # ? % in the password percent-encoded"
 )
 
@@ -45,29 +69,47 @@ def parse_target(conninfo: object, kwargs: object) -> Target:
     extra = dict(kwargs or {})
     client = {key: extra.pop(key) for key in _CLIENT_KEYS if key in extra}
     client["autocommit"] = flag_from(client.get("autocommit", False), "autocommit")
-    libpq = _KEEPALIVES | _parse(_DRIVER.sub("://", conninfo.strip())) | _checked_keys(extra)
+    libpq = _KEEPALIVES | _parse(_DRIVER.sub(r"\1://", conninfo.strip())) | _checked_keys(extra)
     if not os.environ.get("PGCONNECT_TIMEOUT"):
         libpq.setdefault("connect_timeout", _CONNECT_TIMEOUT)
+    if isinstance(password := libpq.get("password"), str):
+        libpq["password"] = password.rstrip("\r\n")  # As read from a file.
     # Cypher's values travel as UTF-8; the server converts to the database's encoding.
     libpq["client_encoding"] = "UTF8"
     return Target(libpq, client)
 
 
 def _parse(conninfo: str) -> dict[str, Any]:
+    params, complaint = None, ""
     try:
         params = conninfo_to_dict(conninfo)
-    except (psycopg.Error, UnicodeError):
-        params = None
+    except (psycopg.Error, UnicodeError) as error:
+        complaint = str(error)
     # An unescaped @ or / leaves part of a password in the host or port, which errors repeat.
     if (
         params is None
+        or re.match(r"(?i)host=[^;\s]*;\w+=", conninfo)
         or re.search(r"[^,]@", str(params.get("host", "")))
         or re.match(r"\w+://[^?]*[@/][^?]*@", conninfo)
         or re.search(r"[^\d, ]", str(params.get("port", "")))
         or ("://" in conninfo and "@" in str(params.get("dbname", "")) and "%40" not in conninfo)
     ):
-        raise ValueError(_MALFORMED)
+        raise ValueError(f"{_NOT_SHOWN}: {_cause(conninfo, complaint)}")
     return params
+
+
+def _cause(conninfo: str, complaint: str) -> str:
+    """What is wrong, in words that hold nothing secret. libpq's own complaint may."""
+    for pattern, cause in _SLIPS.items():
+        if re.search(pattern, conninfo):
+            return cause
+    if not (unknown := re.search(r'(?:query parameter:|connection option) "(\w+)"', complaint)):
+        return _MALFORMED
+    if advice := _FOREIGN_KEYS.get(unknown[1]):
+        return f"libpq has no option `{unknown[1]}`: {advice}"
+    for meant in get_close_matches(unknown[1].lower(), LIBPQ_KEYS, 1, 0.8):
+        return f"libpq does not know one of its options: did you mean `{meant}`?"
+    return f"libpq does not know one of its options. If that is part of a value, {_MALFORMED}"
 
 
 def _checked_keys(extra: dict[str, Any]) -> dict[str, Any]:

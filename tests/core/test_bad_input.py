@@ -1,6 +1,7 @@
 import math
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -146,6 +147,76 @@ def test_a_malformed_connection_string_is_refused_without_being_shown(conninfo):
     with pytest.raises(ValueError, match="malformed") as caught:
         ConnectionPool(conninfo)
     assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+URL = f"postgresql://me:{SECRET}@127.0.0.1/db"
+
+
+@pytest.mark.parametrize(
+    ("conninfo", "cause"),
+    [
+        (f"{URL}?ssl=require", "`ssl`: write `sslmode`"),
+        (f"{URL}?sslmode=require&pgbouncer=true", "`pgbouncer`: remove it"),
+        (f"{URL}?schema=public", "search_path"),
+        (f"{URL}?sslMode=require", "did you mean `sslmode`"),
+        (f"{URL}?colour=red", "does not know one of its options"),
+        (f"database=db password={SECRET}", "`dbname`"),
+        (f"password=two {SECRET.replace('-', '')}=x", "single quotes"),
+        (f'"{URL}"', "in quotes"),
+        (f"'{URL}?sslmode=require'\n", "in quotes"),
+        (f'"host=127.0.0.1 password={SECRET}"', "in quotes"),
+        (f"jdbc:{URL}", "JDBC"),
+        (f"psql '{URL}'", "psql command"),
+        (f"DATABASE_URL={URL}", "name of a variable"),
+        (f"mysql://me:{SECRET}@127.0.0.1/db", "begin with postgresql://"),
+        (f"Host=127.0.0.1;Password={SECRET}", "separated by `;`"),
+        (f"host=127.0.0.1;password={SECRET}", "separated by `;`"),
+        (f"postgresql://me:{SECRET}@127.0.0.1:${{PORT}}/db", "not expanded"),
+        (f"postgresql://me:a@{SECRET}@127.0.0.1/db", "percent-encoded"),
+    ],
+)
+def test_a_refused_connection_string_is_told_its_real_fault(conninfo, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        ConnectionPool(conninfo)
+    assert "s3cr3t" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_password_read_from_a_file_may_end_in_a_newline():
+    with Server(password=SECRET) as server:
+        for ending in ("\n", "\r\n"):
+            conninfo = make_conninfo(server.dsn, password=SECRET + ending)
+            with ConnectionPool(lambda conninfo=conninfo: conninfo) as pool:
+                assert pool.execute_query("SELECT 1").records == [(1,)]
+
+
+@pytest.mark.parametrize("where", ["connection string", "configure"])
+def test_hooks_and_settings_work_without_standard_conforming_strings(keeping, dsn, where):
+    def configure(conn):
+        if where == "configure":
+            conn.execute("SET standard_conforming_strings = off")
+        conn.execute("SELECT set_config('app.path', %s, false)", (text,))
+
+    text = "C:\\it's\\"
+    if where != "configure":
+        dsn = make_conninfo(dsn, options="-c standard_conforming_strings=off")
+    pool = keeping.open(dsn, configure=configure)
+    query = r"SELECT current_setting('app.path'), current_setting('app.own'), 'O\'Hara', %s::int"
+    for _ in range(3):
+        found = pool.execute_query(query, (1,), settings={"app.own": text}).records
+        assert found == [(text, text, "O'Hara", 1)]
+
+
+@pytest.mark.cypher
+def test_an_escaped_quote_hides_no_update_from_the_guard(dsn, graph):
+    def increment(_):
+        pool.execute_query(r"MATCH (c:counter) WHERE c.name = 'O\'Hara' SET c.n = c.n + 1")
+
+    dsn = make_conninfo(dsn, options="-c standard_conforming_strings=off")
+    with ConnectionPool(dsn, graph=graph, min_size=4, max_size=4) as pool:
+        pool.execute_query("CREATE (:counter {name: %s, n: 0})", ("O'Hara",))
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(increment, range(200)))
+        assert pool.execute_query("MATCH (c:counter) RETURN c.n").records == [(200,)]
 
 
 def test_settings_work_as_people_type_them(pools, dsn):

@@ -1,11 +1,14 @@
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from agensgraph_pool import Deadline, errors
 from agensgraph_pool.testing import PgBouncer
+from agensgraph_pool.testing._programs import find_pgbouncer
 from tests.driving import ask, eventually, value
 
 INSERT = "INSERT INTO t VALUES (%s)"
@@ -112,6 +115,25 @@ def test_session_mode_keeps_session_state_and_the_clients_own_settings(through, 
         with pool.connection() as conn:
             conn.execute("SET app.x = 1")
             assert [value(conn, f"SHOW {n}") for n in ("app.x", "application_name")] == ["1", "us"]
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction", "statement"])
+def test_settings_that_pgbouncer_tracks_outlive_the_reset(through, keeping, server, dsn, mode):
+    wanted = {"default_transaction_read_only": "on", "IntervalStyle": "iso_8601"}
+    with psycopg.connect(dsn) as conn:
+        if conn.info.parameter_status("search_path"):  # PostgreSQL reports it from version 18.
+            wanted["search_path"] = "north"
+    version = subprocess.check_output([find_pgbouncer(), "--version"], text=True).split()[1]
+    if tuple(map(int, version.split(".")[:2])) < (1, 20):
+        pytest.skip(f"PgBouncer {version} has no track_extra_parameters")
+    bounced = through(mode, track_extra_parameters=",".join(wanted), default_pool_size=2)
+    options = " ".join(f"-c {name}={shown}" for name, shown in wanted.items())
+    declared = {"pooler": "session"} if mode == "session" else {}
+    pool = keeping.open(make_conninfo(bounced, options=options), autocommit=True, **declared)
+    for _ in range(3):
+        with pool.connection() as conn:
+            assert {name: value(conn, f"SHOW {name}") for name in wanted} == wanted
+        assert ask(bounced, "SHOW default_transaction_read_only") == "off"
 
 
 def test_what_a_mode_cannot_support_is_refused_with_the_reason(through, keeping, stored):

@@ -217,6 +217,46 @@ def test_one_stall_does_not_make_the_pool_shed_a_burst_that_fits(dsn):
     assert len(asyncio.run(main())) == 272
 
 
+@pytest.mark.parametrize("budget", [None, 5])
+def test_quick_borrowers_behind_slow_reports_are_all_served(dsn, budget):
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=20, max_size=20) as pool:
+            queries = ["SELECT pg_sleep(0.3)"] * 60 + ["SELECT 1"] * 1000
+            asked = (pool.execute_query(it, deadline=budget and Deadline(budget)) for it in queries)
+            return await asyncio.gather(*asked)
+
+    assert len(asyncio.run(main())) == 1060
+
+
+@pytest.mark.parametrize("budget", [None, 5])
+def test_a_slow_spell_under_steady_load_refuses_nobody(dsn, budget):
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=4, max_size=4) as pool:
+            tasks = []
+            for tick in range(150):  # 600 a second, of which four hold every connection for 1 s.
+                queries = ["SELECT pg_sleep(1)"] * 4 if tick == 30 else ["SELECT 1"] * 6
+                for query in queries:
+                    asked = pool.execute_query(query, deadline=budget and Deadline(budget))
+                    tasks.append(asyncio.create_task(asked))
+                await asyncio.sleep(0.01)
+            return await asyncio.gather(*tasks)
+
+    assert len(asyncio.run(main())) == 898
+
+
+def test_a_borrower_with_no_deadline_is_never_shed(dsn):
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
+            flood, patient = asyncio.create_task(_flood(pool, 3000)), []
+            while not flood.done():
+                patient.append(asyncio.create_task(pool.execute_query("SELECT 1")))
+                await asyncio.sleep(0.02)
+            assert all(result.records == [(1,)] for result in await asyncio.gather(*patient))
+            return await flood
+
+    assert asyncio.run(main()).count(errors.Overloaded) > 1000
+
+
 def test_hooks_run_at_their_points(pools, dsn):
     calls = []
     hooks = {
