@@ -1,22 +1,13 @@
 """The HTTP answer that a database error deserves, for every adapter alike."""
 
-from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import psycopg
 
 from ._query import is_conflict
 from .errors import CommitUnknown, DeadlineExceeded, PoolClosed, PoolTimeout, TooManyRequests
 
-__all__ = ["Answer", "Witness", "answer_for", "commits", "describe", "is_connection_loss"]
-
-
-class Witness(Protocol):
-    may_have_committed: bool
-
-
-commits: ContextVar[Witness | None] = ContextVar("agensgraph_pool_commits", default=None)
-"""Set for a request, to learn of a write that any borrow within it may have committed."""
+__all__ = ["Answer", "answer_for", "describe", "is_connection_loss"]
 
 
 class Answer(NamedTuple):

@@ -21,7 +21,6 @@ from psycopg import pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
-from .. import http
 from .._claim import Claim
 from .._deadline import Deadline
 from .._policy import queries
@@ -584,8 +583,6 @@ class AsyncBorrow:
         """A hook's work does not make the borrower's unsafe to repeat."""
         if self.phase is not HOOK:
             self.may_have_committed = True
-            if witness := http.commits.get():
-                witness.may_have_committed = True
             for scope in (self.claim.scope, current_scope()):
                 if scope:
                     scope.note_commit()
