@@ -1,11 +1,17 @@
+import re
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
 import psycopg
 import pytest
 
 from agensgraph_pool import Deadline, errors
 from tests.chaos import __main__ as command
-from tests.chaos.ledger import ALLOWED_LATENESS, Fault, Ledger, Outcome
-from tests.chaos.tenants import BARE, WITNESSED, create_tenants
-from tests.chaos.trial import Trial, run_trial
+from tests.chaos.ledger import ALLOWED_LATENESS, Fault, Ledger, Stored
+from tests.chaos.tenants import ADD_NOTE, BARE, WITNESSED, create_tenants
+from tests.chaos.trial import Trial
 
 
 class Books:
@@ -41,10 +47,12 @@ def books(dsn, server):
 
 
 def test_a_short_run_through_faults_keeps_every_promise():
-    trial = run_trial("direct", seconds=5, seed=1)
-    assert trial.ledger.violations == []
-    assert trial.faults
-    assert {Outcome.ACKNOWLEDGED, Outcome.FAILED} <= {w.outcome for w in trial.ledger.writes}
+    """In a process of its own, since it configures Django. Each kind of job runs at least once."""
+    arguments = [sys.executable, "-m", "tests.chaos", "--scenario", "direct", "--seconds", "4"]
+    run = subprocess.run(arguments, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    for row in ("faults injected", "writes acknowledged", "writes failed"):
+        assert int(re.search(rf"{row} +(\d+)", run.stdout)[1]) > 0
 
 
 @pytest.mark.tooling
@@ -66,6 +74,36 @@ def test_a_write_must_be_stored_as_often_as_its_author_was_told(books, error, co
     for _ in range(copies):
         books.run("add", key, 0)
     assert books.faults() == faults
+
+
+@pytest.mark.tooling
+def test_a_status_must_agree_with_what_is_stored():
+    expected = {(200, 0): Fault.LOST, (303, 1): Fault.UNWANTED, (503, 1): Fault.UNWANTED}
+    for status, copies in product((200, 303, 500, 503, 504), (0, 1)):
+        ledger = Ledger()
+        write = ledger.begin(0, "a test")
+        ledger.answered(status, [write])
+        ledger.audit({0: Stored([(write.keys[0], 0)] * copies)})
+        found = [fault for fault, _ in ledger.violations]
+        assert found == ([expected[status, copies]] if (status, copies) in expected else [])
+
+
+@pytest.mark.tooling
+def test_a_503_after_a_write_that_committed_by_itself_is_noticed(books):
+    books.run("add", *books.tell(), 0)
+    books.ledger.answered(503, [], on_their_own=books.ledger.writes)
+    assert books.faults() == {Fault.UNWANTED}
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("dropped", [None, "role", "app.tenant"])
+def test_a_write_that_lost_its_role_or_its_setting_is_noticed(books, dropped):
+    with psycopg.connect(books.dsn) as conn:
+        for name, value in books.tenants[0].settings.items():
+            if name != dropped:
+                conn.execute("SELECT set_config(%s, %s, true)", (name, str(value)))
+        conn.execute(ADD_NOTE, (*books.tell(), 0))
+    assert books.faults() == ({Fault.FOREIGN} if dropped else set())
 
 
 @pytest.mark.tooling

@@ -1,248 +1,155 @@
-"""The things that borrowers do. Each job is one borrow, for one tenant, under one deadline."""
+"""A job is one piece of work, for one tenant, under one deadline. These are the steps they share.
 
-from contextlib import asynccontextmanager, suppress
+A step's `run` is any function that takes a query and its parameters, as `execute_query` does.
+"""
 
-import psycopg
-from psycopg.rows import dict_row, tuple_row
+import inspect
+from contextlib import asynccontextmanager
+from typing import NamedTuple
 
-from agensgraph_pool import Deadline, errors
+from agensgraph_pool import Deadline
 
 from .ledger import Fault
-from .styles import awaits, done, finish, first_rows, pause, within
-from .tenants import BARE, COUNTERS, ROLE, WITNESSED
+from .styles import awaits, done, each, pause, within
+from .tenants import ADD_NOTE, COUNTERS, SIGN_IN, WHO_AM_I, WITNESSED
 
 BUDGETS = (0.02, 0.1, 0.5, 0.5, 1.0, 1.0)
-MESS = (
-    "SET work_mem = '77MB'",
-    "SELECT set_config('app.mess', 'left', false)",
-    "CREATE TEMP TABLE IF NOT EXISTS mess ()",
-    "SELECT pg_advisory_lock_shared(7)",
-    "LISTEN mess",
-    "DECLARE mess CURSOR WITH HOLD FOR SELECT 1",
-    f"SET ROLE {ROLE}",
-)
-FIND_MESS = """SELECT concat_ws(', ',
-    CASE WHEN current_setting('work_mem') = '77MB' THEN 'a setting' END,
-    CASE WHEN current_setting('app.mess', true) = 'left' THEN 'a custom setting' END,
-    CASE WHEN current_setting('search_path') ~ 'tenant' THEN 'a search path' END,
-    CASE WHEN current_setting('graph_path', true) ~ 'tenant' THEN 'a graph' END,
-    CASE WHEN to_regclass('pg_temp.mess') IS NOT NULL THEN 'a temporary table' END,
-    CASE WHEN current_user <> session_user THEN 'a role' END,
-    (SELECT 'a lock' FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()),
-    (SELECT 'a LISTEN' FROM pg_listening_channels()),
-    (SELECT 'a cursor' FROM pg_cursors WHERE is_holdable LIMIT 1))"""
-
-WEIGHTS = {}
 
 
-def job(weight):
-    def register(method):
-        WEIGHTS[method] = weight
+class Traits(NamedTuple):
+    weight: float
+    can_succeed: bool = True
+    signs_in: bool = False
+    """Its scope names no tenant or another one, and a function of the database sets its own."""
+    method: str = "POST"
+    status: int = 200
+    """The answer that a request gets when no fault is in its way."""
+
+
+def job(weight, **traits):
+    def mark(method):
+        method.traits = Traits(weight, **traits)
         return method
 
-    return register
+    return mark
 
 
 class ChangedMind(Exception):
     """An application's own error, which must roll its block back."""
 
 
+class Entrance:
+    """A pool, and the kind of jobs that reach it. Subclasses put an application in between."""
+
+    def __init__(self, name, pool, job_class):
+        self.name, self.pool, self.job_class = name, pool, job_class
+        self.is_async = awaits(pool)
+
+    @asynccontextmanager
+    async def serving(self):
+        async with within(self.pool):
+            yield
+
+
 class Job:
-    def __init__(self, pool, tenants, ledger, random):
-        self.pool, self.ledger, self.random = pool, ledger, random
-        self.tenant, self.neighbour = random.sample(tenants, 2)
-        [self._method] = random.choices(list(WEIGHTS), list(WEIGHTS.values()))
-        self.name = f"{type(pool).__name__} {self._method.__name__}"
-        self.deadline = Deadline(random.choice(BUDGETS))
-        self.terms = {"deadline": self.deadline, "graph": self.tenant.graph}
+    _was_cancelled = False
+
+    def __init__(self, entrance, method, stage, random):
+        self.entrance, self.pool, self.ledger = entrance, entrance.pool, stage.ledger
+        self.method, self.traits, self.random = method, method.traits, random
+        self.tenant, self.neighbour = random.sample(stage.tenants, 2)
+        self.name = f"{entrance.name} {method.__name__}"
+        self.budget = random.choice(BUDGETS)
+        self.deadline = Deadline(self.budget)
+        scoped = random.choice([None, self.neighbour]) if self.traits.signs_in else self.tenant
+        self.graph, self.settings = (scoped.graph, scoped.settings) if scoped else (None, None)
+
+    @classmethod
+    def methods(cls):
+        return [method for _, method in inspect.getmembers(cls, lambda m: hasattr(m, "traits"))]
 
     async def run(self):
+        """Gives None if all went well, and otherwise the name of what did not."""
+        self.deadline = Deadline(self.budget)
         try:
-            await self._method(self)
+            setback = await self.perform()
         except BaseException as error:
             self.ledger.ended(self.name, self.deadline, error)
             if not isinstance(error, Exception):
+                self._was_cancelled = True
                 raise
-        else:
-            self.ledger.ended(self.name, self.deadline)
+            return repr(error)
+        self.ledger.ended(self.name, self.deadline, setback=setback)
+        return setback
 
-    def _writing(self, entries=1, counter=None, commits=True):
+    async def perform(self):
+        return await self.method(self)
+
+    def renew(self):
+        """For where the manual promises the whole budget anew."""
+        if not self._was_cancelled:  # Its thread may go on, past its scope and its deadline.
+            self.ledger.check_time(self.name, self.deadline)
+        self.deadline = Deadline(self.budget)
+
+    def renewing(self, run):
+        def run_afresh(*query):
+            self.renew()
+            return run(*query)
+
+        return run_afresh
+
+    def writing(self, entries=1, counter=None, commits=True):
         number = self.tenant.number
         return self.ledger.writing(number, self.name, entries, counter, commits=commits)
 
-    @asynccontextmanager
-    async def _block(self):
-        """A transaction of the tenant's, whose graph comes from `graph=` or `conn.graph()`."""
-        graph = self.random.choice([self.tenant.graph, self.neighbour.graph, None])
-        async with within(self.pool.connection(deadline=self.deadline, graph=graph)) as conn:
-            if not graph or graph != self.tenant.graph:
-                await self._enter(conn, self.tenant)
-            yield conn
+    def check_counters(self, tenant, rows):
+        self.ledger.saw(tenant.number, [row[-1] for row in rows], self.name)
+        if len(rows) != len(COUNTERS):
+            self.ledger.violate(Fault.MISCOUNTED, f"{self.name} read {rows}")
 
-    @asynccontextmanager
-    async def _autocommit(self):
-        async with within(self.pool.connection(**self.terms)) as conn:
-            await done(conn.set_autocommit(True))
-            yield conn
+    def check_identity(self, tenant, rows):
+        if [tuple(row) for row in rows] != [(tenant.number, tenant.role)]:
+            self.ledger.violate(Fault.FOREIGN, f"tenant {tenant.number} saw {rows}, in {self.name}")
 
-    async def _enter(self, conn, tenant):
-        await done(conn.graph(tenant.graph) if tenant.graph else conn.execute(tenant.enter))
+    # These steps name no tenant. They rely on the graph, role and settings that are in force.
 
-    async def _add(self, conn, keys):
-        for key in keys:
-            await done(conn.execute_query(self.tenant.alone.add, (key, self.tenant.number)))
+    async def look(self, run, tenant=None):
+        tenant = tenant or self.tenant
+        self.check_counters(tenant, (await done(run(tenant.entered.counters))).records)
+        self.check_identity(tenant, (await done(run(WHO_AM_I))).records)
 
-    async def _add_many(self, conn, statements, keys):
-        rows = [(key, self.tenant.number) for key in keys]
-        await done(conn.cursor().executemany(statements.add, rows))
+    async def look_through_streams(self, conn):
+        """On a detached connection, where each fetch has a budget of its own."""
+        self.check_counters(self.tenant, await self._streamed(conn, self.tenant.entered.counters))
+        self.check_identity(self.tenant, await self._streamed(conn, WHO_AM_I))
 
-    async def _add_and_increment(self, conn, keys):
-        await self._add(conn, keys)
-        await done(conn.execute_query(self.tenant.alone.increment, (WITNESSED,)))
-        await pause(self.pool, self.random.uniform(0, 0.04))  # Others meet the held row.
+    async def _streamed(self, conn, query):
+        rows = []
+        self.renew()
+        async for row in each(conn.stream(query, size=1)):
+            self.renew()
+            rows.append(row)
+        return rows
 
-    def _check_counters(self, tenant, result):
-        self.ledger.saw(tenant.number, [row[-1] for row in result.records], self.name)
-        if len(result.records) != len(COUNTERS):
-            self.ledger.violate(Fault.MISCOUNTED, f"{self.name} read {result.records}")
+    async def write(self, run, keys):
+        """In a transaction: an entry, a note, and an increment that others may conflict with."""
+        await done(run(self.tenant.entered.add, (keys[0], self.tenant.number)))
+        await done(run(ADD_NOTE, (keys[1], self.tenant.number)))
+        await done(run(self.tenant.entered.increment, (WITNESSED,)))
 
-    @job(3)
-    async def read(self):
-        result = await done(self.pool.execute_query(self.tenant.alone.counters, **self.terms))
-        self._check_counters(self.tenant, result)
+    async def write_alone(self, run):
+        """Where each statement commits by itself."""
+        for query in (self.tenant.entered.add, ADD_NOTE):
+            with self.writing() as [key]:
+                await done(run(query, (key, self.tenant.number)))
 
-    @job(2)
-    async def read_two_tenants(self):
-        async with self._block() as conn:
-            for tenant in (self.tenant, self.neighbour):
-                if tenant is self.neighbour:
-                    await self._enter(conn, tenant)
-                for _ in range(self.random.choice([1, 7])):  # Seven runs get it prepared.
-                    result = await done(conn.execute_query(tenant.entered.counters))
-                    self._check_counters(tenant, result)
+    async def look_and_write_alone(self, run):
+        await self.look(run)
+        await self.write_alone(run)
 
-    @job(2)
-    async def stream(self):
-        alone = self.random.random() < 0.5
-        statements = self.tenant.alone if alone else self.tenant.entered
-        async with self._autocommit() if alone else self._block() as conn:
-            rows = await first_rows(conn.stream(statements.entries, size=8), most=20)
-            self.ledger.saw(self.tenant.number, [owner for _, owner in rows], self.name)
+    async def sign_in(self, run, may_be_local=True):
+        is_local = may_be_local and self.random.random() < 0.5
+        await done(run(SIGN_IN, (self.tenant.number, is_local)))
 
-    @job(3)
-    async def add_alone(self):
-        with self._writing() as [key]:
-            params = (key, self.tenant.number)
-            await done(self.pool.execute_query(self.tenant.alone.add, params, **self.terms))
-
-    @job(2)
-    async def increment_alone(self):
-        with self._writing(0, BARE):
-            await done(self.pool.execute_query(self.tenant.alone.increment, (BARE,), **self.terms))
-
-    @job(3)
-    async def increment_and_add_alone(self):
-        with self._writing(1, WITNESSED) as [key]:
-            query, params = (
-                self.tenant.alone.increment_and_add,
-                (WITNESSED, key, self.tenant.number),
-            )
-            await done(self.pool.execute_query(query, params, **self.terms))
-
-    @job(2)
-    async def write_in_block(self):
-        with self._writing(2, WITNESSED) as keys:
-            async with self._block() as conn:
-                await self._add_and_increment(conn, keys)
-
-    @job(2)
-    async def write_in_transaction(self):
-        with self._writing(2) as keys:
-            async with self._autocommit() as conn, within(conn.transaction()):
-                await self._add(conn, keys[:1])
-                with self._writing(commits=False) as undone:
-                    async with within(conn.transaction(force_rollback=True)):
-                        await self._add(conn, undone)
-                await self._add(conn, keys[1:])
-
-    @job(3)
-    async def write_with_retries(self):
-        def work(conn):
-            steps = self._add_and_increment(conn, keys)
-            return steps if awaits(self.pool) else finish(steps)
-
-        with self._writing(2, WITNESSED) as keys:
-            await done(self.pool.run_transaction(work, **self.terms))
-
-    @job(1)
-    async def write_many_in_block(self):
-        with self._writing(4) as keys:
-            async with self._block() as conn:
-                await self._add_many(conn, self.tenant.entered, keys)
-
-    @job(1)
-    async def write_many_in_autocommit(self):
-        with self._writing(4) as keys:
-            async with self._autocommit() as conn:
-                await self._add_many(conn, self.tenant.alone, keys)
-
-    @job(1)
-    async def raise_after_writing(self):
-        with suppress(ChangedMind), self._writing(commits=False) as keys:
-            async with self._block() as conn:
-                await self._add(conn, keys)
-                raise ChangedMind
-
-    @job(1)
-    async def swallow_an_error(self):
-        """If this block ended quietly, its write would count as acknowledged, and be missed."""
-        with suppress(errors.TransactionAborted), self._writing() as keys:
-            async with self._block() as conn:
-                await self._add(conn, keys)
-                with suppress(psycopg.Error):
-                    await done(conn.execute("SELECT 1 / 0"))
-
-    @job(0.3)
-    async def outstay_the_deadline(self):
-        with self._writing() as keys:
-            async with self._block() as conn:
-                await self._add(conn, keys)
-                await done(conn.execute("SELECT pg_sleep(30)"))
-
-    @job(0.5)
-    async def drop_the_handle(self):
-        with self._writing(commits=False) as keys:
-            conn = await done(self.pool.getconn(**self.terms))
-            try:
-                await self._add(conn, keys)
-            except BaseException:
-                await done(self.pool.putconn(conn))  # The traceback would keep the handle.
-                raise
-
-    @job(0.5)
-    async def use_a_returned_handle(self):
-        async with self._block() as conn:
-            await done(conn.execute("SELECT 1"))
-        with suppress(errors.ReleasedConnection), self._writing(commits=False) as keys:
-            await self._add(conn, keys)
-            self.ledger.violate(Fault.LEAKED, f"{self.name} ran a statement")
-
-    @job(2)
-    async def leave_a_mess(self):
-        async with self._block() as conn:
-            await done(conn.execute(self.neighbour.enter))
-            for statement in MESS:
-                if self.random.random() < 0.6:
-                    await done(conn.execute(statement))
-            await done(conn.commit())
-            conn.row_factory = dict_row
-            await done(conn.set_autocommit(True))
-
-    @job(3)
-    async def look_for_a_mess(self):
-        async with within(self.pool.connection(deadline=self.deadline)) as conn:
-            [(found,)] = (await done(conn.execute_query(FIND_MESS))).records
-            if conn.autocommit or conn.row_factory is not tuple_row:
-                found += " a handle's options"
-            if found:
-                self.ledger.violate(Fault.LEAKED, f"{self.name} found {found}")
+    async def linger(self):
+        await pause(self.random.uniform(0, 0.04))

@@ -9,6 +9,9 @@ from itertools import count
 from threading import Lock
 from time import monotonic
 
+import django.db
+import sqlalchemy.exc
+
 from agensgraph_pool import errors, http
 
 # Wide, for a busy machine. The longest silences outlast a budget by more, so a hang still shows.
@@ -26,7 +29,7 @@ class Fault(Enum):
     LATE = "overrun deadlines"
     UNDOCUMENTED = "undocumented errors"
     SLOT = "missing or extra slots"
-    STARVED = "pools that never wrote"
+    STARVED = "work that never succeeded"
 
 
 class Outcome(Enum):
@@ -45,6 +48,21 @@ class Write:
     author: str
     outcome: Outcome = Outcome.UNKNOWN
     reason: str = ""
+
+    @contextmanager
+    def recording(self, commits):
+        """Record how the block ends. With `commits` false, it ends without committing."""
+        try:
+            yield self.keys
+        except BaseException as error:
+            cancelled = not isinstance(error, Exception)
+            unknown = commits and (cancelled or isinstance(_unwrapped(error), errors.CommitUnknown))
+            self.tell(Outcome.UNKNOWN if unknown else Outcome.FAILED, http.describe(error))
+            raise
+        self.tell(Outcome.ACKNOWLEDGED if commits else Outcome.FAILED)
+
+    def tell(self, outcome, reason=""):
+        self.outcome, self.reason = outcome, f"{self.reason} {reason}".strip()
 
     def __str__(self):
         told = f"{self.outcome.value} {self.reason}".strip()
@@ -71,35 +89,41 @@ class Ledger:
     def violate(self, fault, detail):
         self.violations.append((fault, detail))
 
-    @contextmanager
-    def writing(self, tenant, author, entries=1, counter=None, *, commits=True):
-        """Record how the block ends. With `commits` false, it ends without committing."""
+    def begin(self, tenant, author, entries=1, counter=None):
         with self._lock:
             write = Write(tenant, [next(self._keys) for _ in range(entries)], counter, author)
             self.writes.append(write)
-        try:
-            yield write.keys
-        except BaseException as error:
-            cancelled = not isinstance(error, Exception)
-            unknown = commits and (cancelled or isinstance(error, errors.CommitUnknown))
-            write.outcome = Outcome.UNKNOWN if unknown else Outcome.FAILED
-            write.reason = http.describe(error)
-            raise
-        write.outcome = Outcome.ACKNOWLEDGED if commits else Outcome.FAILED
+        return write
+
+    def writing(self, tenant, author, entries=1, counter=None, *, commits=True):
+        return self.begin(tenant, author, entries, counter).recording(commits)
+
+    def answered(self, status, in_transaction, on_their_own=()):
+        """A status speaks for the request's transaction. A 503 says that nothing at all is stored.
+
+        The applications give 303 only by raising. A 500 or a 504 promises nothing.
+        """
+        outcome = {200: Outcome.ACKNOWLEDGED, 303: Outcome.FAILED, 503: Outcome.FAILED}
+        for write in [*in_transaction, *(on_their_own if status == 503 else ())]:
+            write.tell(outcome.get(status, Outcome.UNKNOWN), f"HTTP {status}")
 
     def saw(self, tenant, owners, author):
         if foreign := set(owners) - {tenant}:
             self.violate(Fault.FOREIGN, f"tenant {tenant} saw rows of {foreign}, in {author}")
 
-    def ended(self, author, deadline, error=None):
+    def check_time(self, author, deadline, error=None):
         lateness = monotonic() - deadline.expires_at
         with self._lock:
-            self.endings[type(error).__name__ if error else "success"] += 1
             self.worst_lateness = max(self.worst_lateness, lateness)
         if lateness > ALLOWED_LATENESS:
-            self.violate(Fault.LATE, f"{author} ended {lateness:.2f} s late, with {error!r}")
-        # The errors that a service is told to expect are those that have an HTTP answer.
-        if isinstance(error, Exception) and not http.answer_for(error, may_have_committed=False):
+            self.violate(Fault.LATE, f"{author} was {lateness:.2f} s late, with {error!r}")
+
+    def ended(self, author, deadline, error=None, setback=None):
+        """`setback` names a failure that was no exception, such as an HTTP status."""
+        with self._lock:
+            self.endings[type(error).__name__ if error else setback or "success"] += 1
+        self.check_time(author, deadline, error or setback)
+        if isinstance(error, Exception) and not _is_documented(error):
             trace = "".join(traceback.format_exception(error, limit=-4))
             self.violate(Fault.UNDOCUMENTED, f"{author}: {error!r}\n{trace}")
 
@@ -129,6 +153,16 @@ class Ledger:
             if not least <= value <= most:
                 detail = f"counter {counter} of tenant {tenant} is {value}, not {least} to {most}"
                 self.violate(Fault.MISCOUNTED, detail)
+
+
+def _unwrapped(error):
+    is_wrapper = isinstance(error, django.db.Error | sqlalchemy.exc.DBAPIError)
+    return (error.__cause__ or error) if is_wrapper else error
+
+
+def _is_documented(error):
+    """The errors that a service is told to expect are those that have an HTTP answer."""
+    return http.answer_for(_unwrapped(error), may_have_committed=False) is not None
 
 
 def _fault_of(write, copies):

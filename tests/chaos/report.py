@@ -25,7 +25,7 @@ def _figures(trial):
 def table(trials):
     columns = [_figures(trial) for trial in trials]
     return "\n".join(
-        f"{row:24}" + "".join(f"{column[row]:>{len(column['']) + 3}}" for column in columns)
+        f"{row:26}" + "".join(f"{column[row]:>{len(column['']) + 3}}" for column in columns)
         for row in columns[0]
     )
 

@@ -21,6 +21,8 @@ KILL = """SELECT count(pg_terminate_backend(pid)) FROM (
 class Direct(ExitStack):
     """The pools, a proxy, the server. Each fault has healed by the time that it returns."""
 
+    pooler = None
+
     def __init__(self, random, longest_outage):
         super().__init__()
         self.random, self.longest_outage = random, longest_outage
@@ -119,7 +121,7 @@ class TransactionPooling(Direct):
     """The pools, a proxy, PgBouncer, the server."""
 
     mode = "transaction"
-    server_connections = 6  # Fewer than the pools have, so that they are shared.
+    server_connections = 12  # Fewer than the pools have, so that they are shared.
 
     def _route(self):
         settings = {"default_pool_size": self.server_connections, "server_login_retry": 0}
@@ -141,8 +143,8 @@ class TransactionPooling(Direct):
 
 
 class SessionPooling(TransactionPooling):
-    mode = "session"
-    server_connections = 40
+    mode = pooler = "session"
+    server_connections = 60
 
 
 class Failover(Direct):

@@ -1,4 +1,4 @@
-"""Lets work be written once, as coroutines. On a blocking pool they never suspend."""
+"""Lets work be written once, as coroutines. On a sync pool they never suspend."""
 
 import asyncio
 import inspect
@@ -19,6 +19,15 @@ async def within(manager):
             yield stack.enter_context(manager)
 
 
+async def each(stream):
+    if inspect.isasyncgen(stream):
+        async for row in stream:
+            yield row
+    else:
+        for row in stream:
+            yield row
+
+
 async def first_rows(stream, most):
     """Leaves the rest unread, and the stream unclosed."""
     rows = []
@@ -36,12 +45,28 @@ def finish(coroutine):
         coroutine.send(None)
     except StopIteration as stop:
         return stop.value
-    raise RuntimeError("work on a blocking pool tried to suspend")
+    raise RuntimeError("work on a sync pool tried to suspend")
 
 
 def awaits(pool):
     return inspect.iscoroutinefunction(pool.getconn)
 
 
-async def pause(pool, seconds):
-    await done((asyncio.sleep if awaits(pool) else time.sleep)(seconds))
+def styled(pool, function):
+    """The coroutine function itself for an async pool, and a plain function for a sync one."""
+
+    def plain(*args, **kwargs):
+        return finish(function(*args, **kwargs))
+
+    plain.__signature__ = inspect.signature(function)
+    return function if awaits(pool) else plain
+
+
+async def pause(seconds):
+    """On an event loop it suspends, and in any other thread it blocks."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        time.sleep(seconds)
+    else:
+        await asyncio.sleep(seconds)

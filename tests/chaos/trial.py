@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from random import Random
 from threading import Barrier, Event
 
-import agensgraph_pool
-from tests.driving import ALL, eventually
+from tests.driving import eventually
 
 from .ledger import Fault, Ledger, Outcome
-from .load import RECOVERY_SECONDS, Load
+from .load import OPENING_SECONDS, Load, Stage
 from .scenarios import SCENARIOS
 from .tenants import create_tenants
 
@@ -29,6 +28,8 @@ class Trial:
 
 
 def run_trial(name, seconds, seed):
+    from .entrances import entrances  # Not earlier, since it configures Django.
+
     trial = Trial(name, Ledger())
     # A borrower that hangs for good cannot be stopped: show where it is, and fail.
     faulthandler.dump_traceback_later(seconds + HUNG_AFTER, exit=True, file=sys.__stderr__)
@@ -38,31 +39,32 @@ def run_trial(name, seconds, seed):
         ) as scenario:
             scenario.start()
             tenants = create_tenants(scenario.dsn, scenario.server.has_cypher)
-            pool_classes = [getattr(agensgraph_pool, pool) for pool in ALL]
-            loads = [Load(c, scenario.pool_dsn, tenants, trial.ledger, seed) for c in pool_classes]
-            _work_through_faults(scenario, loads, seconds, trial.faults)
+            stage = Stage(tenants, trial.ledger, seed)
+            loads = [Load(each, stage) for each in entrances(scenario.pool_dsn, scenario.pooler)]
+            _work_through_faults(scenario, loads, seconds, trial)
             # First, so that no commit is still on its way during the audit.
             _check_nothing_is_left(scenario, trial.ledger)
             trial.ledger.audit({tenant.number: tenant.read(scenario.dsn) for tenant in tenants})
-            _check_progress(trial.ledger)
     finally:
         faulthandler.cancel_dump_traceback_later()
     return trial
 
 
-def _work_through_faults(scenario, loads, seconds, injected):
+def _work_through_faults(scenario, loads, seconds, trial):
     opened, healed = Barrier(len(loads) + 1), Event()
-    stops_at = time.monotonic() + seconds + RECOVERY_SECONDS
+    stops_at = time.monotonic() + seconds + OPENING_SECONDS
     with ThreadPoolExecutor(len(loads)) as threads:
         lives = [threads.submit(load.run, opened, lambda: stops_at, healed) for load in loads]
         try:
-            opened.wait(RECOVERY_SECONDS)
-            _inject(scenario, time.monotonic() + seconds, injected)
+            opened.wait(OPENING_SECONDS)
+            rehearsed = len(trial.ledger.writes)
+            _inject(scenario, time.monotonic() + seconds, trial.faults)
         finally:
             stops_at = 0
             healed.set()
             for life in lives:
                 life.result()
+    _check_progress(loads, trial.ledger.writes[rehearsed:], trial.ledger)
 
 
 def _inject(scenario, stops_at, injected):
@@ -74,11 +76,11 @@ def _inject(scenario, stops_at, injected):
         injected[fault.__name__] += 1
 
 
-def _check_progress(ledger):
+def _check_progress(loads, writes, ledger):
     """A pool that failed every borrow would break no other promise."""
-    authors = {w.author.split()[0] for w in ledger.writes if w.outcome is Outcome.ACKNOWLEDGED}
-    for pool in sorted(set(ALL) - authors):
-        ledger.violate(Fault.STARVED, pool)
+    authors = {w.author.split()[0] for w in writes if w.outcome is Outcome.ACKNOWLEDGED}
+    for name in sorted({load.name for load in loads} - authors):
+        ledger.violate(Fault.STARVED, f"{name} wrote nothing")
 
 
 def _check_nothing_is_left(scenario, ledger):
