@@ -118,9 +118,10 @@ class Mutex:
         return False
 
     def acquire(self, expires_at: float) -> None:
-        if not self._lock.acquire(timeout=_seconds_until(expires_at)):
-            raise Expired
-        self._owner = 0
+        if not self.try_acquire():
+            if not self._lock.acquire(timeout=_seconds_until(expires_at)):
+                raise Expired
+            self._owner = threading.get_ident()
 
     def held_by_caller(self) -> bool:
         """If so, waiting for it would never end."""
