@@ -1,15 +1,18 @@
-"""Where we reach into FastAPI. `_solve_generator` is the one private name."""
+"""Where we reach into FastAPI."""
 
 from functools import wraps
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, routing
 from fastapi.dependencies import utils
 
-from agensgraph_starlette._scope import entering_dependency
+from agensgraph_starlette._access import follow_tenants
+from agensgraph_starlette._scope import REQUEST_KEY, entering_dependency
 from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK, require
 
 _solve_generator = require(utils, "_solve_generator", "FastAPI")
+_solve_dependencies = require(utils, "solve_dependencies", "FastAPI")
+require(routing, "solve_dependencies", "FastAPI")
 _make_router, _include_router = APIRouter.__init__, APIRouter.include_router
 
 
@@ -17,6 +20,14 @@ async def _solve_marked(*args: Any, **kwargs: Any) -> Any:
     """A session that a dependency begins encloses the response. One in a job's thread does not."""
     with entering_dependency():
         return await _solve_generator(*args, **kwargs)
+
+
+async def _solve_and_follow(*, request: Any, **kwargs: Any) -> Any:
+    """Runs before each dependency and the route, which get a cached `conn` without asking us."""
+    solved = await _solve_dependencies(request=request, **kwargs)
+    if request is not None and REQUEST_KEY in request.scope:
+        await follow_tenants(request.scope)
+    return solved
 
 
 # FastAPI hides the lifespans that it is given, so a router keeps the check of a `pool_lifespan`.
@@ -41,5 +52,6 @@ def _pass_check(source: object, router: APIRouter) -> None:
 
 
 utils._solve_generator = _solve_marked
+utils.solve_dependencies = routing.solve_dependencies = _solve_and_follow  # type: ignore[attr-defined]
 APIRouter.__init__ = _make_marked  # type: ignore[method-assign]
 APIRouter.include_router = _include_marked  # type: ignore[method-assign]

@@ -1,6 +1,6 @@
 """SQLAlchemy's psycopg dialect, as an engine and `session_on()` both need it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,24 +31,22 @@ class _Context(PGExecutionContext_psycopg):
     dialect: "Dialect"
 
     def create_cursor(self) -> Any:
-        if not NAMES.isdisjoint(self.execution_options):
-            self._check_options(self.root_connection)
+        options = self.root_connection.get_execution_options()
+        if self.execution_options is not options and not NAMES.isdisjoint(self.execution_options):
+            self._check_options(options)
+        self.dialect.before_statement(self.root_connection, options)
         return super().create_cursor()
 
     def create_server_side_cursor(self) -> Any:
         self.root_connection.info[STREAMED] = True
         return super().create_server_side_cursor()  # type: ignore[no-untyped-call]
 
-    def _check_options(self, connection: Connection) -> None:
-        options = connection.get_execution_options()
-        wanted = BorrowOptions.of(options)
-        if options is not self.execution_options and wanted != wanted.of(self.execution_options):
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        if BorrowOptions.of(options) != BorrowOptions.of(self.execution_options):
             raise exc.ArgumentError(
                 "deadline=, graph= and settings= hold for a whole borrow: set them on the engine, "
                 "the connection or the session, not on a statement"
             )
-        # A connection that was lost has borrowed again by now, with its engine's options.
-        self.dialect.follow(connection, wanted)
 
 
 class Dialect(PGDialect_psycopg):
@@ -63,9 +61,8 @@ class Dialect(PGDialect_psycopg):
         # Native hstore is registered when connecting, which is the pool's business.
         super().__init__(**options | {"use_native_hstore": False})  # type: ignore[no-untyped-call]
 
-    def follow(self, connection: Connection, wanted: BorrowOptions) -> None:
-        """Bring the connection's borrow to the options that it now asks for."""
-        raise NotImplementedError
+    def before_statement(self, connection: Connection, options: Mapping[str, Any]) -> None:
+        """`options` are the connection's execution options."""
 
     def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
         if context and IN_PLACE in context.execution_options:

@@ -14,7 +14,8 @@ from agensgraph_pool.errors import DeadlineExceeded
 from agensgraph_pool.scope import Scope
 
 from ._blocks import offer_connection, watch_sessions
-from ._borrowing import CHECKOUT, BorrowingDialect, Checkout, asked
+from ._borrowing import CHECKOUT, BorrowingDialect, asked
+from ._checkout import Checkout
 from ._options import BorrowOptions
 from .sqlalchemy_hooks import OptionEngine
 
@@ -116,7 +117,7 @@ class _BorrowingEngine(OptionEngine):
         return connection
 
     def raw_connection(self) -> PoolProxiedConnection:
-        checkout = Checkout(BorrowOptions.of(self.get_execution_options()))
+        checkout = Checkout(self.get_execution_options())
         token = asked.set(checkout)
         try:
             connection = self.pool.connect()

@@ -92,6 +92,19 @@ def borrow(
     )
 
 
+async def follow_tenants(asgi: ASGIScope) -> None:
+    """Give the connections that the request has the tenant that `get_conn` would give them now."""
+    state, current = asgi[REQUEST_KEY], current_scope()
+    pools: list[Pool] = []
+    for source, scope in asgi[SOURCES_KEY]:
+        if source.pool in pools:
+            continue  # An outer middleware's, which has a tenant of its own.
+        pools += [source.pool]
+        holder = scope if current is scope else _opened_by_the_app(current, state) or scope
+        if state.lags_behind(source, holder):
+            await state.conn(source, holder)
+
+
 def _opened_by_the_app(scope: Scope | None, state: RequestState) -> Scope | None:
     """`scope`, if it is a `pool.scope()` inside this request, such as a dependency's."""
     inside = scope is not None and scope.root is state.scope

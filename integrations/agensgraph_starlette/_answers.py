@@ -42,6 +42,7 @@ class AnswerErrors:
             request.location.move_to(asgi)
         if request.phase in AFTER_EXCEPTION:
             await request.start_over()
+        request.scope.note_host()
         begun = ""
 
         def forward(message: Message) -> Awaitable[None]:

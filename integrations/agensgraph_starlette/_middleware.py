@@ -72,6 +72,7 @@ class PoolMiddleware:
         if scope["type"] == "http":
             in_flight.add(request.client)
         request.scope.open()
+        request.scope.note_host()
         try:
             if any(map(_is_unopened, self._sources)):
                 await self._try_open()

@@ -26,6 +26,7 @@ from agensgraph_pool.scope import Participant, Scope
 from ._client import Client
 from ._scope import Location, RequestScope
 from ._sources import Source, in_thread
+from ._tenants import HeldTenant
 
 # Other messages, such as early hints, leave the response open to replacement.
 BEGINNINGS = frozenset(
@@ -76,6 +77,7 @@ class RequestState:
         self._send, self._arrived = send, monotonic()
         self._is_safe = asgi.get("method") in ("GET", "HEAD")
         self._conns: dict[Source, Any] = {}
+        self._tenants: dict[Source, HeldTenant] = {}
         self._pending: dict[Source, asyncio.Event | None] = {}
         if asgi["type"] == "websocket":
             self.phase = _RESPONDING
@@ -102,6 +104,8 @@ class RequestState:
         if self.phase is _ENDED:
             raise errors.ReleasedConnection("this request has ended: borrow from the pool itself")
         if source in self._conns:
+            if self.lags_behind(source, holder):
+                await self._tenants[source].follow(self._conns[source], source.pool, holder)
             return self._conns[source]
         self._pending[source] = None
         if self._is_safe and self.phase is not _ANSWERED:
@@ -110,6 +114,7 @@ class RequestState:
             if source.unopened:
                 await source.open(min(max(holder.deadline.remaining(), 0.001), DEFAULT_TIMEOUT))
             conn = await source.borrow(holder)
+            self._tenants[source] = HeldTenant(conn, source.pool, holder)
             if self.phase is not _RUNNING or self.client.gone:
                 return await self._adopt_late(source, conn)
             self._conns[source] = conn
@@ -117,6 +122,10 @@ class RequestState:
         finally:
             if waiting := self._pending.pop(source):
                 waiting.set()
+
+    def lags_behind(self, source: Source, holder: Scope) -> bool:
+        """Whether it has a connection from `source` that may lack the tenant of `holder`."""
+        return source in self._conns and self._tenants[source].may_differ_in(holder)
 
     async def _adopt_late(self, source: Source, conn: Any) -> Any:
         before_status = self.phase in _BEFORE_STATUS

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline
-from agensgraph_pool.scope import Participant, Scope
+from agensgraph_pool.scope import Participant, Phase, Scope
 
 REQUEST_KEY = "agensgraph_pool.request"
 SOURCES_KEY = "agensgraph_pool.sources"
@@ -53,31 +53,39 @@ def route_of(asgi: ASGIScope) -> str:
 class RequestScope(Scope):
     """Also collects the sessions whose begin() block encloses the response."""
 
-    __slots__ = ("_blocks", "_task")
+    __slots__ = ("_blocks", "_hosts", "_takes_blocks")
 
     def __init__(self, deadline: Deadline, name: Location) -> None:
         super().__init__(deadline, name=name, inherit=False)
-        self._task = asyncio.current_task()
-        self._blocks: list[Participant] = []
+        self._hosts: list[object] = []
+        self._blocks: list[tuple[object, Participant]] = []
+        self._takes_blocks = True
 
     def open(self) -> None:
         super().open()
         self.root = None  # A request that another makes in-process still commits for itself.
 
+    def note_host(self) -> None:
+        """The running task is one that the response will pass through."""
+        self._takes_blocks = self.phase is Phase.OPEN
+        self._hosts += [asyncio.current_task()]
+
     def enlist_block(self, participant: Participant) -> None:
-        """A block in a task or thread that the route started is half done, and is left alone."""
-        task = _running_task()
-        dependency = _entering_dependency.get(None)
-        if (task and task is self._task) or (dependency and task in (None, *dependency)):
-            self._blocks.append(participant)
+        task: object = _running_task()
+        if task is None:  # In a thread, which is either a dependency's or a job's.
+            task = next(iter(_entering_dependency.get(())), None)
+        if task and self._takes_blocks:
+            self._blocks.append((task, participant))
 
     def stop_taking_blocks(self) -> None:
         """A block that begins from now on is in the response's body or its background task."""
-        self._task = None
+        self._takes_blocks = False
 
     def take_blocks(self) -> list[Participant]:
-        taken, self._blocks, self._task = self._blocks, [], None
-        return taken[::-1]  # The innermost first, as they would end.
+        """The innermost first. One in a job that the route started is half done, and left out."""
+        blocks, hosts = self._blocks, self._hosts
+        self._blocks, self._hosts, self._takes_blocks = [], [], False
+        return [block for task, block in reversed(blocks) if task in hosts] if blocks else []
 
 
 class MountScope(Scope):
@@ -88,7 +96,7 @@ class MountScope(Scope):
 
 @contextmanager
 def entering_dependency() -> Iterator[None]:
-    """Mark the code before a dependency's `yield`, whether it runs in this task or in a thread."""
+    """Mark the code before a dependency's `yield` as this task's, though it runs in a thread."""
     task: list[object] = [asyncio.current_task()]
     token = _entering_dependency.set(task)
     try:

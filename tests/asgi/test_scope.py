@@ -1,5 +1,6 @@
 """A request's tenant and deadline reach everything that it does."""
 
+# ruff: noqa: B008
 import asyncio
 import subprocess
 import sys
@@ -152,6 +153,53 @@ async def test_a_dependency_s_scope_reaches_the_request_s_connection(service, no
 
     async with s.serving() as client:
         assert (await client.get("/south")).json() == ["south"] * 2
+
+
+@pytest.mark.parametrize("by", ["chooser", "scope"])
+async def test_conn_takes_the_tenant_that_signing_in_on_it_finds(service, notes, conninfo, by):
+    s = service(conninfo, settings=lambda request: getattr(request.state, "settings", None))
+
+    async def user(request: Request, conn=s.conn):
+        assert await run(conn, NOTES) == "north,south"
+        if by == "chooser":
+            request.state.settings = as_tenant(request)
+        with s.pool.scope(settings=as_tenant(request)) if by == "scope" else nullcontext():
+            yield
+
+    async def loaded(conn=s.conn, _=Depends(user)):
+        return await run(conn, NOTES)
+
+    @s.app.get("/{tenant}")
+    async def route(conn=s.conn, first=Depends(loaded)):
+        async def body(second):
+            yield f"{first} {second} {await run(conn, NOTES)}"
+
+        return StreamingResponse(body(await run(conn, NOTES)))
+
+    async with s.serving() as client:
+        assert (await client.get("/south")).text == "south south south"
+
+
+@pytest.mark.cypher
+async def test_conn_follows_a_scope_to_its_end_and_is_never_two_tenants_at_once(service, dsn):
+    ask(dsn, "CREATE GRAPH north; CREATE GRAPH south")
+    s = service()
+
+    @s.app.get("/")
+    async def route(request: Request):
+        async def graph_in(name):
+            with s.pool.scope(graph=name):
+                return await run(await s.get_conn(request), GRAPH)
+
+        seen = [await graph_in("north"), await graph_in("south")]
+        with s.pool.scope(graph="north"):
+            conn = await s.get_conn(request)
+            with pytest.raises(RuntimeError, match="already has another graph"):
+                await graph_in("south")
+            return [*seen, await run(conn, GRAPH)]
+
+    async with s.serving() as client:
+        assert (await client.get("/")).json() == ["north", "south", "north"]
 
 
 async def test_the_deadline_reaches_every_pool_and_the_tenant_only_the_app_s(service, dsn, notes):

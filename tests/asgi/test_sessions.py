@@ -138,6 +138,52 @@ async def test_an_engine_s_begin_block_is_committed_before_a_success(service, ds
     assert sold(dsn) == [1]
 
 
+async def test_a_middleware_s_block_is_committed_before_a_success(dsn):
+    s = Service(AsyncConnectionPool, dsn)
+
+    def with_session(app):
+        async def serve(scope, receive, send):
+            async with AsyncSession(s.engine) as session, session.begin():
+                await app(scope | {"orm": session}, receive, send)
+
+        return serve
+
+    s.app.add_middleware(with_session)
+    s.app.middleware("http")(lambda request, call_next: call_next(request))
+
+    @s.app.post("/")
+    async def route(request: Request):
+        request["orm"].add(Seat(number=1))
+
+    async with s.serving() as client:
+        assert [(await client.post("/")).status_code for _ in range(2)] == [200, 500]
+    assert sold(dsn) == [1]
+
+
+@pytest.mark.parametrize("dependency", [in_begin, on_conn])
+async def test_a_session_takes_the_tenant_that_signing_in_on_it_finds(service, graph, dependency):
+    async def settings(request):
+        return {"role": "pg_monitor"} if request.state.signed_in else None
+
+    s = service(settings=settings, graph=lambda request: graph if request.state.signed_in else None)
+    session = dependency(s)
+    who = select(func.current_user(), func.nullif(func.current_setting("graph_path", True), ""))
+
+    async def arrive(request: Request):
+        request.state.signed_in = False
+
+    async def sign_in(request: Request, session=session):
+        assert (await call(session.execute, who)).one() == ("postgres", None)
+        request.state.signed_in = True
+
+    @s.app.get("/", dependencies=[Depends(arrive), Depends(sign_in)])
+    async def route(session=session):
+        return tuple((await call(session.execute, who)).one())
+
+    async with s.serving() as client:
+        assert (await client.get("/")).json() == ["pg_monitor", graph]
+
+
 async def test_a_block_goes_on_in_the_stream_and_the_task_with_its_local_settings(service, dsn):
     s, tenant = service(), select(func.current_setting("app.tenant"))
 
