@@ -37,6 +37,7 @@ _TICK = 0.05
 _PING_AFTER = 2.0
 _PATIENCE = 3.0
 _LONGEST_PAUSE = 1.0
+_DELIVERED_AT_ONCE = 50
 _NEEDS_SESSION = (
     "listen() needs a server connection of its own, but a pooler in transaction mode would lose "
     "the notifications. Listen on a pool that connects directly, or, if the pooler is in session "
@@ -291,14 +292,17 @@ class AsyncListener:
             if monotonic() - heard_at > _PING_AFTER:
                 await _run(backend, sql.SQL("SELECT 1"))
                 heard_at = monotonic()
-            self._deliver(backend)
+            await self._deliver(backend)
             with suppress(Expired):
                 await backend.watcher.drive(_receive(backend), monotonic() + _TICK)
                 heard_at = monotonic()
 
-    def _deliver(self, backend: AsyncBackend) -> None:
-        while received := backend.pgconn.notifies():
+    async def _deliver(self, backend: AsyncBackend) -> None:
+        """One read can bring more than a queue holds, so the subscribers get turns in between."""
+        for number, received in enumerate(iter(backend.pgconn.notifies, None), 1):
             self._channels.deliver(received)
+            if number % _DELIVERED_AT_ONCE == 0:
+                await runtime.let_others_run()
 
     async def _update_channels(self, backend: AsyncBackend) -> bool:
         """False once nobody subscribes."""

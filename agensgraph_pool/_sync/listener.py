@@ -38,6 +38,7 @@ _TICK = 0.05
 _PING_AFTER = 2.0
 _PATIENCE = 3.0
 _LONGEST_PAUSE = 1.0
+_DELIVERED_AT_ONCE = 50
 _NEEDS_SESSION = (
     "listen() needs a server connection of its own, but a pooler in transaction mode would lose "
     "the notifications. Listen on a pool that connects directly, or, if the pooler is in session "
@@ -298,8 +299,11 @@ class Listener:
                 heard_at = monotonic()
 
     def _deliver(self, backend: Backend) -> None:
-        while received := backend.pgconn.notifies():
+        """One read can bring more than a queue holds, so the subscribers get turns in between."""
+        for number, received in enumerate(iter(backend.pgconn.notifies, None), 1):
             self._channels.deliver(received)
+            if number % _DELIVERED_AT_ONCE == 0:
+                runtime.let_others_run()
 
     def _update_channels(self, backend: Backend) -> bool:
         """False once nobody subscribes."""

@@ -210,3 +210,14 @@ def test_a_cancelled_subscriber_loses_nothing_and_each_loop_gets_a_listener(dsn)
     asyncio.run(main())
     asyncio.run(pool.close())
     eventually(lambda: backends(dsn) == 0)
+
+
+def test_a_burst_larger_than_the_queue_reaches_a_subscriber_that_keeps_up(dsn):
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=1) as pool:
+            async with pool.listen("feed", max_queued=200) as feed:
+                ask(dsn, "SELECT count(pg_notify('feed', n::text)) FROM generate_series(0, 4999) n")
+                for number in range(5000):
+                    assert await feed.get(10) == Notification("feed", str(number))
+
+    asyncio.run(main())
