@@ -11,6 +11,8 @@ from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_starlette import GraphChooser, Pool, PoolMiddleware, SettingsChooser
 from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK
 
+from ._values import register_driver_types
+
 Lifespan: TypeAlias = Callable[[FastAPI], AbstractAsyncContextManager[Any]]
 
 
@@ -29,6 +31,7 @@ def pool_lifespan(
     """
     options = {"pool": (pool, *more_pools), "graph": graph, "settings": settings}
     _Running(FastAPI(), deadline, options)  # A wrong setting fails where it is given.
+    register_driver_types()
 
     @asynccontextmanager
     async def run(app: FastAPI) -> AsyncIterator[Any]:

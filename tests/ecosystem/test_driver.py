@@ -183,6 +183,31 @@ def test_a_swallowed_error_is_not_committed_in_silence(open_pool):
             conn.execute_query("SELECT 1 / 0")
 
 
+def test_a_fastapi_route_commits_and_returns_its_values(driver, dsn):
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+
+    from agensgraph_fastapi import Conn, pool_lifespan, readiness
+    from agensgraph_pool import AsyncConnectionPool
+
+    pool = AsyncConnectionPool(dsn, graph="moviekb", connection_class=driver.AsyncConnection)
+    app = FastAPI(lifespan=pool_lifespan(pool, deadline=1.5))
+    app.get("/ready")(readiness)
+
+    @app.post("/run")
+    async def run(query: str, conn: Conn):
+        return (await conn.execute_query(query)).records
+
+    with TestClient(app) as client:
+        assert client.get("/ready").status_code == 200
+        assert client.post("/run", params={"query": "SELECT pg_sleep(30)"}).status_code == 504
+        query = "CREATE p = (a:person {name: 'a'})-[r:knows]->(:person) RETURN id(a), a, r, p"
+        ((id, vertex, edge, path),) = client.post("/run", params={"query": query}).json()
+    assert vertex == {"id": id, "label": "person", "properties": {"name": "a"}} and id == "3.1"
+    assert (edge["start"], path["vertices"][0], path["edges"]) == (id, vertex, [edge])
+    assert ask(dsn, "SELECT count(*) FROM moviekb.person") == 2
+
+
 def test_sqlalchemy_shares_its_transaction(driver, dsn):
     import sqlalchemy as sa
 
