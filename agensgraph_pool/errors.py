@@ -10,6 +10,8 @@ __all__ = [
     "ConfigurationError",
     "DeadlineExceeded",
     "GraphNotFound",
+    "MultipleResultsFound",
+    "NoResultFound",
     "Overloaded",
     "ParameterError",
     "PoolClosed",
@@ -87,6 +89,14 @@ class PoolerLimit(psycopg.NotSupportedError):
 
 class ParameterError(psycopg.DataError, ValueError):
     """A parameter was refused before anything was sent."""
+
+
+class NoResultFound(psycopg.DataError, LookupError):
+    """`one()` found no row."""
+
+
+class MultipleResultsFound(psycopg.DataError, LookupError):
+    """`one()` found more than one row."""
 
 
 class UnsafeStatement(psycopg.ProgrammingError):

@@ -112,7 +112,7 @@ def _as_map(value: Buffer | None) -> dict[str, msgspec.Raw] | None:
     # An array in PostgreSQL's syntax begins with a brace too, so the whole text is read.
     try:
         return _parse_map(bytes(value or b"").removeprefix(_JSONB_VERSION))
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 

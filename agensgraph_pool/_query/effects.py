@@ -30,7 +30,8 @@ _NOT_CALLS = RESERVED | word_set(
     """
     by join values row between like ilike is over filter materialized zone varying conflict set
     insert copy rollup cube sets grouping operator varchar char character numeric decimal
-    timestamp time interval bit float repeatable first next
+    timestamp time stdin stdout force_quote force_not_null force_null
+    interval bit float repeatable first next
     """
 )
 _BEFORE_NO_CALL = word_set("into as :: copy with recursive tablesample execute")

@@ -5,6 +5,7 @@ Users store these bytes and look them up again, so the encoding is a format that
 
 from base64 import b64encode
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -201,13 +202,15 @@ class _Simplifier:
         return self.simplify(_convert(value), depth)
 
     def _is_plain(self, value: object, depth: int) -> bool:
-        """Whether a large value needs no change, checked a level at a time by built-ins alone."""
-        level, items, characters = [value], self._items, self._characters
-        for _ in range(depth):
-            kinds = set(map(type, level))
-            if not kinds <= _PLAIN:
+        """Whether a large value needs no change, checked a column at a time by built-ins alone."""
+        items, characters = self._items, self._characters
+        columns = [([value], depth)]
+        while columns:
+            column, depth = columns.pop()
+            kinds = set(map(type, column))
+            if not (depth and kinds <= _PLAIN):
                 return False
-            texts, ints, floats, maps, lists = (_of(kind, kinds, level) for kind in _SORTED_BY)
+            texts, ints, floats, maps, lists = (_of(kind, kinds, column) for kind in _SORTED_BY)
             entries = sum(map(len, maps))
             items += entries + sum(map(len, lists))
             if items > MAX_ITEMS or not _are_short(ints, floats):
@@ -218,10 +221,13 @@ class _Simplifier:
             characters += sum(map(len, texts)) + entries * max(map(len, keys), default=0)
             if characters > MAX_BYTES or "\0" in "".join(texts) or "\0" in "".join(keys):
                 return False
-            if not (level := get_referents(*lists, *maps)):
-                self._items, self._characters = items, characters
-                return True
-        return False
+            if inner := get_referents(*lists, *maps):
+                # Maps with the same keys mostly have one type under each, which needs no sorting.
+                is_table = not lists and len(maps) >= _BULK and entries == len(keys) * len(maps)
+                width = len(keys) if is_table else 1
+                columns += [(inner[n::width], depth - 1) for n in range(width)]
+        self._items, self._characters = items, characters
+        return True
 
     def _count(self, items: int) -> None:
         self._items += items
@@ -280,6 +286,8 @@ def _convert(value: Any) -> Any:
             return float(value)
         case list() | tuple():
             return list(value)
+        case Vertex() | Edge():
+            raise Unencodable("holds a vertex or an edge: pass its .id or its .properties")
         case Mapping():
             return dict(value)
         case datetime() | date() | time():
@@ -290,8 +298,22 @@ def _convert(value: Any) -> Any:
             return b64encode(bytes(value)).decode()
         case Json() | Jsonb():
             return value.obj
-        case Vertex() | Edge():
-            raise Unencodable("holds a vertex or an edge: pass its .id or its .properties")
+    return _unpack_model(value)
+
+
+def _unpack_model(value: Any) -> Any:
+    """A Pydantic model or a dataclass, as the map that validates back into it."""
+    if isinstance(value, type):
+        raise Unencodable("holds a class: pass an instance of it")
+    if hasattr(value, "model_dump"):
+        try:
+            return value.model_dump(by_alias=True, round_trip=True, warnings=False)
+        except ValueError:
+            raise Unencodable(
+                "holds a model that Pydantic cannot dump, as when it contains itself"
+            ) from None
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
     return _unpack_array(value)
 
 

@@ -1,15 +1,18 @@
 """The types that a query returns."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from functools import partial
 from itertools import repeat
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from msgspec import Struct
 
-ID_PATTERN = r"^[0-9]{1,5}\.[0-9]{1,15}$"
+from ..errors import MultipleResultsFound, NoResultFound
+from .names import ID_PATTERN
+
 _ID = re.compile(ID_PATTERN)
+_T = TypeVar("_T")
 
 
 class _PydanticHooks:
@@ -98,8 +101,38 @@ class _Record(Struct, _PydanticHooks, frozen=True):
 
 
 class _Element(_Record, frozen=True, eq=False, gc=False):
+    """It reads as a mapping of its properties, which is how Pydantic validates it into a model."""
+
     id: GraphId
     label: str
+    if TYPE_CHECKING:
+
+        @property
+        def properties(self) -> dict[str, Any]: ...
+
+    def __getitem__(self, key: str) -> Any:
+        return self.properties[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.properties)
+
+    def __len__(self) -> int:
+        return len(self.properties)
+
+    def __bool__(self) -> bool:
+        return True  # Even with no properties, it is not a missing one.
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.properties.get(key, default)
+
+    def keys(self) -> KeysView[str]:
+        return self.properties.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self.properties.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.properties.items()
 
     def __eq__(self, other: object) -> bool:
         return self.id == other.id if type(other) is type(self) else NotImplemented
@@ -109,6 +142,9 @@ class _Element(_Record, frozen=True, eq=False, gc=False):
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+
+Mapping.register(_Element)
 
 
 class Vertex(_Element, frozen=True):
@@ -132,8 +168,52 @@ class Path(_Record, frozen=True):
     edges: tuple[Edge, ...]
 
 
+class Rows(list[_T]):
+    """A list, with the methods that SQLAlchemy has on `scalars()` and `mappings()`."""
+
+    __slots__ = ()
+
+    def all(self) -> list[_T]:
+        return list(self)
+
+    def first(self) -> _T | None:
+        return self[0] if self else None
+
+    def one(self) -> _T:
+        return _only(self)
+
+    def one_or_none(self) -> _T | None:
+        return _only(self) if self else None
+
+
+def _only(rows: list[_T]) -> _T:
+    if not rows:
+        raise NoResultFound("one row was required, and the statement gave none")
+    if len(rows) > 1:
+        raise MultipleResultsFound(f"one row was required, and the statement gave {len(rows)}")
+    return rows[0]
+
+
 class Result(_Record, frozen=True):
     """The rows of a statement, and the names of its columns."""
 
     records: list[tuple[Any, ...]]
     keys: list[str]
+
+    def scalar(self) -> Any:
+        """The first column of the first row, or None if there are no rows."""
+        return self.records[0][0] if self.records else None
+
+    def scalars(self, index: int = 0) -> Rows[Any]:
+        """One column of every row."""
+        return Rows([record[index] for record in self.records])
+
+    def one(self) -> tuple[Any, ...]:
+        """The only row. Raises `NoResultFound` or `MultipleResultsFound`."""
+        return _only(self.records)
+
+    def mappings(self) -> Rows[dict[str, Any]]:
+        """Each row as a dict, by the columns' names."""
+        if len(set(self.keys)) < len(self.keys):
+            raise ValueError(f"two of the columns {self.keys} share a name: rename one with AS")
+        return Rows([dict(zip(self.keys, record, strict=True)) for record in self.records])

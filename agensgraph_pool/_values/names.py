@@ -1,4 +1,6 @@
-"""The names of graphs."""
+"""The names of graphs, and the text of an id."""
+
+ID_PATTERN = r"^[0-9]{1,5}\.[0-9]{1,15}$"
 
 _MAX_BYTES = 63
 

@@ -1,5 +1,6 @@
 """A result from libpq, as rows of Python values."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
@@ -33,6 +34,10 @@ _COLUMN_PARSERS: dict[int, Callable[[list[bytes]], Sequence[Any]]] = {
 }
 # Decoding many cells in one call is what makes it fast; this many still fit the processor's cache.
 _BATCH = 500
+_BATCH_CELLS = 4 * _BATCH
+_BATCH_BYTES = 2**18
+_MANY_CELLS = 50_000
+_FEW_FROZEN = 1000  # Python 3.12 freezes some hundreds of objects by itself.
 
 
 def load(pgresult: PGresult, context: AdaptContext | None) -> Result:
@@ -68,8 +73,18 @@ def load_batches(pgresult: PGresult, context: AdaptContext | None) -> Iterator[R
         yield load(pgresult, context)
         return
     keys = [(pgresult.fname(column) or b"").decode() for column in columns]
-    for batch in _batches(pgresult, _parsers([*map(pgresult.ftype, columns)], context)):
-        yield Result(batch, keys)
+    parsers = _parsers([*map(pgresult.ftype, columns)], context)
+    # A full collection would visit every row made so far, and stop everything for as long. So the
+    # rows are frozen until the end, unless the program has frozen objects that must stay so.
+    freezes = pgresult.ntuples * len(columns) > _MANY_CELLS and gc.get_freeze_count() < _FEW_FROZEN
+    try:
+        for batch in _batches(pgresult, parsers):
+            yield Result(batch, keys)
+            if freezes:
+                gc.freeze()
+    finally:
+        if freezes:
+            gc.unfreeze()
 
 
 def _parsers(oids: list[int], context: AdaptContext | None) -> list[Parser]:
@@ -81,10 +96,20 @@ def _parsers(oids: list[int], context: AdaptContext | None) -> list[Parser]:
 
 
 def _batches(pgresult: PGresult, parsers: list[Parser]) -> Iterator[list[tuple[Any, ...]]]:
-    for first in range(0, pgresult.ntuples, _BATCH):
-        rows = range(first, min(first + _BATCH, pgresult.ntuples))
+    rows = range(0)
+    while rows.stop < pgresult.ntuples:
+        rows = range(rows.stop, min(rows.stop + _batch_size(pgresult, rows.stop), pgresult.ntuples))
         columns = [_column(pgresult, rows, n, parse) for n, parse in enumerate(parsers)]
         yield [*zip(*columns, strict=True)]
+
+
+def _batch_size(pgresult: PGresult, row: int) -> int:
+    """Fewer rows where they are wide or large, going by the first of them."""
+    if pgresult.ntuples - row < 16:
+        return 16
+    columns = range(pgresult.nfields)
+    size = sum(len(pgresult.get_value(row, column) or b"") for column in columns)
+    return min(_BATCH, _BATCH_CELLS // len(columns), _BATCH_BYTES // (size + 1)) or 1
 
 
 def _column(pgresult: PGresult, rows: range, column: int, parse: Parser) -> Sequence[Any]:

@@ -1,27 +1,28 @@
-"""Pydantic's view of the graph types. Imported only when Pydantic asks."""
+"""Pydantic's view of the graph types, from their annotations. Imported only when Pydantic asks."""
 
+import json
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, get_args, get_origin
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, fields
 from pydantic_core import CoreSchema, SchemaSerializer
 from pydantic_core import core_schema as cs
 
-from .decoding import parse_json
-from .graph import ID_PATTERN, Edge, GraphId, Path, Result, Vertex
+from .names import ID_PATTERN
 from .web import to_json
 
 
-def schema_of(cls: type) -> CoreSchema:
-    if issubclass(cls, GraphId):
+def schema_of(cls: Any) -> CoreSchema:
+    if issubclass(cls, str):
         return cs.no_info_after_validator_function(cls, cs.str_schema(pattern=ID_PATTERN))
 
     def validate(value: object, parse: Callable[[object], dict[str, Any]]) -> object:
         return value if isinstance(value, cls) else cls(**parse(value))
 
-    fields = {name: cs.typed_dict_field(schema) for name, schema in _fields(cls).items()}
-    as_dict = cs.typed_dict_schema(fields)
+    as_dict = cs.typed_dict_schema(
+        {field.name: cs.typed_dict_field(_schema_for(field.type)) for field in fields(cls)}
+    )
     # Unlike a plain serializer, this kind passes on a route's response_model_exclude.
     dump = cs.wrap_serializer_function_ser_schema(lambda obj, go: go(asdict(obj)), schema=as_dict)
     return cs.no_info_wrap_validator_function(validate, as_dict, serialization=dump)
@@ -32,22 +33,25 @@ def serializer_of(cls: type) -> SchemaSerializer:
     return SchemaSerializer(schema_of(cls))
 
 
-def _fields(cls: type) -> dict[str, CoreSchema]:
-    if issubclass(cls, Result):
-        # Pydantic has its own ideas about bytes, ranges and intervals.
-        as_json = cs.plain_serializer_function_ser_schema(
-            lambda rows: parse_json(to_json(rows)),
-            return_schema=cs.list_schema(cs.list_schema()),
-            when_used="json",
-        )
-        records = cs.list_schema(_tuple_of(cs.any_schema()), serialization=as_json)
-        return {"records": records, "keys": cs.list_schema(cs.str_schema())}
-    if issubclass(cls, Path):
-        return {"vertices": _tuple_of(schema_of(Vertex)), "edges": _tuple_of(schema_of(Edge))}
-    ends = {"start": schema_of(GraphId), "end": schema_of(GraphId)} if issubclass(cls, Edge) else {}
-    properties = cs.dict_schema(cs.str_schema(), cs.any_schema())
-    return {"id": schema_of(GraphId), "label": cs.str_schema(), **ends, "properties": properties}
+def _schema_for(annotation: Any) -> CoreSchema:
+    if annotation is str:
+        return cs.str_schema()
+    if annotation is Any:
+        return cs.any_schema()
+    origin = get_origin(annotation)
+    if origin is None:
+        return schema_of(annotation)
+    first, *rest = get_args(annotation)
+    if origin is dict:
+        return cs.dict_schema(_schema_for(first), _schema_for(rest[0]))
+    if origin is tuple:
+        return cs.tuple_schema([_schema_for(first)], variadic_item_index=0)
+    return cs.list_schema(_schema_for(first), serialization=None if first is str else _AS_ROWS)
 
 
-def _tuple_of(item: CoreSchema) -> CoreSchema:
-    return cs.tuple_schema([item], variadic_item_index=0)
+# Pydantic has its own ideas about bytes, ranges and intervals.
+_AS_ROWS = cs.plain_serializer_function_ser_schema(
+    lambda rows: json.loads(to_json(rows)),
+    return_schema=cs.list_schema(cs.list_schema()),
+    when_used="json",
+)

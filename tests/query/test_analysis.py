@@ -100,7 +100,11 @@ CASES = {
         "CREATE CONSTRAINT ON v ASSERT k IS UNIQUE",
     ],
     "SCRIPT": ["COPY t TO '/a/file'", "COPY (SELECT f(a) FROM t) TO STDOUT"],
-    "SCRIPT reads_only": ["COPY (SELECT a FROM t) TO STDOUT", "COPY t (a) TO STDOUT"],
+    "SCRIPT reads_only": [
+        "COPY (SELECT a FROM t) TO STDOUT",
+        "COPY t (a) TO STDOUT",
+        "COPY (SELECT 1) TO STDOUT (FORMAT csv, FORCE_QUOTE (a))",
+    ],
     "SCRIPT writes": ["COPY t FROM STDIN", "SELECT 1; DELETE FROM t"],
     "SCRIPT cypher reads_only session_state": ["SET graph_path = g; RETURN 1"],
 }

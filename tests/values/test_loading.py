@@ -1,3 +1,4 @@
+import gc
 import json
 from datetime import date
 from decimal import Decimal
@@ -179,3 +180,18 @@ def test_batches_add_up_to_the_whole_result(db, query):
     rows = [row for batch in batches for row in batch.records]
     assert Result(rows, batches[0].keys) == db.run(query)
     assert max(len(batch.records) for batch in batches) <= 500
+
+
+def test_large_rows_come_in_smaller_batches(db):
+    pgresult = db.conn.pgconn.exec_(b"SELECT repeat('x', 20000) FROM generate_series(1, 200)")
+    sizes = [len(batch.records) for batch in load_batches(pgresult, db.conn)]
+    assert (sum(sizes), max(sizes) <= 16) == (200, True)
+
+
+def test_nothing_stays_frozen_after_a_large_result_even_if_it_is_abandoned(db):
+    before = gc.get_freeze_count()
+    batches = load_batches(db.conn.pgconn.exec_(b"SELECT generate_series(1, 60000)"), db.conn)
+    next(batches), next(batches)
+    assert gc.get_freeze_count() > before
+    del batches
+    assert gc.get_freeze_count() <= before
