@@ -242,6 +242,7 @@ def test_a_screening_whose_film_is_not_in_the_graph_stays_on_the_page(page, demo
 @pytest.mark.parametrize("framework", ["fastapi", "django"])
 def test_the_figures_move_while_the_database_restarts(page, start_demo, framework):
     demo = start_demo(framework)
+    demo.client.get("/ping")  # Django renews its connections on finding the graph that it migrated.
     generation = demo.client.get("/stats").json()["generation"]
     page.open(demo.url)
     page.wait_for("#generation", str(generation))
