@@ -10,7 +10,7 @@ import inspect
 import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, wraps
+from functools import cache, cached_property, partial, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
@@ -42,8 +42,8 @@ _NEEDED: dict[Any, str] = {
     psycopg.Connection: "_pool",
     psycopg.AsyncConnection: "_pool",
     BaseCursor: """_convert_query _check_result_for_fetch _stream_send_gen _start_copy_gen _reset
-        _set_results _close _conn _pgconn _closed _last_query _query _tx""",
-    BasePipeline: "_sync_gen",
+        _set_results _close _conn _pgconn _closed _last_query _query _tx _statusmessage""",
+    BasePipeline: "_sync_gen _enqueue_sync _process_results",
     PrepareManager: "get key maybe_add_to_cache validate",
     PostgresQuery: "dump query params types formats",
     psycopg.errors: "_WaitTimeout",
@@ -205,7 +205,40 @@ def set_characteristic(conn: Any, name: str, value: object) -> None:
     conn.borrow.transaction.set_begin(conn._get_tx_start_command())
 
 
-pipeline_of: Callable[[Any], Any] = attrgetter("_pipeline")
+_SYNC: Any = object()
+
+
+class PipelineHooks(BasePipeline):
+    """A Sync whose commit fails has two results. psycopg expects one, and would be out of step."""
+
+    _last_was_sync = True
+
+    @property
+    def is_synced(self) -> bool:
+        return self._last_was_sync and not self.result_queue
+
+    def _enqueue_sync(self) -> None:
+        super()._enqueue_sync()
+        self.result_queue[-1] = _SYNC
+
+    def _process_results(self, queued: Any, results: list[PGresult]) -> None:
+        self._last_was_sync = results[0].status == pq.ExecStatus.PIPELINE_SYNC
+        failed = results[0].status == pq.ExecStatus.FATAL_ERROR
+        if queued is _SYNC and failed and self.pgconn.status == pq.ConnStatus.OK:
+            self.result_queue.appendleft(_SYNC)
+        super()._process_results(None if queued is _SYNC else queued, results)
+
+
+@cache
+def _pipeline_class(theirs: type) -> type:
+    return type(theirs.__name__, (PipelineHooks, theirs), {})
+
+
+def pipeline_of(conn: Any) -> Any:
+    """psycopg makes its pipelines itself, so each gets our hooks at its first wait."""
+    if (pipeline := conn._pipeline) and not isinstance(pipeline, PipelineHooks):
+        pipeline.__class__ = _pipeline_class(pipeline.__class__)
+    return pipeline
 
 
 def sync_steps(pipeline: BasePipeline) -> PQGen[None]:
@@ -340,6 +373,10 @@ def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
         cursor._tx = Transformer(cursor)
     cursor._set_results([result])
     cursor._last_query = query
+
+
+def set_status_message(cursor: Any, message: bytes) -> None:
+    cursor._statusmessage = message
 
 
 def close_on_client(cursor: Any) -> None:

@@ -104,6 +104,8 @@ class AsyncBorrow:
     carried: Carried | None = None
     merge_failed = False
     """Whether the last statement to fail had a MERGE, which may only have lost a race."""
+    error_message = ""
+    """The last statement's. libpq forgets it at the Sync that follows."""
     carries_stream = False
     """Whether the open transaction exists only to carry a stream."""
     _managed = _closed_by_borrower = False
@@ -481,7 +483,7 @@ class AsyncBorrow:
                 if alone and not statement.reads_only:
                     self.note_commit()
                 raise
-        self.last_was_read = is_plain
+        self.last_was_read, self.error_message = is_plain, ""
         if session.footprint or not is_plain:
             await self._after_statement(backend, statement)
         if session.rows_unreadable and result.ntuples:
@@ -624,7 +626,7 @@ class AsyncBorrow:
     def _fail_statement(self, error: Exception, statement: Statement, alone: bool) -> NoReturn:
         if self.status != IDLE:
             self.transaction.note(Footprint.UNKNOWN)
-        self.merge_failed = statement.merges
+        self.note_failed(statement, error)
         try:
             if isinstance(error, NeverRan):
                 raise psycopg.OperationalError(str(error)) from error
@@ -632,11 +634,26 @@ class AsyncBorrow:
         finally:
             del error
 
+    def note_failed(self, statement: Statement | None, error: Exception | None) -> None:
+        result = getattr(error, "pgresult", None)
+        self.error_message = result.get_error_message() if result else ""
+        if error:
+            self.merge_failed = bool(statement and statement.merges)
+
     async def _run_end(self, backend: AsyncBackend, statement: Statement) -> PGresult:
-        if statement.commands[0].words[0] == b"prepare" and not self.transaction.autocommit:
-            await self.send_opening(backend)  # With no transaction it would prepare nothing.
-            backend = self.backend or backend
-            self.transaction.note(Footprint.WROTE)
+        words = statement.commands[0].words
+        if words[0] == b"prepare" and backend.session.framing is NESTED:
+            raise PoolerLimit(
+                "a transaction under rolled_back() is a savepoint, and cannot prepare"
+            )
+        if words[0] == b"prepare" or (b"chain" in words and b"no" not in words):
+            if self.status == IDLE:  # Unlike a plain end, these need a transaction.
+                if self.transaction.autocommit and not self.transaction.depth:
+                    raise psycopg.errors.NoActiveSqlTransaction("no transaction is in progress")
+                await self.send_opening(backend)
+                backend = self.backend or backend
+            if words[0] == b"prepare":
+                self.transaction.note(Footprint.WROTE)
         end = self.commit if effects_for(statement).commits else self.roll_back
         await end(backend, statement.text)
         return backend.pgconn.make_empty_result(pq.ExecStatus.COMMAND_OK)

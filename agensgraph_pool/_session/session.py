@@ -274,6 +274,10 @@ class Session:
         self.used, self._reset_sent, self._asked_graph = True, False, graph
         return commands + state.prelude(graph, now, expires_at, plans)
 
+    def was_last_sent(self, tenant: Tenant) -> bool:
+        graph = tenant.graph or self.state.baseline.graph
+        return tenant.settings == self.state.settings and graph == self._asked_graph
+
     def _check_can_begin(self, wrapped: bool) -> None:
         if self.server.mode is PoolMode.STATEMENT and not wrapped:
             raise PoolerLimit(_NO_TRANSACTIONS)
