@@ -10,16 +10,29 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import pq
+from psycopg import generators, pq
 from psycopg.abc import PQGen
+from psycopg.pq.abc import PGconn
 
 from .. import _psycopg_hooks as psycopg_hooks
-from .._query import Kind, Statement
+from .._query import Statement
 from .._runtime import Expired
-from .._session.effects import COMMIT, NO_STATEMENT, ROLLBACK, effects_for
+from .._session.effects import (
+    COMMIT,
+    NO_STATEMENT,
+    ROLLBACK,
+    TransactionEffects,
+    effects_for,
+    goes_on_after_undoing,
+    runs_query,
+    starts_with_commit,
+)
+from .._session.failures import WRITABLE_CHECK, refused_write
+from .._session.framing import NESTED
 from .._session.health import Health
+from .._session.retries import as_retryable
 from .._session.session import Session
-from .._session.transaction import ABORTED, IDLE, Footprint
+from .._session.transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint
 from ..errors import CommitUnknown, PoolerLimit, TransactionAborted
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow
@@ -29,11 +42,12 @@ T = TypeVar("T")
 _ACTIVE = pq.TransactionStatus.ACTIVE
 _PIPELINE_ABORTED = pq.PipelineStatus.ABORTED
 _MOST_UNANSWERED = 1000
+_TRANSACTION_ID = b"SELECT pg_catalog.pg_current_xact_id_if_assigned()"
 _ENDS_ELSEWHERE = (
     "behind a pooler in transaction mode, or under rolled_back(), the pool has to end each "
-    "transaction itself: use conn.commit() or conn.transaction(), not a COMMIT or ROLLBACK in a "
-    "script or a pipeline, nor two-phase commit. If the pooler is in session mode, give the pool "
-    'pooler="session"'
+    "transaction itself: use conn.commit() or conn.transaction(), not a BEGIN, COMMIT or ROLLBACK "
+    "in a script or a pipeline, nor two-phase commit. If the pooler is in session mode, give the "
+    'pool pooler="session"'
 )
 _UNDOES_TENANT = (
     "a ROLLBACK inside a script would undo this borrow's graph or settings for the rest of the "
@@ -61,10 +75,19 @@ class AsyncBridge:
     effects = NO_STATEMENT
     _operation = _Operation.STATEMENT
     _query: object = None
+    _cypher: Statement | None = None
+    """The Cypher that an error may belong to."""
+    _may_hide_write = False
+    """Whether a statement reads by its text, though a view or a row policy may write."""
     _began = 0.0
+    _is_writable = False
+    """Whether the server has just said so."""
     _listeners = 0
     _lone_transaction = False
     """Whether a transaction is open only to carry one statement of psycopg's."""
+    _pipeline: Any = None
+    _unsynced = 0
+    """How many statements the pipeline has taken since its last sync."""
     _pipeline_wrote = _pipeline_lost_write = False
     """In autocommit, an error also undoes the statements since the pipeline's last sync."""
 
@@ -95,6 +118,8 @@ class AsyncBridge:
     async def __aexit__(self, error_type: object, error: BaseException | None, _: object) -> None:
         borrow = self._borrow
         query, self._query = self._query, None
+        self._is_writable = False
+        has_streamed = self._operation is _Operation.STREAM
         self.is_sending, self._operation = False, _Operation.STATEMENT
         # A stream that is closed early has not failed, unless closing it aborted something.
         if isinstance(error, GeneratorExit) and borrow.status != ABORTED:
@@ -102,6 +127,8 @@ class AsyncBridge:
         try:
             if backend := borrow.backend:
                 self._report(backend, query, error)
+                if has_streamed and borrow.pgconn.transaction_status != _ACTIVE:
+                    await borrow.undo(backend, _leave_single_row_mode(backend.pgconn))
                 await self._after_operation(backend, error is None)
         finally:
             borrow.leave_turn()
@@ -117,6 +144,41 @@ class AsyncBridge:
 
     async def _after_operation(self, backend: AsyncBackend, succeeded: bool) -> None:
         borrow, session, effects = self._borrow, backend.session, self.effects
+        self._note_effects(session, succeeded)
+        if (pipeline := self._pipeline) and not pipeline.is_synced:
+            # Only a sync tells the transaction's status, on which the next preamble depends.
+            if succeeded and (effects.begins or effects.ends or effects.rolls_back):
+                await self._sync_pipeline()
+            return
+        self.effects, self._unsynced, self._pipeline_wrote = NO_STATEMENT, 0, False
+        lone, self._lone_transaction, self._cypher = self._lone_transaction, False, None
+        if backend.pgconn.transaction_status == _ACTIVE and session.health < Health.INTERRUPTED:
+            borrow.interrupt()  # A COPY was left half read.
+            if succeeded and effects.writes and session.status == IDLE:
+                raise CommitUnknown("this COPY's write may not be stored: read it to its end")
+        if self._may_hide_write and succeeded:
+            await self._look_for_write(backend)
+        if lone:
+            # In a pipeline, the error that aborted it has been raised already.
+            commits = succeeded and not (pipeline and session.status == ABORTED)
+            await (borrow.commit(backend) if commits else borrow.roll_back(backend))
+        elif session.status == IDLE:
+            session.state.committed()
+            borrow.note_transaction_ended()
+            if succeeded:
+                await borrow.keep_settings(backend)
+
+    async def _look_for_write(self, backend: AsyncBackend) -> None:
+        borrow, session = self._borrow, backend.session
+        self._may_hide_write = False
+        if session.status != IN_TRANSACTION or session.broken or session.framing is NESTED:
+            return
+        is_known = borrow.transaction.footprint is Footprint.WROTE
+        if not is_known and any(await borrow.exchange(backend, session.ask(_TRANSACTION_ID))):
+            borrow.note_write(session)
+
+    def _note_effects(self, session: Session, succeeded: bool) -> None:
+        borrow, effects = self._borrow, self.effects
         if effects.spoils_prepared:
             session.reset.distrust_prepared()
             session.state.forget_reports()
@@ -128,21 +190,6 @@ class AsyncBridge:
             borrow.note_write(session)
         if session.status != IDLE:
             borrow.transaction.note(Footprint.UNKNOWN)
-        if borrow.in_pipeline:
-            return
-        self.effects = NO_STATEMENT
-        lone, self._lone_transaction = self._lone_transaction, False
-        if backend.pgconn.transaction_status == _ACTIVE and session.health < Health.INTERRUPTED:
-            borrow.interrupt()  # A COPY was left half read.
-            if succeeded and effects.writes and session.status == IDLE:
-                raise CommitUnknown("this COPY's write may not be stored: read it to its end")
-        if lone:
-            await (borrow.commit(backend) if succeeded else borrow.roll_back(backend))
-        elif session.status == IDLE:
-            session.state.committed()
-            borrow.note_transaction_ended()
-            if succeeded:
-                await borrow.keep_settings(backend)
 
     @asynccontextmanager
     async def pinned(self) -> AsyncIterator[None]:
@@ -155,6 +202,10 @@ class AsyncBridge:
             self._borrow.unpin()
 
     # What psycopg is about to send.
+
+    async def check_writable(self) -> None:
+        await self._borrow.ask(WRITABLE_CHECK)
+        self._is_writable = True
 
     def expect_stream(self) -> None:
         self._operation = _Operation.STREAM
@@ -174,39 +225,70 @@ class AsyncBridge:
         exports = self._operation is not _Operation.STATEMENT and borrow.renews_deadline
         expires_at = inf if exports else borrow.deadline.expires_at
         opens = bool(transaction.pending) or (was_idle and (wrapped or not alone))
+        # A session that has ended already must be found out before a write is sent.
+        pings = alone and not (wrapped or self._pipeline) and self._has_news()
         commands = session.preamble(
             transaction, borrow.tenant_in_force(), expires_at, True, wrapped
         )
         session.state.forget_plans()  # Nothing will show whether this statement switches graph.
         self._lone_transaction |= wrapped
-        self.is_sending, self.effects, self._began = True, NO_STATEMENT, monotonic()
-        return commands, opens
+        self.is_sending, self._began = True, monotonic()
+        if not self._unsynced:
+            self.effects = NO_STATEMENT
+        borrow.note_failed(None, None)
+        return [b"SELECT"] * pings + commands, opens or pings
+
+    def _has_news(self) -> bool:
+        backend = self._borrow.backend
+        return backend is not None and backend.watcher.readable()
 
     def see(self, statement: Statement, values: Any, query: object) -> None:
         borrow, session, effects = self._borrow, self._session, effects_for(statement)
-        self.effects = NO_STATEMENT
         lasts = session.status != IDLE and not self._lone_transaction
-        if session.status == IDLE and not borrow.in_pipeline:
-            session.state.committed()  # psycopg has sent the preamble by itself.
+        # In a pipeline, which executemany() has too, the preamble stands or falls with the rest.
+        if session.status == IDLE and not session.pgconn.pipeline_status:
+            session.state.committed()
         borrow.admit(session, statement, values, lasts)
-        if effects.ends:
-            self._check_can_end(effects.commits and not effects.rolls_back)
-        undoes = effects.ends and effects.rolls_back and session.state.rollback_undoes_tenant
-        if undoes and statement.kind is Kind.SCRIPT and statement.commands[-1].kind is not Kind.END:
-            raise psycopg.ProgrammingError(_UNDOES_TENANT)
+        if effects.ends or effects.rolls_back or effects.begins:
+            self._check_transaction_control(statement, effects)
+        if statement.refused_read_only and self._is_read_only(session):
+            raise refused_write()
         borrow.note_unwatched(statement)
-        self._pipeline_wrote |= effects.writes
-        self.effects = effects._replace(writes=True) if borrow.in_pipeline else effects
+        if statement.cypher and not (self._cypher and self._cypher.merges):
+            self._cypher = statement
+        if statement.reads_only and runs_query(statement):
+            self._may_hide_write = session.status != IDLE
+            if session.status == IDLE and self._operation is _Operation.STATEMENT:
+                borrow.note_commit()  # Its transaction will be over before we can ask.
+        if self._pipeline:
+            self._unsynced += 1
+            self._pipeline_wrote |= effects.writes
+            effects = effects._replace(writes=True)  # An earlier statement may have written.
+        self.effects = effects
         self._query = query if self._query is None else self._query
 
-    def _check_can_end(self, commits: bool) -> None:
+    def _is_read_only(self, session: Session) -> bool:
+        """Our own cursors ask the server. For one made by hand, this is all there is to go by."""
+        if self._is_writable or session.pgconn.pipeline_status:
+            return False
+        begin = b"" if session.status == IDLE else self._borrow.transaction.begin
+        by_default = session.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+        return b"READ ONLY" in begin or (by_default and b"READ WRITE" not in begin)
+
+    def _check_transaction_control(self, statement: Statement, effects: TransactionEffects) -> None:
+        session, tenant = self._session, self._borrow.tenant_in_force()
+        if effects.ends or (effects.begins and self._lone_transaction):
+            self.check_psycopg_may_end()
+        if session.status == ABORTED and starts_with_commit(statement):
+            raise TransactionAborted
+        # An aborted transaction takes no preamble.
+        is_unsent = session.status == ABORTED and not session.was_last_sent(tenant)
+        if (is_unsent or session.state.rollback_undoes_tenant) and goes_on_after_undoing(statement):
+            raise psycopg.ProgrammingError(_UNDOES_TENANT)
+
+    def check_psycopg_may_end(self) -> None:
         if self._session.framing.wraps:
             raise PoolerLimit(_ENDS_ELSEWHERE)
-        if commits and self._session.status == ABORTED:
-            raise TransactionAborted
-
-    def expect_two_phase(self) -> None:
-        self._check_can_end(commits=False)
 
     def expect_end(self, commit: bool) -> None:
         """A two-phase transaction ends with no cursor, so `see` is not told."""
@@ -231,8 +313,11 @@ class AsyncBridge:
             _abandon(steps)
             session.lose_track()
             if pipeline and backend.pgconn.pipeline_status == _PIPELINE_ABORTED:
-                self._pipeline_lost_write |= self._pipeline_wrote and session.status == IDLE
-            borrow.fail(session.explain(error), self._may_commit(session))
+                is_implicit = session.status == IDLE or self._lone_transaction
+                had_company = self._pipeline_wrote and self._unsynced > 1
+                self._pipeline_lost_write |= is_implicit and had_company
+            borrow.note_failed(self._cypher, error)
+            borrow.fail(self._explain(session, error), self._may_commit(session))
         except BaseException as error:
             if backend.pgconn.transaction_status == _ACTIVE or pipeline:
                 borrow.interrupt()
@@ -249,28 +334,62 @@ class AsyncBridge:
             backend.end_exchange()
             session.refresh()
 
+    def _explain(self, session: Session, error: psycopg.Error) -> Exception:
+        explained = session.explain(error)
+        return as_retryable(self._cypher, explained) if self._cypher else explained
+
     def _may_commit(self, session: Session) -> bool:
         return self.effects.commits or (self.effects.writes and session.status == IDLE)
 
     # Blocks that span several turns.
 
     @asynccontextmanager
-    async def around_pipeline(self) -> AsyncIterator[None]:
+    async def around_pipeline(self, theirs: Any) -> AsyncIterator[Any]:
         borrow = self._borrow
         async with self.pinned():
-            blocks, is_outermost = borrow.turns.open_block(), not borrow.in_pipeline
-            if is_outermost:
-                self._pipeline_wrote = self._pipeline_lost_write = False
+            blocks = borrow.turns.open_block()
             try:
-                yield
+                async with theirs if self._pipeline else self._outermost(theirs) as pipeline:
+                    yield pipeline
             finally:
                 borrow.turns.close_block(blocks)
-            if self._pipeline_lost_write and is_outermost:
-                raise TransactionAborted(_SWALLOWED)
 
-    async def end_pipeline(self) -> None:
-        """What each of its turns left for its end is done now."""
-        borrow = self._borrow
+    @asynccontextmanager
+    async def _outermost(self, theirs: Any) -> AsyncIterator[Any]:
+        self._pipeline_lost_write = False
+        first_error = None
+        try:
+            async with theirs as self._pipeline:
+                self._borrow.set_pipeline(self._sync_pipeline)
+                try:
+                    yield self._pipeline
+                except BaseException as error:
+                    first_error = error
+                    raise
+        except psycopg.OperationalError as error:
+            # psycopg touches the connection as it unwinds, which must not hide the caller's error.
+            if first_error is None or first_error is error:
+                raise
+            raise first_error from first_error.__cause__
+        finally:
+            del first_error  # A cycle through the traceback would keep a dropped handle's slot.
+            await self._end_pipeline()
+        if self._pipeline_lost_write:
+            raise TransactionAborted(_SWALLOWED)
+
+    async def _sync_pipeline(self) -> None:
+        """During a turn."""
+        pipeline, backend = self._pipeline, self._borrow.backend
+        succeeded = False
+        try:
+            await self.wait(psycopg_hooks.sync_steps(pipeline), None, pipeline)
+            succeeded = True
+        finally:
+            if backend and pipeline.is_synced:
+                await self._after_operation(backend, succeeded)
+
+    async def _end_pipeline(self) -> None:
+        borrow, self._pipeline = self._borrow, None
         borrow.set_pipeline(None)
         if not borrow.closed:
             with suppress(psycopg.OperationalError):
@@ -292,6 +411,12 @@ class AsyncBridge:
             borrow.note_commit()
             raise CommitUnknown(f"the last statement may not be stored: {_UNFINISHED}")
         return True
+
+
+def _leave_single_row_mode(pgconn: PGconn) -> PQGen[None]:
+    """Only a query outside a pipeline ends that mode, and every batch of ours is a pipeline."""
+    pgconn.send_query(b"")
+    yield from generators.execute(pgconn)
 
 
 def _abandon(steps: PQGen[Any]) -> None:

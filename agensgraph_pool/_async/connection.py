@@ -106,20 +106,8 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     @asynccontextmanager
     async def pipeline(self) -> AsyncIterator[psycopg.AsyncPipeline]:
-        async def sync() -> None:
-            await self.wait(psycopg_hooks.sync_steps(pipeline))
-
-        borrow = self.borrow
-        async with self.lock.around_pipeline():
-            is_outermost = not borrow.in_pipeline
-            try:
-                async with super().pipeline() as pipeline:
-                    if is_outermost:
-                        borrow.set_pipeline(sync)
-                    yield pipeline
-            finally:
-                if is_outermost:
-                    await self.lock.end_pipeline()
+        async with self.lock.around_pipeline(super().pipeline()) as pipeline:
+            yield pipeline
 
     async def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None
@@ -239,7 +227,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     async def tpc_begin(self, xid: psycopg.Xid | str) -> None:
         async with self.lock.pinned():
-            self.lock.expect_two_phase()
+            self.lock.check_psycopg_may_end()
             await super().tpc_begin(xid)
 
     async def tpc_prepare(self) -> None:

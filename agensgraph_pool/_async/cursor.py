@@ -11,9 +11,12 @@ from psycopg.client_cursor import ClientCursorMixin
 
 from .. import _psycopg_hooks as psycopg_hooks
 from .._query import Kind
-from .._session.failures import WRITABLE_CHECK
+from .._session.effects import command_tag
 from .._session.wire import Execution
 from .borrow import AsyncBorrow
+
+_STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
+"""The pool may send something else for these, or nothing."""
 
 
 @lru_cache(maxsize=64)
@@ -57,11 +60,13 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
                 )
                 result = await borrow.run(backend, execution)
                 psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
+                if statement.kind in _STOOD_IN_FOR:
+                    psycopg_hooks.set_status_message(self, command_tag(statement))
                 return self
         finally:
             borrow.leave_turn()
         if statement.refused_read_only:
-            await borrow.ask(WRITABLE_CHECK)
+            await conn.lock.check_writable()
         return await super().execute(query, params, prepare=prepare, binary=binary)
 
     async def stream(
@@ -70,7 +75,7 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
         conn: Any = self.connection
         async with conn.lock.pinned():
             if psycopg_hooks.convert(self, query, params)[0].refused_read_only:
-                await conn.borrow.ask(WRITABLE_CHECK)
+                await conn.lock.check_writable()
             rows: Any = super().stream(query, params, **options)
             try:
                 async for row in rows:

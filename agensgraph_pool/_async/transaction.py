@@ -103,13 +103,6 @@ class AsyncTransaction(psycopg.AsyncTransaction):
             raise psycopg.transaction.OutOfOrderTransactionNesting(
                 "transaction() blocks ended out of order, so nothing of them was committed"
             )
-        if self._is_outermost:
-            await borrow.end_in_turn(backend, commit)
-        else:
-            await self._end_savepoint(backend, commit)
-
-    async def _end_savepoint(self, backend: AsyncBackend, commit: bool) -> None:
-        borrow = self._borrow
         try:
             await borrow.finish_other_work(backend)
         except psycopg.Error:
@@ -117,6 +110,13 @@ class AsyncTransaction(psycopg.AsyncTransaction):
             if commit:
                 raise
             return
+        if self._is_outermost:
+            await borrow.end_in_turn(backend, commit)
+        else:
+            await self._end_savepoint(backend, commit)
+
+    async def _end_savepoint(self, backend: AsyncBackend, commit: bool) -> None:
+        borrow = self._borrow
         if commit and borrow.status == ABORTED:
             await self._roll_back(backend)
             raise TransactionAborted
@@ -129,7 +129,9 @@ class AsyncTransaction(psycopg.AsyncTransaction):
 
     async def _roll_back(self, backend: AsyncBackend) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
-        if not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
+        if self._is_outermost:
+            await borrow.roll_back(backend)
+        elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
             pending = transaction.take_opening(borrow.status)
             await borrow.undo(backend, backend.session.roll_back_to(self._savepoint, pending))
 

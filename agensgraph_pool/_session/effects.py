@@ -5,6 +5,12 @@ from typing import NamedTuple
 from .._query import Kind, Statement
 
 _ROLLBACKS = (b"rollback", b"abort")
+_TAGS = {
+    b"start": b"START TRANSACTION",
+    b"end": b"COMMIT",
+    b"abort": b"ROLLBACK",
+    b"prepare": b"PREPARE TRANSACTION",
+}
 
 
 class TransactionEffects(NamedTuple):
@@ -15,6 +21,7 @@ class TransactionEffects(NamedTuple):
     ends: bool = False
     """Ends the whole transaction, one way or the other."""
     spoils_prepared: bool = False
+    begins: bool = False
 
 
 NO_STATEMENT = TransactionEffects()
@@ -33,4 +40,56 @@ def effects_for(statement: Statement) -> TransactionEffects:
         rolls_back=any(word in _ROLLBACKS for word, _ in parts),
         ends=bool(endings),
         spoils_prepared=any(kind is Kind.OTHER for _, kind in parts),
+        begins=any(kind is Kind.BEGIN for _, kind in parts),
     )
+
+
+def command_tag(statement: Statement) -> bytes:
+    """What the server answers to a statement that begins or ends a transaction."""
+    word = statement.commands[0].words[0]
+    return _TAGS.get(word, word.upper())
+
+
+def runs_query(statement: Statement) -> bool:
+    """And so has taken its transaction's snapshot."""
+    kinds = [kind for kind, _ in statement.commands] or [statement.kind]
+    return kinds[-1] in (Kind.QUERY, Kind.SCRIPT) or (Kind.QUERY in kinds and Kind.END not in kinds)
+
+
+def starts_with_commit(statement: Statement) -> bool:
+    kind, words = statement.commands[0]
+    return kind is Kind.END and words[0] not in _ROLLBACKS
+
+
+def goes_on_after_undoing(statement: Statement) -> bool:
+    """Whether a script rolls back what was sent before it, and then runs more."""
+    own_savepoints: list[bytes] = []
+    has_undone = False
+    for kind, words in statement.commands:
+        is_rollback = words[:1] and words[0] in _ROLLBACKS
+        if has_undone and not (is_rollback or kind is Kind.BEGIN):
+            return True
+        name = _savepoint_named(words)
+        if is_rollback:
+            has_undone |= kind is Kind.END or name not in own_savepoints
+        if words[:1] == (b"savepoint",) and name:
+            own_savepoints.append(name)
+        elif name in own_savepoints:  # Those made after it are gone, and a RELEASE takes it too.
+            place = len(own_savepoints) - own_savepoints[::-1].index(name)
+            del own_savepoints[place if is_rollback else place - 1 :]
+        elif words[:1] == (b"release",) or kind is Kind.END:
+            own_savepoints.clear()
+    return False
+
+
+def _savepoint_named(words: tuple[bytes, ...]) -> bytes | None:
+    """None unless it is plain to see."""
+    match words:
+        case (
+            [b"savepoint" | b"release", name]
+            | [b"release", b"savepoint", name]
+            | [b"rollback", b"to", name]
+            | [b"rollback", b"to", b"savepoint", name]
+        ):
+            return name if name.isascii() and name.decode().isidentifier() else None
+    return None

@@ -46,7 +46,11 @@ WRITABLE_CHECK = (
 
 def explain_writable_check(error: psycopg.Error) -> psycopg.Error:
     if error.sqlstate == "42704" and _READ_ONLY in (error.diag.message_primary or ""):
-        return psycopg.errors.ReadOnlySqlTransaction(
-            "cannot execute a Cypher write in a read-only transaction"
-        )
+        return refused_write()
     return error
+
+
+def refused_write() -> psycopg.Error:
+    return psycopg.errors.ReadOnlySqlTransaction(
+        "cannot execute a Cypher write in a read-only transaction"
+    )

@@ -105,20 +105,8 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
     @contextmanager
     def pipeline(self) -> Iterator[psycopg.Pipeline]:
-        def sync() -> None:
-            self.wait(psycopg_hooks.sync_steps(pipeline))
-
-        borrow = self.borrow
-        with self.lock.around_pipeline():
-            is_outermost = not borrow.in_pipeline
-            try:
-                with super().pipeline() as pipeline:
-                    if is_outermost:
-                        borrow.set_pipeline(sync)
-                    yield pipeline
-            finally:
-                if is_outermost:
-                    self.lock.end_pipeline()
+        with self.lock.around_pipeline(super().pipeline()) as pipeline:
+            yield pipeline
 
     def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None
@@ -238,7 +226,7 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
     def tpc_begin(self, xid: psycopg.Xid | str) -> None:
         with self.lock.pinned():
-            self.lock.expect_two_phase()
+            self.lock.check_psycopg_may_end()
             super().tpc_begin(xid)
 
     def tpc_prepare(self) -> None:

@@ -12,9 +12,12 @@ from psycopg.client_cursor import ClientCursorMixin
 
 from .. import _psycopg_hooks as psycopg_hooks
 from .._query import Kind
-from .._session.failures import WRITABLE_CHECK
+from .._session.effects import command_tag
 from .._session.wire import Execution
 from .borrow import Borrow
+
+_STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
+"""The pool may send something else for these, or nothing."""
 
 
 @lru_cache(maxsize=64)
@@ -58,18 +61,20 @@ class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
                 )
                 result = borrow.run(backend, execution)
                 psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
+                if statement.kind in _STOOD_IN_FOR:
+                    psycopg_hooks.set_status_message(self, command_tag(statement))
                 return self
         finally:
             borrow.leave_turn()
         if statement.refused_read_only:
-            borrow.ask(WRITABLE_CHECK)
+            conn.lock.check_writable()
         return super().execute(query, params, prepare=prepare, binary=binary)
 
     def stream(self, query: Any, params: Params | None = None, **options: Any) -> Iterator[Any]:
         conn: Any = self.connection
         with conn.lock.pinned():
             if psycopg_hooks.convert(self, query, params)[0].refused_read_only:
-                conn.borrow.ask(WRITABLE_CHECK)
+                conn.lock.check_writable()
             rows: Any = super().stream(query, params, **options)
             try:
                 for row in rows:

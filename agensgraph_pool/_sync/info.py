@@ -7,6 +7,7 @@ import psycopg
 from psycopg import pq
 
 from .._psycopg_hooks import PGconnAtRest
+from .._session.transaction import IDLE
 from .borrow import Borrow
 
 
@@ -26,9 +27,20 @@ class BorrowInfo(psycopg.ConnectionInfo):
     @property
     def transaction_status(self) -> pq.TransactionStatus:
         borrow = self._borrow
-        if borrow.in_pipeline or self.pgconn.status == pq.ConnStatus.BAD:
-            return super().transaction_status
+        if self.pgconn.status == pq.ConnStatus.BAD:
+            return pq.TransactionStatus.UNKNOWN
+        if borrow.in_pipeline and super().transaction_status == pq.TransactionStatus.ACTIVE:
+            return pq.TransactionStatus.ACTIVE
+        if borrow.status == IDLE and borrow.transaction.depth:  # Its BEGIN has yet to be sent.
+            return pq.TransactionStatus.INTRANS
+        if borrow.carries_stream:
+            return pq.TransactionStatus.IDLE
         return pq.TransactionStatus(borrow.status)
+
+    @property
+    def error_message(self) -> str:
+        borrow = self._borrow
+        return borrow.error_message or (super().error_message if borrow.broken else "")
 
     @property
     def pipeline_status(self) -> pq.PipelineStatus:

@@ -104,13 +104,6 @@ class Transaction(psycopg.Transaction):
             raise psycopg.transaction.OutOfOrderTransactionNesting(
                 "transaction() blocks ended out of order, so nothing of them was committed"
             )
-        if self._is_outermost:
-            borrow.end_in_turn(backend, commit)
-        else:
-            self._end_savepoint(backend, commit)
-
-    def _end_savepoint(self, backend: Backend, commit: bool) -> None:
-        borrow = self._borrow
         try:
             borrow.finish_other_work(backend)
         except psycopg.Error:
@@ -118,6 +111,13 @@ class Transaction(psycopg.Transaction):
             if commit:
                 raise
             return
+        if self._is_outermost:
+            borrow.end_in_turn(backend, commit)
+        else:
+            self._end_savepoint(backend, commit)
+
+    def _end_savepoint(self, backend: Backend, commit: bool) -> None:
+        borrow = self._borrow
         if commit and borrow.status == ABORTED:
             self._roll_back(backend)
             raise TransactionAborted
@@ -130,7 +130,9 @@ class Transaction(psycopg.Transaction):
 
     def _roll_back(self, backend: Backend) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
-        if not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
+        if self._is_outermost:
+            borrow.roll_back(backend)
+        elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
             pending = transaction.take_opening(borrow.status)
             borrow.undo(backend, backend.session.roll_back_to(self._savepoint, pending))
 
