@@ -323,6 +323,8 @@ class AsyncBridge:
                 borrow.interrupt()
                 if pipeline:
                     pipeline.pgconn = borrow.pgconn
+            else:  # psycopg meets a missing or extra reply with a bare ValueError or IndexError.
+                session.mark(Health.SUSPECT)
             _abandon(steps)
             if not isinstance(error, Expired):
                 raise

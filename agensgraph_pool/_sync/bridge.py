@@ -324,6 +324,8 @@ class Bridge:
                 borrow.interrupt()
                 if pipeline:
                     pipeline.pgconn = borrow.pgconn
+            else:  # psycopg meets a missing or extra reply with a bare ValueError or IndexError.
+                session.mark(Health.SUSPECT)
             _abandon(steps)
             if not isinstance(error, Expired):
                 raise

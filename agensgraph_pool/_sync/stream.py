@@ -79,13 +79,15 @@ class Stream:
         finally:
             borrow.leave_turn()
 
-    def _command(self, text: bytes) -> Statement:
+    def _command(self, text: bytes, has_values: bool = False) -> Statement:
         query = self._statement
         return Statement(
             text,
             Kind.LIGHT,
             reads_only=query.reads_only,
+            session_state=query.session_state,
             sets=query.sets,
+            settings=tuple(it for it in query.settings if has_values or isinstance(it, bytes)),
             sets_limit=query.sets_limit,
             calls=query.calls,
         )
@@ -97,7 +99,7 @@ class Stream:
         # Behind a pooler the cursor cannot outlast its transaction anyway.
         hold = b"" if backend.session.state.shared else b"WITH HOLD "
         text = b"DECLARE %s NO SCROLL CURSOR %sFOR " % (self._name, hold)
-        declare = self._command(text + (self._statement.cursor_text or b""))
+        declare = self._command(text + (self._statement.cursor_text or b""), has_values=True)
         opening = TransactionState(False, transaction.begin) if owns else None
         try:
             borrow.run(backend, replace(execution, statement=declare), opening)

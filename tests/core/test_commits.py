@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from psycopg.types.json import Jsonb
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
 from agensgraph_pool.testing import PgBouncer, Proxy, rolled_back
@@ -236,9 +237,9 @@ def test_in_a_transaction_each_increment_counts_or_raises(counters, door):
             with counters.connection() as conn:
                 assert value(conn, "SHOW transaction_isolation") == "read committed"
                 if door == "executemany":
-                    conn.cursor().executemany(INCREMENT, [("1",)])
+                    conn.cursor().executemany(INCREMENT, [(Jsonb(1),)])
                 else:
-                    getattr(conn, door)(INCREMENT, (1 if door == "execute_query" else "1",))
+                    getattr(conn, door)(INCREMENT, (1 if door == "execute_query" else Jsonb(1),))
         except psycopg.errors.SerializationFailure:
             return 0
         return 1
