@@ -14,18 +14,18 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import psycopg
-from psycopg.pq import TransactionStatus
 from starlette.requests import empty_send
 from starlette.types import Message, Receive, Send
 from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline, errors
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
-from agensgraph_pool.scope import Participant, Scope
+from agensgraph_pool.scope import Scope
 
 from ._client import Client
+from ._ending import Ending, can_commit
 from ._scope import Location, RequestScope
-from ._sources import Source, in_thread
+from ._sources import Source
 from ._tenants import HeldTenant
 
 # Other messages, such as early hints, leave the response open to replacement.
@@ -33,10 +33,6 @@ BEGINNINGS = frozenset(
     ("http.response.start", "websocket.accept", "websocket.close", "websocket.http.response.start")
 )
 _CANCEL_TIMEOUT = 2.0
-_LEFT_OPEN = (
-    "nothing was committed: a transaction() block was still open when the response began. "
-    'End it first. For a dependency that yields in one, use Depends(..., scope="function")'
-)
 
 
 class Phase(Enum):
@@ -168,7 +164,7 @@ class RequestState:
     async def start_over(self) -> None:
         """A middleware is trying the route again after an exception."""
         for session in self.scope.take_participants():
-            await _finish(session, False)
+            await Ending(commit=False).finish(session)
         for source, conn in [*self._conns.items()]:
             await source.call(conn.rollback)
         self.phase = _RUNNING
@@ -199,35 +195,25 @@ class RequestState:
     async def _end_transactions(self, succeeded: bool) -> Exception | None:
         """Gives the error that kept them from committing."""
         before, self.phase = self.phase, _COMMITTING
-        commit, failure = succeeded and before is _RUNNING, None
+        ending = Ending(commit=succeeded and before is _RUNNING)
         for session in self.scope.take_participants():
-            if (error := await _finish(session, commit)) and commit:
-                commit, failure = False, error
+            await ending.finish(session)
         borrows = [*self._conns.items()]
         if len(borrows) > 1:
             # A commit that is bound to fail goes first, so that it takes the others with it.
-            borrows.sort(key=lambda borrow: not _is_doomed(borrow[1]))
+            borrows.sort(key=lambda borrow: can_commit(borrow[1]))
         for source, conn in borrows:
-            try:
-                if not conn.try_detach(commit=commit):
-                    await source.call(conn.detach, commit=commit)
-            except Exception as error:
-                left_open = type(error) is psycopg.ProgrammingError and not error.sqlstate
-                if commit or (left_open and before is _RUNNING and not failure):
-                    commit = False
-                    failure = psycopg.ProgrammingError(_LEFT_OPEN) if left_open else error
-            if (failure or before is _UNWOUND) and not conn.closed:
+            await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
+            if (ending.failure or before is _UNWOUND) and not conn.closed:
                 # What is left of a gather() would otherwise carry on in autocommit.
                 await source.give_back(conn)
-        for block in self.scope.take_blocks():
-            if (succeeded or before is _ROLLBACK_ONLY) and (
-                refusal := await _finish(block, commit)
-            ):
-                commit, failure = False, failure or refusal
+        blocks = self.scope.take_blocks()
+        for block in blocks if succeeded or before is _ROLLBACK_ONLY else ():
+            await ending.finish(block)
         self.scope.start_streaming()
         if self.phase is _COMMITTING:
             self.phase = _RESPONDING
-        return failure
+        return ending.failure
 
     async def end(self) -> None:
         self.phase, self._send, self.failure, self._behind_500 = _ENDED, empty_send, None, None
@@ -244,20 +230,3 @@ class RequestState:
                 interruption = error
         if interruption:
             raise interruption
-
-
-async def _finish(session: Participant, commit: bool) -> Exception | None:
-    try:
-        if session.try_finish(commit):
-            return None
-        if session.is_async:
-            await session.finish(commit)  # type: ignore[misc]
-        else:
-            await in_thread(session.finish, commit)
-    except Exception as error:
-        return error
-    return None
-
-
-def _is_doomed(conn: Any) -> bool:
-    return bool(conn.closed or conn.info.transaction_status == TransactionStatus.INERROR)

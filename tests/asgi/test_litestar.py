@@ -11,7 +11,7 @@ from litestar.config.cors import CORSConfig  # noqa: E402
 from litestar.middleware import DefineMiddleware  # noqa: E402
 from litestar.response import Redirect  # noqa: E402
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.*deprecated inferred")]
 
 
 @post("/sell/{number:int}/{then:str}")

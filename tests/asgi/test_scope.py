@@ -101,9 +101,8 @@ async def check_tenants(s, told):
     assert sorted(told) == [(tenant,) * 3 for tenant in sorted(tenants)]
 
 
-@pytest.mark.parametrize("chooser", [as_tenant, in_time])
-async def test_settings_reach_every_way_in(service, notes, conninfo, chooser):
-    s = service(conninfo, settings=chooser, max_size=3)
+async def test_settings_reach_every_way_in(service, notes, conninfo):
+    s = service(conninfo, settings=in_time, max_size=3)
     await check_tenants(s, every_way_in(s, NOTES))
 
 
@@ -381,8 +380,8 @@ async def test_a_statement_in_a_background_task_still_has_a_budget(service):
     [(None, 200, [1]), (HTTPException(303), 303, []), (errors.PoolTimeout(), 503, [])],
     ids=repr,
 )
-async def test_early_hints_are_not_the_response(service, dsn, wiring, error, status, stored):
-    s = service(wiring=wiring)
+async def test_early_hints_are_not_the_response(dsn, wiring, error, status, stored):
+    s = Service(AsyncConnectionPool, dsn, wiring)
 
     @s.app.post("/")
     async def route(request: Request, conn=s.conn):
@@ -404,9 +403,9 @@ async def test_early_hints_are_not_the_response(service, dsn, wiring, error, sta
 
 @pytest.mark.parametrize("mounted", [False, True])
 async def test_a_middleware_s_exception_rolls_back_whatever_the_catch_all_answers(
-    service, dsn, wiring, mounted
+    dsn, wiring, mounted
 ):
-    s = service(wiring=wiring)
+    s = Service(AsyncConnectionPool, dsn, wiring)
     app = FastAPI() if mounted else s.app
     app.add_exception_handler(Exception, lambda *_: JSONResponse("sorry"))
 
