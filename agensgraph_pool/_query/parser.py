@@ -244,7 +244,7 @@ class _Parser:
         head = tokens.words[self._at : self._at + 4]
         if self._word != b"create" or b"trigger" in head:
             return False
-        if b"property" in head[1:3] and b"index" in head:
+        if [b"property", b"index"] in (head[1:3], head[2:4]) and head[1] != b"table":
             level = tokens.level(self._at, self._stop)
             keys = next((n for n in level if tokens[n] == b"("), self._stop - 1)
             inside = tokens.level(keys + 1, min(tokens.partners.get(keys, 0), self._stop))

@@ -296,7 +296,7 @@ class _Scope:
     def _choice(self, choice: Expression) -> _Value:
         """CASE, or coalesce()."""
         results = [part for part in choice.parts if part.role is Role.RESULT]
-        types = {self._values[part].type for part in results if part.word != b"null"}
+        types = {self._values[part].type for part in results if not _is_null(part)}
         kind = Type.JSON if Type.JSON in types else types.pop() if len(types) == 1 else Type.UNKNOWN
         certain = [self.is_certain(self._values[part]) for part in results]
         if any(certain) if choice.form is Form.CALL else choice.word and all(certain):
@@ -326,6 +326,10 @@ def _doubtful(kind: Type) -> _Value:
 def _some_of(doubts: Iterable[frozenset[object]]) -> frozenset[object]:
     """Their union, cut short so that a long condition takes linear time."""
     return frozenset(islice(chain.from_iterable(doubts), 4 * _MAX_DOUBTS))
+
+
+def _is_null(expression: Expression) -> bool:
+    return expression.form is Form.CONSTANT and expression.word == b"null"
 
 
 def _is_parameter(expression: Expression) -> bool:

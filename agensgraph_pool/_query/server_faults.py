@@ -369,9 +369,14 @@ def _check_strings(draft: Draft) -> None:
         is_cut = call.word in (b"left", b"right")
         if call.word in (b"ltrim", b"rtrim") and len(call.parts) > 1:
             continue
+        for count in call.parts[1:] if is_cut else ():
+            if draft.facts.types[count] is not Type.NUMBER:  # Any other would count as 0.
+                draft.edits.wrap(count, b"(", count, b")::int4")
         for argument in call.parts[:1] if is_cut else call.parts:
             kind = draft.facts.types[argument]
-            if kind is Type.TEXT or (argument.form is Form.CALL and argument.word in _GIVE_STRINGS):
+            gives_string = argument.form is Form.CALL and argument.word in _GIVE_STRINGS
+            # With jsonb and an integer, the server cannot choose a form of left() or right().
+            if kind is Type.TEXT or (gives_string and not is_cut):
                 continue
             # The cast keeps the server's choice between a function's forms for jsonb and for text.
             cast = b"::jsonb" if kind is Type.JSON and not is_cut else b""
@@ -502,7 +507,7 @@ def _reverse_one(draft: Draft) -> None:
 def _pick_safely(draft: Draft) -> None:
     """head() and last() crash on an array that is empty, or has NULL in that place."""
     for call in draft.calls({b"head", b"last"}):
-        if len(call.parts) != 1 or call.parts[0].form is Form.PARAMETER:
+        if len(call.parts) != 1 or (draft.binds and call.parts[0].form is Form.PARAMETER):
             continue
         items = call.parts[0]
         if (kind := draft.facts.types[items]) is Type.JSON:

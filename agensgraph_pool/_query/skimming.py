@@ -8,6 +8,7 @@ _LITERAL_PARTS = b"0123456789,.'+- \t\r\n"
 # With one of these outside strings, only the lexer can tell where the strings are.
 _NEEDS_LEXER = re.compile(rb'["$;]|/\*|set_config', re.IGNORECASE)
 _PLAIN_WRITE = re.compile(rb"insertinto|update|deletefrom", re.IGNORECASE)
+_CLASSES = re.sub(rb"\d", b"0", re.sub(rb"[A-Za-z_\x80-\xff]", b"a", bytes(range(256))))
 _CALL = re.compile(rb"[A-Za-z_\x80-\xff]\(")
 # f1() is not f2(), though their rows are alike once the digits have gone.
 _CALL_WITH_DIGITS = re.compile(rb"(?<![\w\x80-\xff])[A-Za-z_\x80-\xff]++\d[\w\x80-\xff]*+\s*+\(")
@@ -42,7 +43,7 @@ class Skimmer:
         return start + length, [b"("] * opened + [b")"] * -opened
 
     def _have_seen(self, rows: set[bytes], bare: bytes) -> bool:
-        if not rows.isdisjoint(self._with_calls):
+        if not rows.isdisjoint(self._with_calls) and b"a0" in bare.translate(_CLASSES):
             rows.update(_CALL_WITH_DIGITS.findall(bare))
         if rows <= self._seen:
             return True

@@ -202,7 +202,6 @@ def test_a_statement_after_a_cursors_stream_gets_all_its_rows(pools, dsn):
 # What is in doubt, and what is retried.
 
 
-@pytest.mark.xfail(reason="a COPY's options are taken for function calls", strict=False)
 @pytest.mark.parametrize("options", ["(FORMAT csv)", "WITH (FORMAT csv, FORCE_QUOTE (n))", "CSV"])
 def test_a_half_read_export_is_in_no_doubt(keeping, dsn, options):
     export = f"COPY (SELECT n FROM generate_series(1, 200000) AS n) TO STDOUT {options}"

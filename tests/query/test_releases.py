@@ -136,6 +136,19 @@ def test_on_postgresql_nothing_is_cypher(db):
         assert db.value(query, [3, 2]) == 6
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "CREATE INDEX property ON t ((abs(x)))",
+        "SELECT max(a), trim(b), (insert(a, 1)), (finish), (call(a)) FROM t -->(x)",
+        "UPDATE t SET a = NULL, b = range(1, 1) WHERE c IN (SELECT abs(let) FROM u)",
+    ],
+)
+def test_sql_is_left_alone_on_agensgraph_too(query):
+    statement = dialect().analyse_sent(query.encode())
+    assert (statement.cypher, statement.rewritten, statement.checked) == (False, False, False)
+
+
 def test_what_is_not_understood_may_write_and_is_sent_as_it_is():
     query = "MATCH (n)-[r]->() TRANSMUTE n LIMIT %s"
     statement = NEW.analyse(query, True)

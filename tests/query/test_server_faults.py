@@ -203,6 +203,7 @@ def test_a_fault_that_a_probe_found_absent_has_no_rule():
             None,
             [("An", "A\t\t")],
         ),
+        ("MATCH (v {k: 2}) RETURN right(toUpper(v.name), v.k - 1)", None, [("O",)]),
         ("UNWIND [-2.5, NULL] AS x RETURN abs(x)", None, [(2.5,), (None,)]),
         ("RETURN [x IN [1, 2] | CASE WHEN x = 1 THEN 5 ELSE x END]", None, [([5, 2],)]),
         ("RETURN range(%s, %s), range(3, 1), range(1, NULL)", [4, 4], [([4], [3, 2, 1], None)]),
