@@ -1,5 +1,6 @@
 """Choosing among the hosts of a connection string."""
 
+from functools import lru_cache
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class Reached(NamedTuple):
 
 _LEAST_PATIENCE = 0.25
 _PATIENT_EVERY = 10
+_conninfo = lru_cache(8)(make_conninfo)  # It parses its result, which a null pool would feel.
 
 
 class AsyncHosts:
@@ -93,7 +95,7 @@ class AsyncHosts:
 async def _connect(attempt: Attempt, graph: str | None, timeout: float) -> Reached:
     address = f"{attempt.get('host') or 'the local socket'}:{attempt.get('port') or 5432}"
     try:
-        backend = await AsyncBackend.open(make_conninfo("", **attempt), timeout)
+        backend = await AsyncBackend.open(_conninfo(**attempt), timeout)
         asking = backend.session.ask(greeting_query(graph if backend.session.has_graphs else None))
         try:
             greeting = greeting_from(

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -79,6 +80,7 @@ def parse_target(conninfo: object, kwargs: object) -> Target:
     return Target(libpq, client)
 
 
+@lru_cache(8)  # A null pool reads the same string for each borrow.
 def _parse(conninfo: str) -> dict[str, Any]:
     params, complaint = None, ""
     try:

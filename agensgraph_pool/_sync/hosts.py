@@ -1,6 +1,7 @@
 # Generated from _async/hosts.py by `make sync`. Edit that file, not this one.
 """Choosing among the hosts of a connection string."""
 
+from functools import lru_cache
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Reached(NamedTuple):
 
 _LEAST_PATIENCE = 0.25
 _PATIENT_EVERY = 10
+_conninfo = lru_cache(8)(make_conninfo)  # It parses its result, which a null pool would feel.
 
 
 class Hosts:
@@ -92,7 +94,7 @@ class Hosts:
 def _connect(attempt: Attempt, graph: str | None, timeout: float) -> Reached:
     address = f"{attempt.get('host') or 'the local socket'}:{attempt.get('port') or 5432}"
     try:
-        backend = Backend.open(make_conninfo("", **attempt), timeout)
+        backend = Backend.open(_conninfo(**attempt), timeout)
         asking = backend.session.ask(greeting_query(graph if backend.session.has_graphs else None))
         try:
             greeting = greeting_from(backend.drive_own(asking, monotonic() + timeout), address)
