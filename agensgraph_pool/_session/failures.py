@@ -4,11 +4,24 @@ import psycopg
 from psycopg.pq import DiagnosticField
 from psycopg.pq.abc import PGresult
 
+from .._query import Statement
+
+_NEED_A_BLOCK = (b"lock", b"declare", b"savepoint", b"release")
 _NO_SERVER = ("server login has been failing", "cannot connect to server", "query_wait_timeout")
 
 
 class NeverRan(psycopg.OperationalError):
     """The connection failed before the server reached the statement."""
+
+
+def check_runs_alone(statement: Statement) -> None:
+    """In a transaction of ours, or PostgreSQL 18's pipeline, these would pass and do nothing."""
+    for command in statement.commands:
+        word = b"".join(command.words[:1])
+        if word in _NEED_A_BLOCK and not statement.session_state:  # As a cursor WITH HOLD has.
+            raise psycopg.errors.NoActiveSqlTransaction(
+                f"{word.decode().upper()} can only be used in transaction blocks"
+            )
 
 
 def from_server(error: PGresult) -> bool:

@@ -20,6 +20,7 @@ from .carried import functions_query, name_array
 from .failures import (
     WRITABLE_CHECK,
     NeverRan,
+    check_runs_alone,
     explain_writable_check,
     from_server,
     is_refused_write,
@@ -301,6 +302,8 @@ class Session:
         if is_query:
             commands = self.preamble(transaction, tenant, expires_at, True, wrapped)
         else:
+            if alone:
+                check_runs_alone(statement)
             if wrapped and statement.kind is Kind.BEGIN:  # The framing has to stand in for it.
                 transaction, execution = TransactionState(False, statement.text), _NOTHING
                 wrapped = alone = False

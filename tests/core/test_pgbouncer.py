@@ -167,6 +167,19 @@ def test_a_transaction_can_choose_its_isolation_whatever_precedes_it(through, ke
             assert found == ["serializable", "999kB"]
 
 
+@pytest.mark.parametrize("mode", [None, "transaction", "statement"])
+def test_what_needs_a_transaction_is_refused_in_autocommit(through, keeping, dsn, stored, mode):
+    with keeping.open(through(mode) if mode else dsn, autocommit=True).connection() as conn:
+        for statement in ("LOCK t", "DECLARE c CURSOR FOR SELECT 1", "SAVEPOINT a"):
+            pytest.raises(psycopg.errors.NoActiveSqlTransaction, conn.execute, statement)
+            if mode != "statement":
+                with conn.transaction():
+                    conn.execute(statement)
+        if not mode:
+            conn.execute("DECLARE held CURSOR WITH HOLD FOR SELECT 1")
+            assert value(conn, "FETCH held") == 1
+
+
 def commit_in_a_pipeline(conn):
     with conn.pipeline():
         conn.execute("COMMIT")

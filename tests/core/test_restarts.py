@@ -56,6 +56,19 @@ def test_a_kill_an_idle_timeout_or_an_error_is_no_restart(keeping, dsn):
     assert (one(pool), pool.generation) == (1, 0)
 
 
+def test_transaction_timeout_spares_a_resting_connection(keeping, dsn, stored):
+    if not ask(dsn, "SELECT current_setting('transaction_timeout', true)"):
+        pytest.skip("transaction_timeout came with PostgreSQL 17")
+    pool = keeping.open(make_conninfo(dsn, options="-c transaction_timeout=500"))
+    first = one(pool, "SELECT pg_backend_pid()")
+    time.sleep(0.7)
+    assert one(pool, "SELECT pg_backend_pid()") == first
+    with pytest.raises(psycopg.errors.TransactionTimeout), pool.connection() as conn:
+        conn.execute("INSERT INTO t VALUES (1)")
+        conn.execute("SELECT pg_sleep(10)")
+    assert (stored(), one(pool), pool.generation) == ([], 1, 0)
+
+
 def test_a_borrow_that_has_run_nothing_survives_a_restart(pools, own_server):
     with pools.open(own_server.dsn).connection(timeout=20) as conn:
         own_server.restart()
