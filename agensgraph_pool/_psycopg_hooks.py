@@ -46,6 +46,7 @@ _NEEDED: dict[Any, str] = {
     BasePipeline: "_sync_gen _enqueue_sync _process_results",
     PrepareManager: "get key maybe_add_to_cache validate",
     PostgresQuery: "dump query params types formats",
+    psycopg._cursor_base: "fetch",
     psycopg.errors: "_WaitTimeout",
     pq.PGconn: "_encoding",
 }
@@ -408,6 +409,16 @@ class _GuardedQuery:
         return getattr(self._converted, name)
 
 
+def _fetch_for_stream(pgconn: PGconn) -> PQGen[PGresult | None]:
+    """cursor.stream() fetches until None, which never comes once a peer has begun a COPY."""
+    result: PGresult | None = yield from psycopg.generators.fetch(pgconn)
+    if result and result.status in _COPYING:
+        raise psycopg.ProgrammingError("COPY cannot be used with this method; use copy() instead")
+    return result
+
+
+_COPYING = (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
+psycopg._cursor_base.fetch = _fetch_for_stream  # type: ignore[attr-defined]
 _stock_convert_query = BaseCursor._convert_query
 
 

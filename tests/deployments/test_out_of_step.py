@@ -88,8 +88,6 @@ def three_times(conn, meddler, operation, seconds):
     "operation", [statement, script, copy_out, copy_in, pipeline, cursor_stream]
 )
 def test_no_fault_in_one_message_gives_another_statements_rows(keeping, meddler, fault, operation):
-    if (fault, operation) == (start_copy, cursor_stream):
-        pytest.skip("psycopg's stream() loops without end if a COPY begins after its last row")
     ask(meddler.dsn, "CREATE TABLE marks (mark text)")
     pool = keeping.open(meddler.dsn, autocommit=True)
     outcomes = list(each_position(pool, meddler, fault, operation))
