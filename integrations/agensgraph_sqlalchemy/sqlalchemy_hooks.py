@@ -55,16 +55,14 @@ class StartsWithoutSnapshot(PGDialect_psycopg):
 
 
 def _check() -> None:
-    with Session() as session, session.begin() as transaction:
-        needs = [
-            (transaction, "_trans_subject _connections"),
-            (session, "_is_clean"),
-            (PGDialect_psycopg, "_get_server_version_info _get_default_schema_name"),
-            (PGDialect_psycopg(), "_json_serializer _json_deserializer _native_inet_types"),  # type: ignore[no-untyped-call]
-        ]
-        missing = [
-            name for owner, names in needs for name in names.split() if not hasattr(owner, name)
-        ]
+    dialect = PGDialect_psycopg()  # type: ignore[no-untyped-call]
+    needs = [
+        (Session().begin().__enter__(), "_trans_subject _connections"),
+        (Session, "_is_clean"),
+        (dialect, "_get_server_version_info _get_default_schema_name"),
+        (dialect, "_json_serializer _json_deserializer _native_inet_types"),
+    ]
+    missing = [name for owner, names in needs for name in names.split() if not hasattr(owner, name)]
     if missing:
         raise ImportError(
             f"SQLAlchemy {sqlalchemy.__version__} has no {', '.join(missing)}, which "

@@ -368,6 +368,25 @@ async def test_100_def_routes_with_a_session_on_a_pool_of_4_all_succeed(dsn):
     assert sold(dsn) == list(range(100))
 
 
+async def test_16_def_routes_that_hold_conn_and_open_a_session_lose_one_at_once(dsn):
+    async def settings(request):
+        return {"app.tenant": "north"}
+
+    s = Service(ConnectionPool, dsn, deadline=30, min_size=16, max_size=16, settings=settings)
+    engine, all_hold = s.engine, threading.Barrier(16)
+
+    @s.app.get("/")
+    def route(conn: SyncConn):
+        all_hold.wait(15)
+        with Session(engine) as session:
+            return session.scalar(text("SHOW app.tenant"))
+
+    async with s.on_uvicorn() as client, asyncio.timeout(15):
+        answers = await asyncio.gather(*(client.get("/") for _ in range(16)))
+    assert sorted(answer.status_code for answer in answers) == [200] * 15 + [503]
+    assert [answer.json() for answer in answers if answer.is_success] == ["north"] * 15
+
+
 async def test_sqlmodel_s_sessions_share_the_request_s_transaction(service, dsn):
     sqlmodel = pytest.importorskip("sqlmodel")
     from sqlalchemy.orm import registry

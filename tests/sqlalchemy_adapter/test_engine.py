@@ -427,6 +427,12 @@ def test_without_sqlalchemy_the_import_names_the_extra():
     assert "agensgraph-pool[sqlalchemy]" in done.stderr
 
 
+def test_a_hook_that_is_gone_stops_the_import():
+    code = "import sqlalchemy.orm as o; del o.Session._is_clean; import agensgraph_sqlalchemy"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "has no _is_clean, which agensgraph-pool needs" in done.stderr
+
+
 def test_a_route_that_uses_an_engine_answers_503_and_504(dsn):
     pool = ConnectionPool(dsn, min_size=1, max_size=1)
     engine, app = create_engine(pool, deadline=1), FastAPI(lifespan=pool_lifespan(pool))
