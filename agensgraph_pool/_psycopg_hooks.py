@@ -242,6 +242,11 @@ def pipeline_of(conn: Any) -> Any:
     return pipeline
 
 
+def forget_pipeline(conn: Any) -> None:
+    """psycopg keeps one that lost its connection, but a handle can move to another."""
+    conn._pipeline = None
+
+
 def sync_steps(pipeline: BasePipeline) -> PQGen[None]:
     return pipeline._sync_gen()
 

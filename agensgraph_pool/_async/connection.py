@@ -106,8 +106,12 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     @asynccontextmanager
     async def pipeline(self) -> AsyncIterator[psycopg.AsyncPipeline]:
-        async with self.lock.around_pipeline(super().pipeline()) as pipeline:
-            yield pipeline
+        try:
+            async with self.lock.around_pipeline(super().pipeline()) as pipeline:
+                yield pipeline
+        finally:
+            if not self.borrow.in_pipeline:
+                psycopg_hooks.forget_pipeline(self)
 
     async def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None

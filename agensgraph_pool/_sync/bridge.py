@@ -151,8 +151,8 @@ class Bridge:
             if succeeded and (effects.begins or effects.ends or effects.rolls_back):
                 self._sync_pipeline()
             return
-        self.effects, self._unsynced, self._pipeline_wrote = NO_STATEMENT, 0, False
-        lone, self._lone_transaction, self._cypher = self._lone_transaction, False, None
+        lone = self._lone_transaction
+        self._forget_statements()
         if backend.pgconn.transaction_status == _ACTIVE and session.health < Health.INTERRUPTED:
             borrow.interrupt()  # A COPY was left half read.
             if succeeded and effects.writes and session.status == IDLE:
@@ -168,6 +168,10 @@ class Bridge:
             borrow.note_transaction_ended()
             if succeeded:
                 borrow.keep_settings(backend)
+
+    def _forget_statements(self) -> None:
+        self.effects, self._cypher, self._unsynced = NO_STATEMENT, None, 0
+        self._lone_transaction = self._pipeline_wrote = False
 
     def _look_for_write(self, backend: Backend) -> None:
         borrow, session = self._borrow, backend.session
@@ -394,7 +398,9 @@ class Bridge:
     def _end_pipeline(self) -> None:
         borrow, self._pipeline = self._borrow, None
         borrow.set_pipeline(None)
-        if not borrow.closed:
+        if borrow.closed:
+            self._forget_statements()
+        else:
             with suppress(psycopg.OperationalError):
                 borrow.pgconn.exit_pipeline_mode()  # Its last turn has entered it again.
             with self:

@@ -105,8 +105,12 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
     @contextmanager
     def pipeline(self) -> Iterator[psycopg.Pipeline]:
-        with self.lock.around_pipeline(super().pipeline()) as pipeline:
-            yield pipeline
+        try:
+            with self.lock.around_pipeline(super().pipeline()) as pipeline:
+                yield pipeline
+        finally:
+            if not self.borrow.in_pipeline:
+                psycopg_hooks.forget_pipeline(self)
 
     def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None

@@ -7,7 +7,7 @@ PARITY_PROGRAMS=2000 PARITY_SEED=7 pytest tests/core/test_parity.py
 import os
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 from pprint import pformat
 from random import Random
 
@@ -17,7 +17,7 @@ from psycopg.pq import TransactionStatus
 
 from agensgraph_pool import errors
 from agensgraph_pool.testing import PgBouncer
-from tests.driving import value
+from tests.driving import Blocking, value
 
 PROGRAMS = int(os.environ.get("PARITY_PROGRAMS", "20"))
 SEED = os.environ.get("PARITY_SEED", "0")
@@ -62,9 +62,9 @@ class Writer:
             return True
         return not (self.in_block or (self.bounced and (bundled or texts is SAVEPOINTS)))
 
-    def number(self, pipelined=False):
-        """-1 fails at once. A second 1 fails at the commit, which wedges psycopg's own pipeline."""
-        clashes = 0 if self.compared and (pipelined or self.in_pipeline) else 2
+    def number(self, spared=False):
+        """-1 fails at once. A second 1 fails at the commit, which psycopg mishandles in places."""
+        clashes = 0 if self.compared and (spared or self.in_pipeline) else 2
         return self.random.choices([next(self.numbers), -1, 1], [12, 1, clashes])[0]
 
     def text(self, bundled=False):
@@ -89,7 +89,8 @@ class Writer:
         pick = self.random.choice
         kinds = ["execute"] * 4 + ["executemany", "commit", "rollback", "query", "autocommit"]
         kinds += ["block", "block", "block", "pipeline"] * (self.depth < 3)
-        kinds += ["tenant", "tenant"] * (not self.compared)
+        kinds += ["tenant", "tenant", "manage", "detach"] * (not self.compared)
+        kinds += ["loop"] * (not (self.compared or self.depth))
         if self.in_pipeline:
             kinds += ["batch", "batch", "batch"]
         else:
@@ -111,8 +112,10 @@ class Writer:
             case "stream":
                 return kind, pick([READ, READ, self.write(), "SELECT 1 / 0"]), pick([1, 99])
             case "rows":
-                return kind, pick([READ, self.write()])
-            case "autocommit":
+                return kind, pick([READ, self.write(spared=True)])
+            case "loop":
+                return kind, [step for step in self.body() if "'tenant'" not in repr(step)]
+            case "autocommit" | "detach":
                 return kind, pick([False, True])
             case "block":
                 name = pick([None, None, "a", "step", "step"])
@@ -122,12 +125,23 @@ class Writer:
                 return kind, pick(["end", "end", "raise", "fail"]), self.body(in_pipeline=True)
         return (kind,)
 
-    def write(self):
-        return INSERT % self.number() + " RETURNING n"
+    def write(self, spared=False):
+        return INSERT % self.number(spared) + " RETURNING n"
 
     def program(self):
         start = ("autocommit", self.random.random() < 0.5)
         return [start, *self.some(self.step, 8), ("commit",)]
+
+
+@contextmanager
+def closed_after(rows):
+    try:
+        yield rows
+    finally:
+        if isinstance(rows, Blocking):
+            rows._call(rows.target.aclose)
+        else:
+            rows.close()
 
 
 class Runner:
@@ -183,11 +197,19 @@ class Runner:
             return list(copy.rows())
 
     def stream(self, text, most):
-        rows = self.conn.stream(text, size=2)
-        try:
-            return [row for _, row in zip(range(most), rows, strict=False)]
-        finally:
-            (rows.aclose if hasattr(rows, "aclose") else rows.close)()
+        with closed_after(self.conn.stream(text, size=2)) as rows:
+            return list(islice(rows, most))
+
+    def loop(self, body):
+        with closed_after(self.conn.stream(READ + " LIMIT 3", size=1)) as rows:
+            for _ in rows:
+                self.run(body)
+
+    def manage(self):
+        self.conn.managed = True
+
+    def detach(self, commit):
+        self.conn.detach(commit=commit)
 
     def rows(self, text):
         try:
@@ -315,7 +337,7 @@ class Bench:
         return [*trace, self.take_rows()]
 
     def on_handle(self, program):
-        conn = self.pool.getconn(settings=self.settings)
+        conn = self.pool.getconn(timeout=20 if len(program) % 2 else None, settings=self.settings)
         try:
             trace = Runner(conn, self.owner).run(program)
             is_broken, owns_up = conn.closed, conn.may_have_committed

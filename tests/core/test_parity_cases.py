@@ -118,6 +118,16 @@ def test_a_pipeline_keeps_the_callers_exception_when_the_connection_is_lost(
             raise KeyError
 
 
+def test_a_detached_handle_works_again_after_a_pipeline_lost_its_connection(pools, dsn, stored):
+    with pools.open(dsn).connection() as conn:
+        conn.detach()
+        with pytest.raises(psycopg.OperationalError), conn.pipeline():
+            conn.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+        conn.cursor().executemany(INSERT, [(1,)])
+        conn.execute("INSERT INTO t VALUES (2); SELECT 1")
+    assert stored() == [1, 2]
+
+
 def test_a_pipeline_takes_prepare_and_shows_its_status(pools, dsn):
     with pools.open(dsn).connection() as conn, conn.pipeline() as pipeline:
         cursors = [conn.execute(f"SELECT {n % 2} + %s", (n,), prepare=True) for n in range(4)]
