@@ -778,6 +778,8 @@ class Borrow:
             return False
         if session.health or self.carried or monotonic() >= self.deadline.expires_at:
             return False
+        if session.state.shared and not self.options.keeps_connections:
+            return False  # A pooler drops what a client sent just before it hung up.
         if transaction.pending:
             transaction.end()
         return self.pgconn.status != BAD and session.end_without_waiting(commit)
