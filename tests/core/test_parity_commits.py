@@ -103,7 +103,7 @@ def test_a_writing_views_lost_commit_is_unknown(keeping, proxy):
 @pytest.mark.parametrize("bounced", [False, True])
 def test_it_is_a_commit_and_frees_its_locks_at_once(pools, server, dsn, bounced):
     def has_committed():
-        heard = [it.payload for it in listener.notifies(timeout=10, stop_after=1)]
+        heard = [it.payload for it in listener.notifies(timeout=5, stop_after=1)]
         eventually(
             lambda: not ask(dsn, "SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass")
         )
