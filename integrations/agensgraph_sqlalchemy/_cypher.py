@@ -41,11 +41,17 @@ def _execute(on: Connection | Session, query: Query, params: Params | None) -> R
     connection = _connection_of(on)
     finish = cast(Dialect, connection.dialect).finish
     results: list[Result] = []
+    text = query.as_string() if isinstance(query, sql.Composable) else query
+
+    def run(conn: Any, sent: str) -> None:
+        # The core keeps a Composable's literals out of traces. An event may have rewritten it.
+        results.append(finish(conn.execute_query(query if sent == text else sent, params)))
+
     # Through SQLAlchemy, so that it begins the transaction, fires its events and wraps errors.
     connection.exec_driver_sql(
-        query.as_string() if isinstance(query, sql.Composable) else query,
+        text,
         execution_options={
-            IN_PLACE: lambda conn, text: results.append(finish(conn.execute_query(text, params))),
+            IN_PLACE: run,
             "no_parameters": False,
             "stream_results": False,
             "yield_per": None,

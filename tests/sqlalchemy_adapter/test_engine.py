@@ -14,6 +14,7 @@ import pytest
 import sqlalchemy
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from psycopg import sql
 from psycopg.rows import dict_row
 from sqlalchemy import event, exc, func, insert, literal, select, text
 from sqlalchemy.dialects.postgresql import ARRAY, HSTORE, INET, JSONB
@@ -327,6 +328,14 @@ def test_parameters_stay_out_of_errors(stack, dsn):
         with pytest.raises(exc.ProgrammingError) as by_cypher:
             execute_query(conn, "SELECT %s FROM missing", [secret])
     assert secret not in f"{by_sql.value} {by_cypher.value}"
+
+
+def test_a_composed_literal_stays_out_of_the_slow_log(stack, dsn, caplog):
+    query = sql.SQL("SELECT {}, pg_sleep(0.02)").format(sql.Literal("hunter2"))
+    with stack.engine(stack.pool(dsn, slow_query=0.01)).connect() as conn:
+        assert execute_query(conn, query).records[0][0] == "hunter2"
+    assert "pg_sleep(0.02)" in caplog.text
+    assert "hunter2" not in caplog.text
 
 
 def test_the_options_of_types_hold_whatever_the_pool_prefers(stack, dsn):

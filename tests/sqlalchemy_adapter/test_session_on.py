@@ -1,5 +1,6 @@
 from contextlib import contextmanager, suppress
 
+import psycopg
 import pytest
 from psycopg.rows import dict_row
 from sqlalchemy import exc, func, select, text
@@ -127,6 +128,14 @@ def test_a_transaction_can_still_choose_its_isolation(stack, dsn):
         session.get_bind().dialect._knows_server = False
         session.execute(text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
         assert session.scalar(text("SHOW transaction_isolation")) == "serializable"
+
+
+def test_it_works_on_a_connection_class_of_the_user_s(stack, dsn):
+    own = type("Own", (psycopg.AsyncConnection if stack.awaits else psycopg.Connection,), {})
+    with borrowed(stack, dsn, connection_class=own) as (conn, session), session:
+        assert isinstance(conn, own)
+        session.add(Seat(number=1))
+    assert sold(dsn) == [1]
 
 
 def test_it_never_borrows_for_itself(stack, dsn):
