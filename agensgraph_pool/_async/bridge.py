@@ -34,6 +34,7 @@ from .._session.retries import as_retryable
 from .._session.session import Session
 from .._session.transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint
 from ..errors import CommitUnknown, PoolerLimit, TransactionAborted
+from . import carrying, commits, statements
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow
 
@@ -110,7 +111,7 @@ class AsyncBridge:
         try:
             backend = await borrow.settled(backend)
             backend.session.mark_used()
-            await borrow.end_stream_transaction(backend)
+            await commits.end_stream_transaction(borrow, backend)
         except BaseException:
             borrow.leave_turn()
             raise
@@ -128,7 +129,7 @@ class AsyncBridge:
             if backend := borrow.backend:
                 self._report(backend, query, error)
                 if has_streamed and borrow.pgconn.transaction_status != _ACTIVE:
-                    await borrow.undo(backend, _leave_single_row_mode(backend.pgconn))
+                    await commits.undo(borrow, backend, _leave_single_row_mode(backend.pgconn))
                 await self._after_operation(backend, error is None)
         finally:
             borrow.leave_turn()
@@ -140,7 +141,7 @@ class AsyncBridge:
         is_busy = self._borrow.in_pipeline and backend.pgconn.transaction_status == _ACTIVE
         if error or not is_busy or len(self._unanswered) >= _MOST_UNANSWERED:
             while self._unanswered:
-                self._borrow.report(backend, *self._unanswered.popleft(), error)
+                statements.report(self._borrow, backend, *self._unanswered.popleft(), error)
 
     async def _after_operation(self, backend: AsyncBackend, succeeded: bool) -> None:
         borrow, session, effects = self._borrow, backend.session, self.effects
@@ -160,13 +161,17 @@ class AsyncBridge:
             await self._look_for_write(backend)
         if lone:
             # In a pipeline, the error that aborted it has been raised already.
-            commits = succeeded and not (pipeline and session.status == ABORTED)
-            await (borrow.commit(backend) if commits else borrow.roll_back(backend))
+            stands = succeeded and not (pipeline and session.status == ABORTED)
+            await (
+                commits.commit_now(borrow, backend)
+                if stands
+                else commits.roll_back(borrow, backend)
+            )
         elif session.status == IDLE:
             session.state.committed()
             borrow.note_transaction_ended()
             if succeeded:
-                await borrow.keep_settings(backend)
+                await carrying.keep_settings(borrow, backend)
 
     def _forget_statements(self) -> None:
         self.effects, self._cypher, self._unsynced = NO_STATEMENT, None, 0
@@ -208,7 +213,7 @@ class AsyncBridge:
     # What psycopg is about to send.
 
     async def check_writable(self) -> None:
-        await self._borrow.ask(WRITABLE_CHECK)
+        await statements.ask(self._borrow, WRITABLE_CHECK)
         self._is_writable = True
 
     def expect_stream(self) -> None:
@@ -252,7 +257,7 @@ class AsyncBridge:
         # In a pipeline, which executemany() has too, the preamble stands or falls with the rest.
         if session.status == IDLE and not session.pgconn.pipeline_status:
             session.state.committed()
-        borrow.admit(session, statement, values, lasts)
+        statements.admit(borrow, session, statement, values, lasts)
         if effects.ends or effects.rolls_back or effects.begins:
             self._check_transaction_control(statement, effects)
         if statement.refused_read_only and self._is_read_only(session):

@@ -1,15 +1,18 @@
-"""Reading from the server what a borrower has set. `_session/carried.py` says why."""
+"""Reading from the server, and keeping, what a borrower has set. `_session/carried.py` says why."""
 
 from contextlib import suppress
+from copy import deepcopy
 
 import psycopg
 
+from .._policy.settings import Tenant
 from .._runtime import Expired
 from .._session.carried import Carried, functions_query, name_array
 from .._session.health import Health
 from .._session.session import rows_of
 from .._session.transaction import ABORTED, IDLE
 from .backend import AsyncBackend
+from .borrow import DETACHED, SETTINGS_LOST, AsyncBorrow
 
 
 async def read_settings(
@@ -46,3 +49,48 @@ async def last_seen(
     if session.status == IDLE and session.state.shared:  # They ended with their transaction.
         return None if session.state.lost_state or carried.functions else {}
     return await read_settings(backend, carried, expires_at)
+
+
+async def keep_settings(
+    borrow: AsyncBorrow, backend: AsyncBackend, seen: dict[str, str] | None = None
+) -> None:
+    """A statement has committed by itself, and the next may run on another connection."""
+    carried, shared = borrow.carried, backend.session.state.shared
+    if not (carried and (carried.names or carried.functions)):
+        return
+    if borrow.phase is DETACHED and not shared:
+        seen = await read_settings(backend, carried, borrow.wind_up_by())
+        carried.committed(seen, leaves_connection=True)
+    elif shared and (seen is not None or carried.functions):
+        carried.committed(seen, leaves_connection=True)
+    carried.note_statement()
+
+
+def has_unread_settings(borrow: AsyncBorrow) -> bool:
+    if borrow.backend and borrow.backend.session.state.strayed:
+        borrow.ensure_carried().note_names(["graph_path"], lasts=False)
+    return bool(borrow.carried and (borrow.carried.names or borrow.carried.functions))
+
+
+async def keep_all_settings(borrow: AsyncBorrow, carried: Carried) -> None:
+    seen = None
+    try:
+        await borrow.take_turn()
+        try:
+            if borrow.backend and not borrow.sync_pipeline:
+                seen = await last_seen(borrow.backend, carried, borrow.wind_up_by())
+        finally:
+            borrow.leave_turn()
+    finally:
+        carried.keep_all(seen)
+
+
+async def read_tenant(borrow: AsyncBorrow) -> Tenant:
+    """The graph and settings that the last statement ran under, however they were set."""
+    has_unread_settings(borrow)
+    carried = deepcopy(borrow.ensure_carried())
+    if carried.names or carried.functions:
+        await keep_all_settings(borrow, carried)
+    if carried.is_lost:
+        raise psycopg.ProgrammingError(SETTINGS_LOST)
+    return carried.applied_to(borrow.tenant)

@@ -25,8 +25,9 @@ from .._session.transaction import IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
 from ..errors import DeadlineExceeded, GraphNotFound
+from . import carrying, commits, statements
 from .backend import AsyncBackend
-from .borrow import CHANGED_ENCODING, AsyncBorrow, Owner
+from .borrow import AsyncBorrow, Owner
 from .bridge import AsyncBridge
 from .cursor import cursor_class
 from .info import AsyncBorrowInfo
@@ -73,10 +74,10 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
                 values, types, formats = bind(statement, params, self)
                 threshold, most = self.prepare_threshold, self.prepared_max
                 execution = Execution(statement, values, types, formats, written, threshold, most)
-                result = await borrow.run(backend, execution)
+                result = await statements.run(borrow, backend, execution)
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
-                    raise psycopg.NotSupportedError(CHANGED_ENCODING)
+                    raise psycopg.NotSupportedError(statements.CHANGED_ENCODING)
                 if result.ntuples > _DECODED_AT_ONCE:
                     return await _load_in_steps(self, result)
                 return load(result, self)
@@ -150,7 +151,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     async def read_tenant(self) -> Tenant:
         """The graph, role and settings in force, local ones and those of functions included."""
-        return await self.borrow.read_tenant()
+        return await carrying.read_tenant(self.borrow)
 
     def use_tenant(self, tenant: Tenant) -> None:
         """Put what `read_tenant()` gave in force, from the next statement on."""
@@ -200,12 +201,12 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         return AsyncTransaction(self, savepoint_name, force_rollback)
 
     async def commit(self) -> None:
-        self.borrow.check_may_end("commit")
-        await self.borrow.end_transaction(commit=True)
+        commits.check_may_end(self.borrow, "commit")
+        await commits.end_transaction(self.borrow, commit=True)
 
     async def rollback(self) -> None:
-        self.borrow.check_may_end("rollback")
-        await self.borrow.end_transaction(commit=False)
+        commits.check_may_end(self.borrow, "rollback")
+        await commits.end_transaction(self.borrow, commit=False)
 
     @property
     def managed(self) -> bool:
@@ -300,12 +301,12 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         From here on each statement, stream or `transaction()` is a borrow of its own, with the
         settings and the role that the borrower has set.
         """
-        if not self.borrow.try_detach(commit):
-            await self.borrow.detach(commit)
+        if not commits.try_detach(self.borrow, commit):
+            await commits.detach(self.borrow, commit)
 
     def try_detach(self, *, commit: bool = True) -> bool:
         """Like `detach()`, but does nothing and gives False if that would have to wait."""
-        return self.borrow.try_detach(commit)
+        return commits.try_detach(self.borrow, commit)
 
     async def close(self) -> None:
         """Close the connection, so that it is not lent again. With `close_returns`, return it."""
@@ -346,7 +347,7 @@ def new_handle(
 
 async def give_back(borrow: AsyncBorrow) -> None:
     """End a borrow by hand. What it has not committed is rolled back."""
-    borrow.warn_of_lost_write()
+    commits.warn_of_lost_write(borrow)
     if reset := borrow.end():
         await wait_for_reset(reset, borrow)
 
@@ -393,7 +394,7 @@ async def _require_graph(borrow: AsyncBorrow, name: str) -> None:
         borrow.use_graph(None)  # The borrow's present graph need not exist.
     try:
         asking = Execution(_GRAPH_EXISTS, [name.encode()], (0,), prepare_threshold=0)
-        if not (has_graphs and (await borrow.run(backend, asking, NO_OPENING)).ntuples):
+        if not (has_graphs and (await statements.run(borrow, backend, asking, NO_OPENING)).ntuples):
             raise GraphNotFound.named(name, on_agensgraph=has_graphs)
     finally:
         if is_between:

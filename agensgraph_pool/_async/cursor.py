@@ -13,6 +13,7 @@ from .. import _psycopg_hooks as psycopg_hooks
 from .._query import Kind
 from .._session.effects import command_tag
 from .._session.wire import Execution
+from . import statements
 from .borrow import AsyncBorrow
 
 _STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
@@ -58,7 +59,7 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
                 execution = Execution(
                     statement, values, types, formats, query, threshold, most, result_format
                 )
-                result = await borrow.run(backend, execution)
+                result = await statements.run(borrow, backend, execution)
                 psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
                 if statement.kind in _STOOD_IN_FOR:
                     psycopg_hooks.set_status_message(self, command_tag(statement))
@@ -95,7 +96,9 @@ async def _read_to_end(rows: AsyncIterator[Any], borrow: AsyncBorrow) -> None:
         async for _ in rows:
             pass
     except psycopg.Error as error:
-        borrow.report_at_commit(error)  # A generator's finalizer has nobody to raise to.
+        borrow.transaction.report_at_commit(
+            error
+        )  # A generator's finalizer has nobody to raise to.
 
 
 class AsyncNamedCursor(psycopg_hooks.CursorHooks, psycopg.AsyncServerCursor[Any]):

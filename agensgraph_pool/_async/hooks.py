@@ -20,6 +20,7 @@ from .._session.baseline import (
 from .._session.transaction import IDLE
 from ..errors import DeadlineExceeded, PoolerLimit
 from ..scope import Scope
+from . import statements
 from .backend import AsyncBackend
 from .connection import AsyncConnection, new_handle
 
@@ -153,7 +154,7 @@ async def _finish_recording(
 
 async def _ask(conn: AsyncConnection, query: bytes, values: list[bytes] | None) -> list[Any]:
     with conn.borrow.in_hook():
-        rows = await conn.borrow.ask(query, values)
+        rows = await statements.ask(conn.borrow, query, values)
         await conn.commit()
     return rows
 

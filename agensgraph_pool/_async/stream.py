@@ -19,6 +19,7 @@ from .._session.transaction import IDLE, TransactionState
 from .._session.wire import Execution
 from .._values import load
 from ..errors import PoolerLimit
+from . import commits, statements
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow
 
@@ -39,7 +40,7 @@ class AsyncStream:
         self._written = query if isinstance(query, sql.Composable) else sql.SQL(query)
         rows = self._rows(self._written.as_string(), params)
         # An abandoned async generator is closed some time later, but a commit must know at once.
-        finalize(rows, self._borrow.close_cursor, self._name).atexit = False
+        finalize(rows, _close_cursor, self._borrow, self._name).atexit = False
         return rows
 
     async def _rows(self, query: str, params: Params | None) -> AsyncGenerator[Row]:
@@ -72,7 +73,7 @@ class AsyncStream:
             if self._statement.kind is Kind.SCRIPT:
                 raise psycopg.ProgrammingError("stream() takes a single statement, and no COPY")
             if self._statement.cursor_text is None:
-                return load(await borrow.run(backend, execution), self._context).records
+                return load(await statements.run(borrow, backend, execution), self._context).records
             await self._declare(backend, execution)
             return None
         finally:
@@ -93,7 +94,7 @@ class AsyncStream:
 
     async def _declare(self, backend: AsyncBackend, execution: Execution) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
-        await borrow.finish_other_work(backend)
+        await commits.finish_other_work(borrow, backend)
         owns = borrow.status == IDLE and transaction.autocommit and not transaction.depth
         # Behind a pooler the cursor cannot outlast its transaction anyway.
         hold = b"" if backend.session.state.shared else b"WITH HOLD "
@@ -101,13 +102,15 @@ class AsyncStream:
         declare = self._command(text + (self._statement.cursor_text or b""), has_values=True)
         opening = TransactionState(False, transaction.begin) if owns else None
         try:
-            await borrow.run(backend, replace(execution, statement=declare), opening)
+            await statements.run(borrow, backend, replace(execution, statement=declare), opening)
         except Exception:
             if owns and borrow.backend:
-                await borrow.roll_back(borrow.backend)
+                await commits.roll_back(borrow, borrow.backend)
             raise
         self._owns_transaction = owns
-        borrow.open_cursor(self._name, owns)
+        transaction.open_cursor(self._name)
+        transaction.set_carries_stream(owns)
+        borrow.pin()
 
     async def _fetch(self) -> list[Row]:
         borrow = self._borrow
@@ -120,7 +123,9 @@ class AsyncStream:
                 )
             fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
             shown = sql.SQL(f"FETCH {self._size} FROM (") + self._written + sql.SQL(")")
-            result = await borrow.fetch(backend, Execution(fetch, query=shown, takes_snapshot=True))
+            result = await statements.fetch(
+                borrow, backend, Execution(fetch, query=shown, takes_snapshot=True)
+            )
             return load(result, self._context).records
         except psycopg.errors.InvalidCursorName:
             raise psycopg.errors.InvalidCursorName(
@@ -131,12 +136,16 @@ class AsyncStream:
 
     async def _close(self) -> None:
         borrow = self._borrow
-        borrow.close_cursor(self._name)
+        _close_cursor(borrow, self._name)
         try:
-            if self._owns_transaction and borrow.carries_stream and not borrow.has_ended:
+            if (
+                self._owns_transaction
+                and borrow.transaction.carries_stream
+                and not borrow.has_ended
+            ):
                 backend = await borrow.enter_turn()
                 try:
-                    await borrow.end_stream_transaction(backend)
+                    await commits.end_stream_transaction(borrow, backend)
                 finally:
                     borrow.leave_turn()
         except psycopg.Error:
@@ -144,3 +153,9 @@ class AsyncStream:
                 raise
         finally:
             borrow.unpin()
+
+
+def _close_cursor(borrow: AsyncBorrow, name: bytes) -> None:
+    """It is closed on the server along with whatever is sent next."""
+    if borrow.transaction.forget_cursor(name) and borrow.backend:
+        borrow.backend.session.close_cursor_soon(name)

@@ -8,6 +8,7 @@ from psycopg import sql
 
 from .._session.transaction import ABORTED, IDLE
 from ..errors import TransactionAborted
+from . import commits, statements
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow
 
@@ -28,7 +29,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
             raise TypeError("transaction blocks can be used only once")
         backend = await borrow.enter_turn()
         try:
-            await borrow.finish_other_work(backend)
+            await commits.finish_other_work(borrow, backend)
             if borrow.status == ABORTED:
                 raise psycopg.errors.InFailedSqlTransaction(
                     "an earlier error aborted this transaction: roll it back first"
@@ -57,7 +58,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
     async def _begin_now(self, backend: AsyncBackend) -> None:
         """A user's connection class may ask libpq itself whether a transaction is open."""
         try:
-            await self._borrow.send_opening(backend)
+            await statements.send_opening(self._borrow, backend)
         except BaseException:
             self._give_up()
             raise
@@ -104,14 +105,14 @@ class AsyncTransaction(psycopg.AsyncTransaction):
                 "transaction() blocks ended out of order, so nothing of them was committed"
             )
         try:
-            await borrow.finish_other_work(backend)
+            await commits.finish_other_work(borrow, backend)
         except psycopg.Error:
             await self._roll_back(backend)
             if commit:
                 raise
             return
         if self._is_outermost:
-            await borrow.end_in_turn(backend, commit)
+            await commits.end_in_turn(borrow, backend, commit)
         else:
             await self._end_savepoint(backend, commit)
 
@@ -130,10 +131,12 @@ class AsyncTransaction(psycopg.AsyncTransaction):
     async def _roll_back(self, backend: AsyncBackend) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
         if self._is_outermost:
-            await borrow.roll_back(backend)
+            await commits.roll_back(borrow, backend)
         elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
             pending = transaction.take_opening(borrow.status)
-            await borrow.undo(backend, backend.session.roll_back_to(self._savepoint, pending))
+            await commits.undo(
+                borrow, backend, backend.session.roll_back_to(self._savepoint, pending)
+            )
 
     def _give_up(self) -> None:
         """The block cannot be ended properly, so nothing of its transaction may be committed."""

@@ -31,6 +31,12 @@ class TransactionState(Struct):
     """SAVEPOINT and RELEASE commands that will travel with the next statement."""
     two_phase: Any = None
     """psycopg's record of a two-phase transaction."""
+    carries_stream: bool = False
+    """Whether it is open only to carry a stream."""
+    cursors: tuple[bytes, ...] = ()
+    """Those of the unfinished streams."""
+    unreported: Exception | None = None
+    """The failure of a write that the borrower was no longer watching, for the next commit."""
 
     def set_autocommit(self, autocommit: bool) -> None:
         self.autocommit = autocommit
@@ -58,6 +64,24 @@ class TransactionState(Struct):
         if unsent := bool(self.pending) and self.pending[-1] is command:
             self.pending = self.pending[:-1]
         return unsent
+
+    def set_carries_stream(self, carries: bool) -> None:
+        self.carries_stream = carries
+
+    def open_cursor(self, name: bytes) -> None:
+        self.cursors += (name,)
+
+    def forget_cursor(self, name: bytes) -> bool:
+        """Whether it was open."""
+        was_open, self.cursors = name in self.cursors, tuple(c for c in self.cursors if c != name)
+        return was_open
+
+    def report_at_commit(self, error: Exception) -> None:
+        self.unreported = error
+
+    def take_unreported(self) -> Exception | None:
+        error, self.unreported = self.unreported, None
+        return error
 
     def enter_block(self) -> None:
         self.depth += 1

@@ -35,6 +35,7 @@ from .._session.retries import as_retryable
 from .._session.session import Session
 from .._session.transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint
 from ..errors import CommitUnknown, PoolerLimit, TransactionAborted
+from . import carrying, commits, statements
 from .backend import Backend
 from .borrow import Borrow
 
@@ -111,7 +112,7 @@ class Bridge:
         try:
             backend = borrow.settled(backend)
             backend.session.mark_used()
-            borrow.end_stream_transaction(backend)
+            commits.end_stream_transaction(borrow, backend)
         except BaseException:
             borrow.leave_turn()
             raise
@@ -129,7 +130,7 @@ class Bridge:
             if backend := borrow.backend:
                 self._report(backend, query, error)
                 if has_streamed and borrow.pgconn.transaction_status != _ACTIVE:
-                    borrow.undo(backend, _leave_single_row_mode(backend.pgconn))
+                    commits.undo(borrow, backend, _leave_single_row_mode(backend.pgconn))
                 self._after_operation(backend, error is None)
         finally:
             borrow.leave_turn()
@@ -141,7 +142,7 @@ class Bridge:
         is_busy = self._borrow.in_pipeline and backend.pgconn.transaction_status == _ACTIVE
         if error or not is_busy or len(self._unanswered) >= _MOST_UNANSWERED:
             while self._unanswered:
-                self._borrow.report(backend, *self._unanswered.popleft(), error)
+                statements.report(self._borrow, backend, *self._unanswered.popleft(), error)
 
     def _after_operation(self, backend: Backend, succeeded: bool) -> None:
         borrow, session, effects = self._borrow, backend.session, self.effects
@@ -161,13 +162,13 @@ class Bridge:
             self._look_for_write(backend)
         if lone:
             # In a pipeline, the error that aborted it has been raised already.
-            commits = succeeded and not (pipeline and session.status == ABORTED)
-            (borrow.commit(backend) if commits else borrow.roll_back(backend))
+            stands = succeeded and not (pipeline and session.status == ABORTED)
+            (commits.commit_now(borrow, backend) if stands else commits.roll_back(borrow, backend))
         elif session.status == IDLE:
             session.state.committed()
             borrow.note_transaction_ended()
             if succeeded:
-                borrow.keep_settings(backend)
+                carrying.keep_settings(borrow, backend)
 
     def _forget_statements(self) -> None:
         self.effects, self._cypher, self._unsynced = NO_STATEMENT, None, 0
@@ -209,7 +210,7 @@ class Bridge:
     # What psycopg is about to send.
 
     def check_writable(self) -> None:
-        self._borrow.ask(WRITABLE_CHECK)
+        statements.ask(self._borrow, WRITABLE_CHECK)
         self._is_writable = True
 
     def expect_stream(self) -> None:
@@ -253,7 +254,7 @@ class Bridge:
         # In a pipeline, which executemany() has too, the preamble stands or falls with the rest.
         if session.status == IDLE and not session.pgconn.pipeline_status:
             session.state.committed()
-        borrow.admit(session, statement, values, lasts)
+        statements.admit(borrow, session, statement, values, lasts)
         if effects.ends or effects.rolls_back or effects.begins:
             self._check_transaction_control(statement, effects)
         if statement.refused_read_only and self._is_read_only(session):

@@ -1,16 +1,19 @@
 # Generated from _async/carrying.py by `make sync`. Edit that file, not this one.
-"""Reading from the server what a borrower has set. `_session/carried.py` says why."""
+"""Reading from the server, and keeping, what a borrower has set. `_session/carried.py` says why."""
 
 from contextlib import suppress
+from copy import deepcopy
 
 import psycopg
 
+from .._policy.settings import Tenant
 from .._runtime import Expired
 from .._session.carried import Carried, functions_query, name_array
 from .._session.health import Health
 from .._session.session import rows_of
 from .._session.transaction import ABORTED, IDLE
 from .backend import Backend
+from .borrow import DETACHED, SETTINGS_LOST, Borrow
 
 
 def read_settings(backend: Backend, carried: Carried, expires_at: float) -> dict[str, str] | None:
@@ -43,3 +46,46 @@ def last_seen(backend: Backend, carried: Carried, expires_at: float) -> dict[str
     if session.status == IDLE and session.state.shared:  # They ended with their transaction.
         return None if session.state.lost_state or carried.functions else {}
     return read_settings(backend, carried, expires_at)
+
+
+def keep_settings(borrow: Borrow, backend: Backend, seen: dict[str, str] | None = None) -> None:
+    """A statement has committed by itself, and the next may run on another connection."""
+    carried, shared = borrow.carried, backend.session.state.shared
+    if not (carried and (carried.names or carried.functions)):
+        return
+    if borrow.phase is DETACHED and not shared:
+        seen = read_settings(backend, carried, borrow.wind_up_by())
+        carried.committed(seen, leaves_connection=True)
+    elif shared and (seen is not None or carried.functions):
+        carried.committed(seen, leaves_connection=True)
+    carried.note_statement()
+
+
+def has_unread_settings(borrow: Borrow) -> bool:
+    if borrow.backend and borrow.backend.session.state.strayed:
+        borrow.ensure_carried().note_names(["graph_path"], lasts=False)
+    return bool(borrow.carried and (borrow.carried.names or borrow.carried.functions))
+
+
+def keep_all_settings(borrow: Borrow, carried: Carried) -> None:
+    seen = None
+    try:
+        borrow.take_turn()
+        try:
+            if borrow.backend and not borrow.sync_pipeline:
+                seen = last_seen(borrow.backend, carried, borrow.wind_up_by())
+        finally:
+            borrow.leave_turn()
+    finally:
+        carried.keep_all(seen)
+
+
+def read_tenant(borrow: Borrow) -> Tenant:
+    """The graph and settings that the last statement ran under, however they were set."""
+    has_unread_settings(borrow)
+    carried = deepcopy(borrow.ensure_carried())
+    if carried.names or carried.functions:
+        keep_all_settings(borrow, carried)
+    if carried.is_lost:
+        raise psycopg.ProgrammingError(SETTINGS_LOST)
+    return carried.applied_to(borrow.tenant)

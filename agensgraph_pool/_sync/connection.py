@@ -26,8 +26,9 @@ from .._session.transaction import IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
 from ..errors import DeadlineExceeded, GraphNotFound
+from . import carrying, commits, statements
 from .backend import Backend
-from .borrow import CHANGED_ENCODING, Borrow, Owner
+from .borrow import Borrow, Owner
 from .bridge import Bridge
 from .cursor import cursor_class
 from .info import BorrowInfo
@@ -72,10 +73,10 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
                 values, types, formats = bind(statement, params, self)
                 threshold, most = self.prepare_threshold, self.prepared_max
                 execution = Execution(statement, values, types, formats, written, threshold, most)
-                result = borrow.run(backend, execution)
+                result = statements.run(borrow, backend, execution)
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
-                    raise psycopg.NotSupportedError(CHANGED_ENCODING)
+                    raise psycopg.NotSupportedError(statements.CHANGED_ENCODING)
                 if result.ntuples > _DECODED_AT_ONCE:
                     return _load_in_steps(self, result)
                 return load(result, self)
@@ -149,7 +150,7 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
     def read_tenant(self) -> Tenant:
         """The graph, role and settings in force, local ones and those of functions included."""
-        return self.borrow.read_tenant()
+        return carrying.read_tenant(self.borrow)
 
     def use_tenant(self, tenant: Tenant) -> None:
         """Put what `read_tenant()` gave in force, from the next statement on."""
@@ -199,12 +200,12 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
         return Transaction(self, savepoint_name, force_rollback)
 
     def commit(self) -> None:
-        self.borrow.check_may_end("commit")
-        self.borrow.end_transaction(commit=True)
+        commits.check_may_end(self.borrow, "commit")
+        commits.end_transaction(self.borrow, commit=True)
 
     def rollback(self) -> None:
-        self.borrow.check_may_end("rollback")
-        self.borrow.end_transaction(commit=False)
+        commits.check_may_end(self.borrow, "rollback")
+        commits.end_transaction(self.borrow, commit=False)
 
     @property
     def managed(self) -> bool:
@@ -299,12 +300,12 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
         From here on each statement, stream or `transaction()` is a borrow of its own, with the
         settings and the role that the borrower has set.
         """
-        if not self.borrow.try_detach(commit):
-            self.borrow.detach(commit)
+        if not commits.try_detach(self.borrow, commit):
+            commits.detach(self.borrow, commit)
 
     def try_detach(self, *, commit: bool = True) -> bool:
         """Like `detach()`, but does nothing and gives False if that would have to wait."""
-        return self.borrow.try_detach(commit)
+        return commits.try_detach(self.borrow, commit)
 
     def close(self) -> None:
         """Close the connection, so that it is not lent again. With `close_returns`, return it."""
@@ -345,7 +346,7 @@ def new_handle(
 
 def give_back(borrow: Borrow) -> None:
     """End a borrow by hand. What it has not committed is rolled back."""
-    borrow.warn_of_lost_write()
+    commits.warn_of_lost_write(borrow)
     if reset := borrow.end():
         wait_for_reset(reset, borrow)
 
@@ -392,7 +393,7 @@ def _require_graph(borrow: Borrow, name: str) -> None:
         borrow.use_graph(None)  # The borrow's present graph need not exist.
     try:
         asking = Execution(_GRAPH_EXISTS, [name.encode()], (0,), prepare_threshold=0)
-        if not (has_graphs and (borrow.run(backend, asking, NO_OPENING)).ntuples):
+        if not (has_graphs and (statements.run(borrow, backend, asking, NO_OPENING)).ntuples):
             raise GraphNotFound.named(name, on_agensgraph=has_graphs)
     finally:
         if is_between:

@@ -14,6 +14,7 @@ from .. import _psycopg_hooks as psycopg_hooks
 from .._query import Kind
 from .._session.effects import command_tag
 from .._session.wire import Execution
+from . import statements
 from .borrow import Borrow
 
 _STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
@@ -59,7 +60,7 @@ class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
                 execution = Execution(
                     statement, values, types, formats, query, threshold, most, result_format
                 )
-                result = borrow.run(backend, execution)
+                result = statements.run(borrow, backend, execution)
                 psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
                 if statement.kind in _STOOD_IN_FOR:
                     psycopg_hooks.set_status_message(self, command_tag(statement))
@@ -94,7 +95,9 @@ def _read_to_end(rows: Iterator[Any], borrow: Borrow) -> None:
         for _ in rows:
             pass
     except psycopg.Error as error:
-        borrow.report_at_commit(error)  # A generator's finalizer has nobody to raise to.
+        borrow.transaction.report_at_commit(
+            error
+        )  # A generator's finalizer has nobody to raise to.
 
 
 class NamedCursor(psycopg_hooks.CursorHooks, psycopg.ServerCursor[Any]):

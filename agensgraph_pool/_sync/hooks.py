@@ -21,6 +21,7 @@ from .._session.baseline import (
 from .._session.transaction import IDLE
 from ..errors import DeadlineExceeded, PoolerLimit
 from ..scope import Scope
+from . import statements
 from .backend import Backend
 from .connection import Connection, new_handle
 
@@ -146,7 +147,7 @@ def _finish_recording(conn: Connection, backend: Backend, shared: bool, name: st
 
 def _ask(conn: Connection, query: bytes, values: list[bytes] | None) -> list[Any]:
     with conn.borrow.in_hook():
-        rows = conn.borrow.ask(query, values)
+        rows = statements.ask(conn.borrow, query, values)
         conn.commit()
     return rows
 

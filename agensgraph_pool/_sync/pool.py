@@ -27,6 +27,7 @@ from .._values import Result, check_graph_name
 from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
 from ..http import is_connection_loss
 from ..scope import Scope, current_scope
+from . import commits
 from .connection import Connection, give_back, wait_for_reset
 from .hooks import Hook
 from .lender import Lender
@@ -58,9 +59,9 @@ class Block(Struct, eq=False):
         assert conn
         borrow = conn.borrow
         try:
-            commits = error_type is None and not borrow.try_finish()
-            if commits and not (borrow.turns.locked() and conn.lock.is_left_unfinished()):
-                borrow.finish()
+            must_wait = error_type is None and not commits.try_finish(borrow)
+            if must_wait and not (borrow.turns.locked() and conn.lock.is_left_unfinished()):
+                commits.finish(borrow)
         finally:
             reset = borrow.end()
             self._conn = None

@@ -20,6 +20,7 @@ from .._session.transaction import IDLE, TransactionState
 from .._session.wire import Execution
 from .._values import load
 from ..errors import PoolerLimit
+from . import commits, statements
 from .backend import Backend
 from .borrow import Borrow
 
@@ -40,7 +41,7 @@ class Stream:
         self._written = query if isinstance(query, sql.Composable) else sql.SQL(query)
         rows = self._rows(self._written.as_string(), params)
         # An abandoned async generator is closed some time later, but a commit must know at once.
-        finalize(rows, self._borrow.close_cursor, self._name).atexit = False
+        finalize(rows, _close_cursor, self._borrow, self._name).atexit = False
         return rows
 
     def _rows(self, query: str, params: Params | None) -> Generator[Row]:
@@ -73,7 +74,7 @@ class Stream:
             if self._statement.kind is Kind.SCRIPT:
                 raise psycopg.ProgrammingError("stream() takes a single statement, and no COPY")
             if self._statement.cursor_text is None:
-                return load(borrow.run(backend, execution), self._context).records
+                return load(statements.run(borrow, backend, execution), self._context).records
             self._declare(backend, execution)
             return None
         finally:
@@ -94,7 +95,7 @@ class Stream:
 
     def _declare(self, backend: Backend, execution: Execution) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
-        borrow.finish_other_work(backend)
+        commits.finish_other_work(borrow, backend)
         owns = borrow.status == IDLE and transaction.autocommit and not transaction.depth
         # Behind a pooler the cursor cannot outlast its transaction anyway.
         hold = b"" if backend.session.state.shared else b"WITH HOLD "
@@ -102,13 +103,15 @@ class Stream:
         declare = self._command(text + (self._statement.cursor_text or b""), has_values=True)
         opening = TransactionState(False, transaction.begin) if owns else None
         try:
-            borrow.run(backend, replace(execution, statement=declare), opening)
+            statements.run(borrow, backend, replace(execution, statement=declare), opening)
         except Exception:
             if owns and borrow.backend:
-                borrow.roll_back(borrow.backend)
+                commits.roll_back(borrow, borrow.backend)
             raise
         self._owns_transaction = owns
-        borrow.open_cursor(self._name, owns)
+        transaction.open_cursor(self._name)
+        transaction.set_carries_stream(owns)
+        borrow.pin()
 
     def _fetch(self) -> list[Row]:
         borrow = self._borrow
@@ -121,7 +124,9 @@ class Stream:
                 )
             fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
             shown = sql.SQL(f"FETCH {self._size} FROM (") + self._written + sql.SQL(")")
-            result = borrow.fetch(backend, Execution(fetch, query=shown, takes_snapshot=True))
+            result = statements.fetch(
+                borrow, backend, Execution(fetch, query=shown, takes_snapshot=True)
+            )
             return load(result, self._context).records
         except psycopg.errors.InvalidCursorName:
             raise psycopg.errors.InvalidCursorName(
@@ -132,12 +137,16 @@ class Stream:
 
     def _close(self) -> None:
         borrow = self._borrow
-        borrow.close_cursor(self._name)
+        _close_cursor(borrow, self._name)
         try:
-            if self._owns_transaction and borrow.carries_stream and not borrow.has_ended:
+            if (
+                self._owns_transaction
+                and borrow.transaction.carries_stream
+                and not borrow.has_ended
+            ):
                 backend = borrow.enter_turn()
                 try:
-                    borrow.end_stream_transaction(backend)
+                    commits.end_stream_transaction(borrow, backend)
                 finally:
                     borrow.leave_turn()
         except psycopg.Error:
@@ -145,3 +154,9 @@ class Stream:
                 raise
         finally:
             borrow.unpin()
+
+
+def _close_cursor(borrow: Borrow, name: bytes) -> None:
+    """It is closed on the server along with whatever is sent next."""
+    if borrow.transaction.forget_cursor(name) and borrow.backend:
+        borrow.backend.session.close_cursor_soon(name)

@@ -9,6 +9,7 @@ from psycopg import sql
 
 from .._session.transaction import ABORTED, IDLE
 from ..errors import TransactionAborted
+from . import commits, statements
 from .backend import Backend
 from .borrow import Borrow
 
@@ -29,7 +30,7 @@ class Transaction(psycopg.Transaction):
             raise TypeError("transaction blocks can be used only once")
         backend = borrow.enter_turn()
         try:
-            borrow.finish_other_work(backend)
+            commits.finish_other_work(borrow, backend)
             if borrow.status == ABORTED:
                 raise psycopg.errors.InFailedSqlTransaction(
                     "an earlier error aborted this transaction: roll it back first"
@@ -58,7 +59,7 @@ class Transaction(psycopg.Transaction):
     def _begin_now(self, backend: Backend) -> None:
         """A user's connection class may ask libpq itself whether a transaction is open."""
         try:
-            self._borrow.send_opening(backend)
+            statements.send_opening(self._borrow, backend)
         except BaseException:
             self._give_up()
             raise
@@ -105,14 +106,14 @@ class Transaction(psycopg.Transaction):
                 "transaction() blocks ended out of order, so nothing of them was committed"
             )
         try:
-            borrow.finish_other_work(backend)
+            commits.finish_other_work(borrow, backend)
         except psycopg.Error:
             self._roll_back(backend)
             if commit:
                 raise
             return
         if self._is_outermost:
-            borrow.end_in_turn(backend, commit)
+            commits.end_in_turn(borrow, backend, commit)
         else:
             self._end_savepoint(backend, commit)
 
@@ -131,10 +132,10 @@ class Transaction(psycopg.Transaction):
     def _roll_back(self, backend: Backend) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
         if self._is_outermost:
-            borrow.roll_back(backend)
+            commits.roll_back(borrow, backend)
         elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
             pending = transaction.take_opening(borrow.status)
-            borrow.undo(backend, backend.session.roll_back_to(self._savepoint, pending))
+            commits.undo(borrow, backend, backend.session.roll_back_to(self._savepoint, pending))
 
     def _give_up(self) -> None:
         """The block cannot be ended properly, so nothing of its transaction may be committed."""
