@@ -9,7 +9,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from agensgraph_pool import Connection
-from agensgraph_pool.errors import GraphNotFound, ReleasedConnection
+from agensgraph_pool.errors import GraphNotFound
 from agensgraph_pool.pool import calling_line
 from agensgraph_pool.scope import Phase, Scope, Tenant, current_scope
 
@@ -83,6 +83,7 @@ class Borrow:
             self.conn.managed = True
             self.trust_last_statement()
             self._join_job()
+            source.close_before_uwsgi_forks()
 
     def _join_job(self) -> None:
         """What a request runs in another thread must leave nothing for that thread's next job."""
@@ -101,18 +102,23 @@ class Borrow:
             return
         self._changes_seen = changes
         chosen = scope.tenant(self.source.pool) if scope else _NO_TENANT
-        tenant = Tenant(chosen.graph or self._default_graph, chosen.settings)
-        if self._view and self._streams:
-            tenant = self._view.applied_to(tenant)
-        if tenant.settings != self._tenant.settings:
-            self.conn.use_tenant(tenant)
-        elif tenant.graph != self._tenant.graph:
-            self.conn.use_graph(tenant.graph)
-        self._tenant = tenant
+        self._use(Tenant(chosen.graph or self._default_graph, chosen.settings))
         self._followed = scope if scope is self._deadline_from else _UNKNOWN
         if self._followed is _UNKNOWN:
             self._deadline_from = _UNKNOWN
             self.conn.deadline = _scopes.deadline_of(scope, self.source.alias)
+
+    def _use(self, tenant: Tenant) -> None:
+        """Only what differs, so that the program's own `SET` of anything else stays."""
+        if self._view and self._streams:
+            if (tenant := self._view.applied_to(tenant)) != self._tenant:
+                self.conn.use_tenant(tenant)
+        else:
+            if tenant.graph != self._tenant.graph:
+                self.conn.use_graph(tenant.graph)
+            if tenant.settings != self._tenant.settings:
+                self.conn.settings = dict(tenant.settings)
+        self._tenant = tenant
 
     def before_commit(self) -> None:
         """The commit ends a view's local role and settings, and its streamed body is yet to run."""
@@ -192,17 +198,26 @@ class Borrow:
         self.check_last_statement()
 
     @property
+    def serves_request(self) -> bool:
+        return self.request is not None and self.request.phase is not Phase.ENDED
+
+    @property
     def is_needed(self) -> bool:
-        if self.request and self.request.phase is not Phase.ENDED:
+        if self.serves_request:
             return True
         if not self._unreturned:
             return False
-        if self._open_cursors or not self.conn.autocommit:
+        if self._is_in_use:
             return True
         if self.request or self._is_of_another_job():
             return False
         self.check_last_statement()
         return self._keeps_state
+
+    @property
+    def _is_in_use(self) -> bool:
+        conn = self.conn
+        return bool(self._open_cursors) or not conn.autocommit or not (conn.idle or conn.closed)
 
     def _is_of_another_job(self) -> bool:
         if self._job:
@@ -212,7 +227,7 @@ class Borrow:
     # Its end, which may come from any thread.
 
     def end_job(self) -> None:
-        if not self._open_cursors and self.conn.autocommit:
+        if not self._is_in_use:
             self.end()
 
     def end(self) -> None:
@@ -221,5 +236,4 @@ class Borrow:
         except IndexError:
             return
         if self.process == os.getpid():  # After a fork the socket is still the parent's.
-            with suppress(ReleasedConnection):  # By the handle's own close().
-                self.source.pool.putconn(conn)
+            conn.close()  # Which returns it, unless the program has done that itself.

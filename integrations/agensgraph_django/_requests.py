@@ -63,7 +63,7 @@ class _Upload:
 
 def served_here() -> Request | None:
     """The running request, if this is the thread that Django keeps its connections in."""
-    request = current_request()
+    request = request_of_context.get() or current_request()
     if request and request.thread == threading.get_ident() and request.phase is not Phase.ENDED:
         return request
     return None
@@ -134,7 +134,7 @@ def _start_streaming() -> None:
         request.start_streaming()
 
 
-request_started.connect(_start)
-request_finished.connect(finish)
+request_started.connect(_start, weak=False)
+request_finished.connect(finish, weak=False)
 django_hooks.before_async_response(_enter_task)
 django_hooks.on_streamed_body(made=_expect_streamed_body, read=_start_streaming)

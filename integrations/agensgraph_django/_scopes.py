@@ -4,11 +4,11 @@ In a request's own thread they go on the request's scope, which all its tasks sh
 go on a scope of the running context, so that tasks which share a thread do not see each other's.
 """
 
+import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
-from threading import local
 from time import monotonic
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from agensgraph_pool import ConnectionPool, Deadline
 from agensgraph_pool.scope import Phase, Scope, current_scope
 
-from . import _settings
+from . import _settings, _threads, asgiref_hooks
 from .django_hooks import PooledBackend
 
 UNLIMITED = Deadline(None)
@@ -122,6 +122,13 @@ class ContextChoices(AliasScope):
         self._request = request if request and request.phase is not Phase.ENDED else None
         for alias, choice in choices.items():
             self.choose(alias, choice)
+        if self._request and self._request.thread != threading.get_ident():
+            # asgiref copies a job's context back to the view, which has a tenant of its own.
+            _threads.current_job().on_end(ContextChoices, self._clear)
+
+    def _clear(self) -> None:
+        for alias, choice in list(self.choices.items()):
+            self.choose(alias, Choice(choice.pool))
 
     def deadline_of(self, alias: str) -> Deadline:
         deadline, phase = self._chosen_deadline(alias), self._deadline_phase
@@ -157,7 +164,7 @@ def deadline_of(scope: Scope | None, alias: str) -> Deadline:
 # The request of the running code.
 
 
-class _AsgiThread(local):
+class _AsgiThread(threading.local):
     """Django 5.2 sends an ASGI request's signals in its thread, but outside its context."""
 
     request: Request | None = None
@@ -240,10 +247,6 @@ def _merged(old: object, new: object) -> object:
     return {**old, **new} if isinstance(old, Mapping) and isinstance(new, Mapping) else new
 
 
-def has_context_choices() -> bool:
-    return isinstance(current_scope(), ContextChoices)
-
-
 def _context_choices() -> Mapping[str, Choice]:
     scope = current_scope()
     return scope.choices if isinstance(scope, ContextChoices) else {}
@@ -261,13 +264,22 @@ def _replace_context_choices(choices: Mapping[str, Choice]) -> None:
         raise
 
 
-def forget_choice(alias: str, *, keep_tenant: bool) -> None:
-    """The end of a job outside any request. What a `with` block has set lasts to its end."""
+def end_job(alias: str) -> None:
+    """Task queues close the connection between jobs, and one's tenant must not reach the next.
+
+    Channels closes it between a consumer's messages too, so a task keeps its tenant.
+    """
     choices = _context_choices()
-    if alias not in choices or _open_blocks.get():
+    if alias not in choices or _open_blocks.get() or current_request():
         return
-    choice = replace(choices[alias], deadline=None) if keep_tenant else Choice(choices[alias].pool)
-    _replace_context_choices({**choices, alias: choice})
+    old = choices[alias]
+    new = replace(old, deadline=None) if asgiref_hooks.runs_for_a_task() else Choice(old.pool)
+    _replace_context_choices({**choices, alias: new})
+
+
+def keep_past_job() -> None:
+    """What was just set is the calling task's, in whichever thread asgiref ran the call."""
+    _threads.current_job().on_end(ContextChoices, lambda: None)
 
 
 def move_choice(alias: str, pool: ConnectionPool) -> None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from asgiref.sync import sync_to_async
@@ -32,7 +32,6 @@ from . import (
     _testing,
     _threads,
     _time_zones,
-    asgiref_hooks,
 )
 from ._borrow import Borrow
 from ._creation import DatabaseCreation
@@ -72,8 +71,8 @@ class DatabaseWrapper(PooledBackend):
     async def aexecute_query(
         self, query: str | sql.Composable, params: Params | None = None
     ) -> Result:
-        result: Result = await self._in_sync_thread("execute_query", query, params)
-        return result
+        # Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`.
+        return await sync_to_async(lambda: self._of_this_thread().execute_query(query, params))()
 
     def _run_query(self, query: str, params: Params | None = None) -> Result:
         borrow = self.borrow
@@ -88,9 +87,8 @@ class DatabaseWrapper(PooledBackend):
         finally:
             conn.prepare_threshold = for_the_orm
 
-    async def _in_sync_thread(self, method: str, *args: object) -> Any:
-        """Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`."""
-        return await sync_to_async(lambda: getattr(connections[self.alias], method)(*args))()
+    def _of_this_thread(self) -> "DatabaseWrapper":
+        return cast(DatabaseWrapper, connections[self.alias])
 
     # A graph, settings or a deadline of one's own. Under `with`, each holds for the block.
 
@@ -115,19 +113,24 @@ class DatabaseWrapper(PooledBackend):
         return self._change("deadline", Deadline(seconds))
 
     async def aset_graph(self, name: str) -> None:
-        await self._in_sync_thread("set_graph", name)
+        await self._set_for_task("set_graph", name)
 
     async def aset_settings(self, settings: Mapping[str, object]) -> None:
-        await self._in_sync_thread("set_settings", settings)
+        await self._set_for_task("set_settings", settings)
 
     async def aset_deadline(self, seconds: float | str | None) -> None:
-        await self._in_sync_thread("set_deadline", seconds)
+        await self._set_for_task("set_deadline", seconds)
+
+    @sync_to_async
+    def _set_for_task(self, method: str, value: object) -> None:
+        getattr(self._of_this_thread(), method)(value)
+        _scopes.keep_past_job()
 
     def _change(self, name: str, value: object) -> AbstractContextManager[object]:
         self._watch_thread()
         if not (request := _requests.served_here()):
             _testing.undo_after_each_test()
-        pool = self.borrow.source.pool if self.borrow else self.pool
+        pool = (self.borrow.source if self.borrow else self._find_source()).pool
         return _scopes.Change(self.alias, pool, request).apply(name, value)
 
     @cached_property
@@ -143,7 +146,9 @@ class DatabaseWrapper(PooledBackend):
     @property
     def pool(self) -> ConnectionPool:
         """The pool for the present settings. Asking for it does not open it."""
-        return self._find_source().pool
+        source = self._find_source()
+        source.reopen_after_fork()
+        return source.pool
 
     def _find_source(self) -> _sources.Source:
         source = _sources.find(self)
@@ -154,8 +159,10 @@ class DatabaseWrapper(PooledBackend):
 
     def open_pool(self) -> None:
         """Connect now, so that a wrong setting fails here."""
+        source = self._find_source()
         with self.wrap_database_errors:
-            self._find_source().open(_scopes.UNLIMITED)
+            source.open(_scopes.UNLIMITED)
+        source.close_before_uwsgi_forks()
 
     def close_pool(self) -> None:
         # Celery asks for this around each task, for fear of a pool that came through its fork.
@@ -188,7 +195,7 @@ class DatabaseWrapper(PooledBackend):
     def _must_return(self, borrow: Borrow) -> bool:
         if borrow.process != os.getpid():
             return True
-        if self.in_atomic_block:
+        if self.in_atomic_block or borrow.serves_request:
             return False
         return not borrow.is_needed or borrow.source.settings["NAME"] != self.settings_dict["NAME"]
 
@@ -199,7 +206,8 @@ class DatabaseWrapper(PooledBackend):
         self.savepoint_ids, self.atomic_blocks, self.run_on_commit = [], [], []
         self._watch_thread()
         source = self._find_source()
-        self.return_connection()
+        if self.borrow:
+            self.return_connection()
         self.borrow = borrow = Borrow(source)
         self.connection, self.autocommit = borrow.conn, True
         self.isolation_level = source.options.isolation_level or _READ_COMMITTED
@@ -259,19 +267,11 @@ class DatabaseWrapper(PooledBackend):
         if self.borrow:
             self.close()
         else:
-            self._end_job()
+            _scopes.end_job(self.alias)
 
     def close(self) -> None:
         super().close()
-        self._end_job()
-
-    def _end_job(self) -> None:
-        """Task queues close the connection between jobs, and one's tenant must not reach the next.
-
-        Channels closes it between a consumer's messages too, which does not end the consumer.
-        """
-        if _scopes.has_context_choices() and not _scopes.current_request():
-            _scopes.forget_choice(self.alias, keep_tenant=asgiref_hooks.runs_for_a_task())
+        _scopes.end_job(self.alias)
 
     def _end_with_thread(self) -> None:
         if not self.allow_thread_sharing:

@@ -75,10 +75,18 @@ def project(server, graph):
     server.drop_database(dsn)
 
 
-@pytest.fixture
-def migrated(project):
+@pytest.fixture(scope="session")
+def migrated_template(server, graph):
+    project = Project(server.create_database(), graph)
     project.manage("migrate")
-    return project
+    return project.dsn
+
+
+@pytest.fixture
+def migrated(server, graph, migrated_template):
+    dsn = server.create_database(template=migrated_template)
+    yield Project(dsn, graph)
+    server.drop_database(dsn)
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import subprocess
 import textwrap
 
 import pytest
@@ -36,7 +37,8 @@ def tenants(project, tmp_path):
 
     project.path.append(str(tmp_path))
     project.options = {}
-    project.settings = {"INSTALLED_APPS": ["agensgraph_django", "box", "extra"], "GRAPH": True}
+    apps = ["agensgraph_django", "django.contrib.postgres", "box", "extra"]
+    project.settings = {"INSTALLED_APPS": apps, "GRAPH": True}
     project.add_migration = add_migration
     project.manage("migrate")
     return project
@@ -79,6 +81,17 @@ def test_a_failure_part_way_spares_other_graphs_and_can_be_run_again(tenants, at
     assert "south: up to date" in tenants.manage("migrate_graphs")
     assert ask(tenants.dsn, "SELECT count(*) FROM north.mark") == 1
     assert "hall_code" in ask(tenants.dsn, INDEXES, ["north"])
+
+
+def test_pg_dump_keeps_what_each_graph_has_had(tenants, server):
+    tenants.manage("migrate_graphs", "north")
+    dump = subprocess.check_output([server.programs / "pg_dump", tenants.dsn])
+    tenants.dsn = server.create_database()
+    subprocess.run([server.programs / "psql", "-q", tenants.dsn], input=dump, check=True)
+    assert tenants.manage("migrate_graphs") == "north: up to date\n"
+    halls = "SET graph_path = north; MATCH (h:hall) RETURN count(h)"
+    tenants.script(f"assert connection.execute_query({halls!r}).records == [(1,)]")
+    server.drop_database(tenants.dsn)
 
 
 def test_several_at_once_run_each_step_once(tenants):

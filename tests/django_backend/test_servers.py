@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.django_backend.web import run, serving
 
 MINE = "SELECT current_setting('app.tenant'), coalesce(current_setting('app.preloaded', true), '')"
@@ -19,12 +21,16 @@ def each_request_has_a_connection_of_its_own(client, pause):
 def test_uwsgi_forks_with_no_python_hooks(migrated):
     migrated.options |= {"deadline": 10, "pool": {"min_size": 2, "max_size": 8}}
     with serving(migrated, "uwsgi") as client:
+        assert run(client, "SELECT 1", way="pool").json() == [[1]]
         each_request_has_a_connection_of_its_own(client, 0.05)
+        # A thread of the pool could hold the interpreter's lock at a fork, and hang that worker.
+        assert client.get("/threads_at_load").json() == 1
 
 
-def test_gevent_patches_after_the_preload(migrated):
+@pytest.mark.parametrize("name", ["gevent", "gevent after preload"])
+def test_each_greenlet_has_a_connection_and_waits_without_blocking_the_others(migrated, name):
     migrated.options |= {"deadline": 10, "pool": {"min_size": 2, "max_size": 4}}
-    with serving(migrated, "gevent") as client, ThreadPoolExecutor(2) as threads:
+    with serving(migrated, name) as client, ThreadPoolExecutor(2) as threads:
         each_request_has_a_connection_of_its_own(client, 0.05)
         # One greenlet waits in the server for what only another can do.
         waits = "SELECT pg_advisory_lock(1), pg_sleep(2)"

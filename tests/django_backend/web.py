@@ -10,7 +10,8 @@ SERVERS = {
     "gunicorn": "-m gunicorn --preload --workers 1 --threads 16 --bind fd://{fd} serving:wsgi()",
     "uvicorn": "-m uvicorn --factory --fd {fd} serving:asgi",
     "channels": "-m uvicorn --fd {fd} box.consumers:application",
-    "gevent": "-m gunicorn -k gevent --preload --bind fd://{fd} serving:wsgi()",
+    "gevent": "-m gunicorn -k gevent --bind fd://{fd} serving:wsgi()",
+    "gevent after preload": "-m gunicorn -k gevent --preload --bind fd://{fd} serving:wsgi()",
     "uwsgi": "run_uwsgi.py --master --processes 4 --die-on-term --need-app "
     "--http-socket fd://{fd} --module serving:wsgi()",
 }

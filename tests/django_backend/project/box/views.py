@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import threading
 import time
 from functools import cache, partial
@@ -7,7 +8,7 @@ from functools import cache, partial
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
 from django.db import connection, connections, transaction
-from django.http import JsonResponse, StreamingHttpResponse
+from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
 from django.urls import path
 from django.utils.decorators import sync_and_async_middleware
 
@@ -180,6 +181,20 @@ async def tasks(request):
     return JsonResponse(await sibling, safe=False)
 
 
+async def fan_out(request):
+    """Jobs in other threads choose tenants of their own, at once and then one by itself."""
+
+    def job(tenant):
+        connection.set_settings({"app.tenant": tenant})
+        return connection.execute_query("SELECT current_setting('app.tenant'), pg_sleep(0.1)")
+
+    await connection.aset_settings({"app.tenant": "own"})
+    results = await asyncio.gather(*(asyncio.to_thread(job, it) for it in ("north", "south")))
+    results.append(await sync_to_async(job, thread_sensitive=False)("east"))
+    results.append(await connection.aexecute_query("SHOW app.tenant"))
+    return JsonResponse([result.records[0][0] for result in results], safe=False)
+
+
 async def outlived(request):
     RESUME.set()
     return JsonResponse(await OUTLIVING.pop(), safe=False)
@@ -200,6 +215,8 @@ urlpatterns = [
     path("borrow_again", borrow_again),
     path("sign_in_and_stream", sign_in_and_stream),
     path("tasks", tasks),
+    path("fan_out", fan_out),
+    path("threads_at_load", lambda _: HttpResponse(os.environ["THREADS_AT_LOAD"])),
     path("outlived", outlived),
     path("tickets", tickets),
     path("run", run),

@@ -169,3 +169,12 @@ def test_the_driver_s_transaction_block_inside_atomic_is_a_savepoint():
             Ticket.objects.create(seat=1)
         raise ZeroDivisionError
     assert not Ticket.objects.exists()
+
+
+def test_the_driver_s_transaction_block_outside_atomic_commits():
+    with connection.cursor() as cursor, cursor.connection.transaction():
+        Ticket.objects.create(seat=1)
+        cursor.close()
+        Ticket.objects.create(seat=2)
+    connection.close()
+    assert Ticket.objects.count() == 2
