@@ -15,7 +15,8 @@ class Type(Enum):
     TIME = auto()
     ID = auto()
     ELEMENT = auto()
-    """A vertex, an edge or a path."""
+    """A vertex or an edge."""
+    PATH = auto()
     ELEMENTS = auto()
     ARRAY = auto()
     UNKNOWN = auto()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from typing import NamedTuple
 
 from .functions import CAST_TYPES, KEEP_TYPE, RESULT_TYPES, Type
 from .tree import (
@@ -10,6 +11,7 @@ from .tree import (
     COMPARISONS,
     PROJECTIONS,
     STRING_TESTS,
+    UPDATES,
     Clause,
     Element,
     Expression,
@@ -34,6 +36,13 @@ _TYPES_BY_FORM = {
 }
 
 
+class Origin(NamedTuple):
+    """The clause whose pattern first bound a vertex or an edge, and its name there."""
+
+    keyword: bytes
+    name: bytes | None
+
+
 @dataclass(slots=True, eq=False)
 class _Value:
     """What a variable stands for. Every name for it shares this object."""
@@ -47,6 +56,7 @@ class _Value:
     """It is a list with no NULL in it."""
     source: "_Value | None" = None
     """The path or the edge that it was taken from."""
+    origin: Origin | None = None
 
 
 @dataclass(slots=True)
@@ -54,14 +64,19 @@ class Facts:
     """What the pass found."""
 
     types: dict[Expression, Type] = field(default_factory=dict)
-    bound: set[Element] = field(default_factory=set)
-    """The elements of patterns whose variable an earlier clause bound."""
+    bound: dict[Element, Origin | None] = field(default_factory=dict)
+    """The elements of patterns whose variable an earlier clause bound, and where."""
     missing: set[Element] = field(default_factory=set)
     """Of those, the ones that may be NULL or deleted."""
     stars: dict[Clause, list[bytes]] = field(default_factory=dict)
     """What a projection's `*` stands for, in the server's order, where that is known."""
     first_variables: dict[Query, list[bytes]] = field(default_factory=dict)
     """The variables of a query's first clause, in the same order."""
+    updated: dict[Clause, dict[bytes, bool]] = field(default_factory=dict)
+    """The variables at a SET or a REMOVE, and whether each is a vertex or an edge that may be NULL.
+
+    Only where one is, and all are known.
+    """
 
 
 def resolve(trees: Iterable[Tree]) -> Facts:
@@ -125,7 +140,9 @@ class _Scope:
             other = received.get(name, value)
             certain = certain and doubt is None and not (name in received and other.doubts)
             kind = value.type if other.type is value.type else Type.UNKNOWN
-            received[name] = _Value(kind, frozenset() if certain else frozenset([object()]))
+            doubts = frozenset([] if certain else [object()])
+            origin = value.origin if other.origin == value.origin else None
+            received[name] = _Value(kind, doubts, origin=origin)
         self._variables |= received
 
     def _is_deleted(self, value: _Value | None) -> bool:
@@ -144,11 +161,23 @@ class _Scope:
             self._project(clause)
         elif keyword == b"filter" or (keyword == b"where" and filters):
             self._settle(clause)
+        elif keyword in UPDATES:
+            self._note_update(clause)
         elif keyword == b"delete":
             for value in {self._values[item] for item in clause.items} - self._deleted:
                 self._deleted.update([value, *value.members])
         else:
             self._add_variables(clause)
+
+    def _note_update(self, clause: Clause) -> None:
+        if self._complete and len(self._variables) <= _MAX_COLUMNS:
+            # DELETE makes NULL of every variable that holds one of its elements.
+            nullable = {
+                name: value.type is Type.ELEMENT and (bool(self._deleted) or not certain)
+                for name, value, certain in self.columns()
+            }
+            if any(nullable.values()):
+                self._facts.updated[clause] = nullable
 
     def _add_variables(self, clause: Clause) -> None:
         self._variables |= {name: _doubtful(Type.UNKNOWN) for name in clause.names}
@@ -167,7 +196,7 @@ class _Scope:
         for path in clause.paths:
             for element in path.elements:
                 if value := self.find(element.name):
-                    self._facts.bound.add(element)
+                    self._facts.bound[element] = value.origin
                     if not self.is_certain(value):
                         self._facts.missing.add(element)
                     if path.edges and clause.keyword == b"match":
@@ -183,17 +212,17 @@ class _Scope:
         paths = _in_server_order(clause.paths) if clause.keyword == b"match" else clause.paths
         searched: dict[bytes, _Value] = {}
         for path in paths:
-            members = tuple(self._bind_element(element, doubts) for element in path.elements)
-            values = _Value(Type.ELEMENT, doubts, members), _Value(Type.UNKNOWN, doubts)
+            members = tuple(self._bind_element(each, clause, doubts) for each in path.elements)
+            values = _Value(Type.PATH, doubts, members), _Value(Type.UNKNOWN, doubts)
             named = zip(path.names, values, strict=False)
             (searched if path.searched else self._variables).update(named)
         self._variables |= searched
 
-    def _bind_element(self, element: Element, doubts: frozenset[object]) -> _Value:
+    def _bind_element(self, element: Element, clause: Clause, doubts: frozenset[object]) -> _Value:
         kind = Type.ELEMENTS if element.variable_length else Type.ELEMENT
         value = self.find(element.name)
         if value is None:
-            value = _Value(kind, doubts, gapless=True)
+            value = _Value(kind, doubts, gapless=True, origin=Origin(clause.keyword, element.name))
             if element.name is not None:
                 self._variables[element.name] = value
         return value

@@ -229,6 +229,25 @@ def _refuse_merge_of_bound(draft: Draft) -> None:
                 )
 
 
+def _refuse_match_of_bound(draft: Draft) -> None:
+    """The server looks for the MATCH that such a variable came from, and crashes if none did."""
+    for clause in draft.clauses():
+        for element in clause.elements() if clause.keyword == b"match" else ():
+            if element not in draft.facts.bound:
+                continue
+            keyword, name = draft.facts.bound[element] or (None, None)
+            if element.labels and (keyword not in (b"match", b"merge") or name != element.name):
+                raise UnsafeStatement(
+                    "a pattern cannot give a label to a variable that was created, computed or "
+                    "renamed: it crashes the server. Leave the label out, or test `label(x)`"
+                )
+            if element.properties and keyword == b"create":
+                raise UnsafeStatement(
+                    "a pattern cannot give properties to a variable from CREATE: it crashes "
+                    "the server. Test them with WHERE"
+                )
+
+
 def _separate_deletes(draft: Draft) -> None:
     """The server joins adjacent DELETE clauses, and drops the first if only one has DETACH."""
     for query in draft.queries():
@@ -250,6 +269,48 @@ def _settle_named_paths(draft: Draft) -> None:
             if along_path and (clause.keyword in UPDATES or clause.assignments):
                 draft.edits.wrap(before, before, b" WITH *")
                 along_path = False
+
+
+def _match_before_writing(draft: Draft) -> None:
+    """A MATCH runs on while DELETE or MERGE writes, sees those writes, and misses or invents rows.
+
+    A sort takes in every row first. Its key is one value, which the planner cannot know.
+    """
+    for query in draft.queries():
+        vertices, edges = 0, False
+        for before, clause in pairwise(query.clauses):
+            if before.keyword == b"match":
+                vertices += len(before.paths)
+                edges |= any(path.edges for path in before.paths)
+            edges |= bool(before.queries) or any(each.queries for each in before.expressions)
+            if before.keyword in UPDATES:  # These take in every row themselves.
+                vertices, edges = 0, False
+            if _disturbs_match(draft, clause, vertices, edges):
+                draft.edits.wrap(before, before, b" WITH * ORDER BY clock_timestamp() IS NULL")
+                vertices, edges = 0, False
+
+
+def _disturbs_match(draft: Draft, write: Clause, vertices: int, edges: bool) -> bool:
+    if write.keyword == b"delete":
+        return edges or vertices > 1
+    if write.keyword == b"merge":
+        makes_vertex = any(each not in draft.facts.bound for each in write.paths[0].vertices)
+        return edges or (vertices > 0 and (makes_vertex or bool(write.assignments)))
+    return False
+
+
+def _restore_nulls(draft: Draft) -> None:
+    """SET turns a NULL vertex or edge into one of NULL fields, which is not NULL and can crash."""
+    restored = b"CASE WHEN id(%(name)b) IS NOT NULL THEN %(name)b END AS %(name)b"
+    for query in draft.queries():
+        for clause, following in pairwise(query.clauses):
+            variables = draft.facts.updated.get(clause)
+            if variables and following.keyword not in (clause.keyword, b"finish"):
+                items = (
+                    (restored if nullable else b"%(name)b") % {b"name": quoted_name(name)}
+                    for name, nullable in variables.items()
+                )
+                draft.edits.wrap(clause, clause, b" WITH ", b", ".join(items))
 
 
 def _check_graph_is_no_schema(draft: Draft) -> None:
@@ -663,11 +724,16 @@ FAULTS = {
     "unnamed long edge": Fault(_STAR, _name_long_edges),
     "edge to a missing vertex": Fault(word_set("create insert merge"), _refuse_missing_ends),
     "MERGE of a bound variable": Fault(word_set("merge"), _refuse_merge_of_bound),
+    "MATCH of a bound variable": Fault(
+        word_set("with unwind create insert merge let for next"), _refuse_match_of_bound
+    ),
     "SET = without a map": Fault(_SET, _check_whole_maps(b"="), fixed_in=(2, 18)),
     "SET += without a map": Fault(word_set("+="), _check_whole_maps(b"+=")),
     "quoted key in SET": Fault(UPDATES, _unquote_set_keys),
     "adjacent deletes": Fault(word_set("detach"), _separate_deletes),
     "SET along a named path": Fault(UPDATES, _settle_named_paths),
+    "MATCH sees its own writes": Fault(word_set("delete merge"), _match_before_writing),
+    "NULL through SET": Fault(UPDATES, _restore_nulls),
     "graph named as a schema": Fault(_NOTHING, _check_graph_is_no_schema),
     "string function": Fault(_TAKE_STRINGS, _check_strings),
     "number function": Fault(TAKE_NUMBERS, _check_numbers),

@@ -195,6 +195,43 @@ def test_nothing_that_is_admitted_crashes_the_server(graph_db):
     assert answered > 150
 
 
+FIRST_CLAUSES = [
+    "MATCH (a)", "MATCH (a:v)-[r]->(b)", "MATCH p = (a)-[r*0..2]->(b)", "MERGE (a:v {k: 1})",
+    "OPTIONAL MATCH (a:w)-[r]->(b)", "CREATE p = (a:v)-[r:e]->(b:w)", "MATCH (a:v), (b:w)",
+]  # fmt: skip
+CLAUSES = [
+    "OPTIONAL MATCH (a)-[s:f]->(c)", "WITH * MATCH (a)-[*]-(c)", "WITH * MATCH (c:v)", "WITH *",
+    "WITH a AS b, b AS a", "WITH a, array_agg(b) AS l UNWIND l AS b", "UNWIND nodes(p) AS c",
+    "WITH *, head(nodes(p)) AS c", "WITH * WHERE b IS NOT NULL", "WITH a, max(b.n) AS m",
+    "CREATE (a)-[:e]->(b)", "CREATE (c:w {k: a.k})", "CREATE q = (c)-[:f]->(a)", "MERGE (a)-[:e]->(b)",
+    "MERGE (a)-[:f]->(c:w {k: b.k}) ON MATCH SET a.x = 1", "MERGE (b {k: 1})", "SET a.x = b.k",
+    "MERGE (c:w {k: a.k}) ON CREATE SET c += b", "SET a = b", "SET b += properties(r)", "SET r.x = 1",
+    "WITH * MATCH (a {k: 1})-[r:e]->(b:w)", "WITH * MATCH (c {k: 3})", "OPTIONAL MATCH (b:w)<-[]-(a)",
+    "WITH * MATCH ()-[r {n: 1}]->()", "WITH * WHERE exists((c:w {k: 3})<-[]-(a {k: 2}))",
+    "WITH * MATCH (a {k: 1})", "WITH *, shortestpath((a)-[*]-(b)) AS q", "MERGE (b)<-[r:e]-(a)",
+    "REMOVE b.k", "DELETE r", "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c",
+]  # fmt: skip
+LAST_CLAUSES = [
+    "",
+    "RETURN *",
+    "RETURN a.k, labels(b)",
+    "RETURN nodes(p), startNode(r)",
+    "RETURN q",
+]
+
+
+def odd_clauses(rng):
+    middle = rng.choices(CLAUSES, k=rng.randrange(1, 4))
+    return " ".join([rng.choice(FIRST_CLAUSES), *middle, rng.choice(LAST_CLAUSES)])
+
+
+@pytest.mark.cypher
+def test_no_run_of_clauses_that_is_admitted_crashes_the_server(graph_db):
+    db, rng = graph_db, random.Random(4)
+    answered = sum(outcome(db, db.run, odd_clauses(rng)) is not None for _ in range(600))
+    assert answered > 60
+
+
 PIECES = re.findall(r"\w+|%s|\S", " ".join(text for each in CHOICES.values() for text in each))
 PIECES += """call { } next union let for yield filter explain ; ' " $$ /* -- \n :: .. * -> $1 $a |
     select on set_config create constraint property index assert graph if exists""".split(" ")  # noqa: SIM905

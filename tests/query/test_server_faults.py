@@ -50,6 +50,9 @@ CASES = {
     "MERGE of a bound variable": Case(
         "MATCH (v:v) MERGE (v:v {size: 2})", Refused("already bound")
     ),
+    "MATCH of a bound variable": Case(
+        "MATCH (a:v) WITH a AS c MATCH (c:v) RETURN c.k", Refused("give a label")
+    ),
     "SET = without a map": Case("MATCH (v:v) SET v = v.absent", Refused("not a map")),
     "SET += without a map": Case("MATCH (v:v) SET v += v.absent", Refused("not a map")),
     "quoted key in SET": Case("MATCH (w:w) SET w['x'] = 1", [1], "MATCH (w:w) RETURN w.x"),
@@ -58,6 +61,10 @@ CASES = {
     ),
     "SET along a named path": Case(
         "MATCH p = (:v)-[r*1..2]->(b) SET b.x = 1", [2, 3], "MATCH (n {x: 1}) RETURN n.k"
+    ),
+    "MATCH sees its own writes": Case("MATCH (:v {k: 1})-[r*]->(c) DETACH DELETE c", [1, 4], KEYS),
+    "NULL through SET": Case(
+        "MATCH (a:w) OPTIONAL MATCH (a)-[]->(b) SET a.x = 1 RETURN b IS NULL", [True]
     ),
     "graph named as a schema": Case(
         "CREATE GRAPH IF NOT EXISTS public",
@@ -85,6 +92,7 @@ CASES = {
 WITHOUT_FAULT = {
     "arrow as comment": [1, 3, 4],
     "map on a long edge": [1],
+    "MATCH of a bound variable": [1, 2, 4],
     "several types on a long edge": [2, 3],
 }
 OWN_TESTS = {"lost update", "writes when read-only"}
@@ -232,6 +240,13 @@ def test_a_rewrite_keeps_the_meaning(db, query, params, rows):
 
 
 @pytest.mark.cypher
+def test_merge_does_not_follow_the_edges_that_it_makes(db):
+    db.conn.execute(GRAPH + "; ANALYZE")
+    db.run("MATCH (a)-[*1..2]->(c) MERGE (c)-[:e]->(a)")
+    assert db.value("MATCH ()-[r]->() RETURN count(r)") == 5
+
+
+@pytest.mark.cypher
 def test_the_extreme_of_a_column_keeps_its_own_order(db):
     db.run(
         "CREATE TABLE t AS SELECT x * interval '1 day' AS i, to_jsonb(x) AS j "
@@ -281,6 +296,9 @@ MAYBE = "MATCH (a:v) OPTIONAL MATCH (a)-[r:f]->(b) "
         ("MATCH (n) FOREACH (x IN [1] | SET n.a = x)", "`foreach` is unexpected"),
         ("RETURN [x IN [1] | x IN (SELECT '1'::jsonb)]", "UNWIND the list"),
         ("RETURN [x IN [[1]] | jsonb_array_elements(x)]", "UNWIND the list"),
+        ("CREATE (c:w) WITH c MATCH (c {k: 1}) RETURN c", "Test them with WHERE"),
+        ("CREATE (c:w) RETURN exists((c:w)-[]->())", "give a label"),
+        ("MATCH ()-[s:e]->() WITH s AS r MATCH ()-[r:e]->() RETURN r", "give a label"),
         ("MATCH (n) RETURN max(n.k) + 1", "stand alone"),
         ("RETURN range(1, nextval('s'))", r"call nextval\(\) again"),
         ("RETURN " + "reverse(" * 40 + "[1]" + ")" * 40, "too long"),
