@@ -165,7 +165,9 @@ def test_parameters_give_what_literals_give(graph_db):
 @pytest.mark.cypher
 def test_the_pool_gives_what_the_bare_server_gives_where_that_is_right(graph_db):
     db, rng, compared = graph_db, random.Random(2), 0
-    faulty = re.compile(r"max\(|range\(|reverse\(|\[\*|\| coalesce")
+    faulty = re.compile(
+        r"max\(|range\(|reverse\(|\[\*|\| coalesce|\]-.*(DELETE|MERGE)|OPTIONAL.*(SET|REMOVE)"
+    )
     for _ in range(400):
         query, params = generate(rng)
         query %= tuple(map(literal, params))
@@ -203,13 +205,14 @@ CLAUSES = [
     "OPTIONAL MATCH (a)-[s:f]->(c)", "WITH * MATCH (a)-[*]-(c)", "WITH * MATCH (c:v)", "WITH *",
     "WITH a AS b, b AS a", "WITH a, array_agg(b) AS l UNWIND l AS b", "UNWIND nodes(p) AS c",
     "WITH *, head(nodes(p)) AS c", "WITH * WHERE b IS NOT NULL", "WITH a, max(b.n) AS m",
-    "CREATE (a)-[:e]->(b)", "CREATE (c:w {k: a.k})", "CREATE q = (c)-[:f]->(a)", "MERGE (a)-[:e]->(b)",
-    "MERGE (a)-[:f]->(c:w {k: b.k}) ON MATCH SET a.x = 1", "MERGE (b {k: 1})", "SET a.x = b.k",
-    "MERGE (c:w {k: a.k}) ON CREATE SET c += b", "SET a = b", "SET b += properties(r)", "SET r.x = 1",
-    "WITH * MATCH (a {k: 1})-[r:e]->(b:w)", "WITH * MATCH (c {k: 3})", "OPTIONAL MATCH (b:w)<-[]-(a)",
-    "WITH * MATCH ()-[r {n: 1}]->()", "WITH * WHERE exists((c:w {k: 3})<-[]-(a {k: 2}))",
-    "WITH * MATCH (a {k: 1})", "WITH *, shortestpath((a)-[*]-(b)) AS q", "MERGE (b)<-[r:e]-(a)",
-    "REMOVE b.k", "DELETE r", "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c",
+    "CREATE (a)-[:e]->(b)", "CREATE (c:w {k: a.k})", "CREATE q = (c)-[:f]->(a)",
+    "MERGE (a)-[:e]->(b)", "MERGE (a)-[:f]->(c:w {k: b.k}) ON MATCH SET a.x = 1",
+    "MERGE (b {k: 1})", "SET a.x = b.k", "MERGE (c:w {k: a.k}) ON CREATE SET c += b", "SET a = b",
+    "SET b += properties(r)", "SET r.x = 1", "WITH * MATCH (a {k: 1})-[r:e]->(b:w)",
+    "WITH * MATCH (c {k: 3})", "OPTIONAL MATCH (b:w)<-[]-(a)", "WITH * MATCH ()-[r {n: 1}]->()",
+    "WITH * WHERE exists((c:w {k: 3})<-[]-(a {k: 2}))", "WITH * MATCH (a {k: 1})",
+    "WITH *, shortestpath((a)-[*]-(b)) AS q", "MERGE (b)<-[r:e]-(a)", "REMOVE b.k", "DELETE r",
+    "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c",
 ]  # fmt: skip
 LAST_CLAUSES = [
     "",

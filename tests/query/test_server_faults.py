@@ -62,7 +62,7 @@ CASES = {
     "SET along a named path": Case(
         "MATCH p = (:v)-[r*1..2]->(b) SET b.x = 1", [2, 3], "MATCH (n {x: 1}) RETURN n.k"
     ),
-    "MATCH sees its own writes": Case("MATCH (:v {k: 1})-[r*]->(c) DETACH DELETE c", [1, 4], KEYS),
+    "MATCH sees its own writes": Case("MATCH (a:v {k: 1})-[r*]->(c) DETACH DELETE c", [1, 4], KEYS),
     "NULL through SET": Case(
         "MATCH (a:w) OPTIONAL MATCH (a)-[]->(b) SET a.x = 1 RETURN b IS NULL", [True]
     ),
@@ -104,7 +104,7 @@ def expendable():
     with Server() as server:
         dsn = server.create_database("g")
         with psycopg.connect(dsn, options="-c graph_path=g") as conn:
-            conn.execute(GRAPH)
+            conn.execute(GRAPH + "; ANALYZE")  # Some faults show only under some plans.
             conn.commit()
             conn.execute("CHECKPOINT")
         yield dsn
