@@ -154,8 +154,10 @@ class Scope:
 
     def enlist(self, participant: Participant) -> None:
         """Have the request end `participant` before its response. After that, it is too late."""
-        if (root := self.root or self).phase is _OPEN:
-            root._participants.append(participant)
+        if self.root:
+            self.root.enlist(participant)
+        elif self.phase is _OPEN:
+            self._participants.append(participant)
 
     def enlist_block(self, participant: Participant) -> None:
         """Offer an open block. Only an adapter that knows it to enclose the response takes it."""
@@ -180,7 +182,7 @@ class Scope:
         if not (self._choices or self._outer):
             return Tenant(graph) if graph else NO_TENANT
         settings: Settings = ()
-        for choice in self._choices_for(pool):
+        for choice in self.choices_for(pool):
             if choice.settings.chooser or (choice.graph.chooser and not graph):
                 return None
             graph, settings = graph or choice.graph.value, merged(choice.settings.value, settings)
@@ -201,20 +203,20 @@ class Scope:
         try:
             answer = next(steps)
             while True:
-                answer = steps.send(await answer.aask())
+                answer = steps.send(await answer.aask(self.deadline))
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]
 
     def _choose(self, pool: Hashable, graph: str | None) -> Generator["_Answer", Any, Tenant]:
         settings: Settings = ()
-        for choice in self._choices_for(pool):
+        for choice in self.choices_for(pool):
             graph = graph or (yield choice.graph)
             settings = merged((yield choice.settings), settings)
         return Tenant(graph, settings)
 
-    def _choices_for(self, pool: Hashable) -> list["_Choice"]:
+    def choices_for(self, pool: Hashable) -> list["_Choice"]:
         """The innermost first."""
-        outer = self._outer._choices_for(pool) if self._inherits and self._outer else []
+        outer = self._outer.choices_for(pool) if self._inherits and self._outer else []
         return [self._choices[pool], *outer] if pool in self._choices else outer
 
 
@@ -229,7 +231,8 @@ class _Choice:
 class _Answer:
     """A value, or the chooser that has yet to give one.
 
-    An empty answer is not kept: before a request has signed in, its chooser may know no tenant.
+    An empty answer is not kept: before a request has signed in, its chooser may know no tenant. The
+    chooser's own borrows have no tenant, and spend the scope's time.
     """
 
     __slots__ = ("_check", "_loop", "chooser", "value")
@@ -246,14 +249,14 @@ class _Answer:
     def ask(self, deadline: Deadline) -> Any:
         if not (chooser := self.chooser):
             return self.value
-        with Scope(inherit=False):
+        with Scope(deadline, inherit=False):
             given = chooser()
             return self._keep(self._wait_for(given, deadline) if isawaitable(given) else given)
 
-    async def aask(self) -> Any:
+    async def aask(self, deadline: Deadline) -> Any:
         if not (chooser := self.chooser):
             return self.value
-        with Scope(inherit=False):
+        with Scope(deadline, inherit=False):
             given = chooser()
             return self._keep(await given if isawaitable(given) else given)
 

@@ -43,7 +43,8 @@ def test_every_headline_contender_gives_the_right_answers():
 
 @pytest.mark.cypher
 def test_our_pool_gives_the_right_answers_in_each_other_kind_of_case():
-    cases = "update paths parameter graphs tenants tracing session-on flask listener starlette pgbouncer more-rows restart blip"
+    cases = "update paths parameter graphs tenants tracing session-on flask listener starlette"
+    cases += " pgbouncer more-rows restart blip"
     assert_right_answers(f"{cases} --only ours", "`paths`", "times as long", "ms to resume")
 
 

@@ -138,6 +138,18 @@ async def end_stream_transaction(borrow: AsyncBorrow, backend: AsyncBackend) -> 
         await (roll_back if borrow.status == ABORTED else commit_now)(borrow, backend)
 
 
+async def keep_streams_write(borrow: AsyncBorrow) -> None:
+    """In autocommit a stream that was left early must still commit, as any statement does."""
+    transaction = borrow.transaction
+    if transaction.autocommit and not transaction.depth and borrow.status != IDLE:
+        await borrow.take_turn()  # The stream's finalizer may be committing at this moment.
+        try:
+            if borrow.backend:
+                await end_stream_transaction(borrow, borrow.backend)
+        finally:
+            borrow.leave_turn()
+
+
 def try_finish(borrow: AsyncBorrow, commit: bool = True) -> bool:
     """End the transaction if that needs no waiting. The reset must follow, to flush it."""
     backend, transaction = borrow.backend, borrow.transaction

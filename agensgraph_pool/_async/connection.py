@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
 from time import monotonic
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
@@ -17,7 +18,7 @@ from .. import _psycopg_hooks as psycopg_hooks
 from .._claim import Claim
 from .._deadline import Deadline, check_deadline
 from .._policy.options import Options
-from .._policy.settings import Tenant, check_settings
+from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Kind, Statement, bind
 from .._runtime import tasks as runtime
 from .._session.health import Health
@@ -165,13 +166,13 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """The borrow's `settings=`. They can be replaced, with effect from the next statement."""
-        return dict(self.borrow.tenant.settings)
+        """The borrow's `settings=`. Those assigned are merged by name, so none can drop a role."""
+        return MappingProxyType(dict(self.borrow.tenant.settings))
 
     @settings.setter
     def settings(self, settings: Mapping[str, Any]) -> None:
         self.borrow.check_live()
-        self.borrow.use_settings(check_settings(settings))
+        self.borrow.use_settings(merged(self.borrow.tenant.settings, check_settings(settings)))
 
     @property
     def deadline(self) -> Deadline:
@@ -347,8 +348,13 @@ def new_handle(
 
 async def give_back(borrow: AsyncBorrow) -> None:
     """End a borrow by hand. What it has not committed is rolled back."""
-    commits.warn_of_lost_write(borrow)
-    if reset := borrow.end():
+    try:
+        if borrow.pins and not borrow.last_was_read:
+            await commits.keep_streams_write(borrow)
+        commits.warn_of_lost_write(borrow)
+    finally:
+        reset = borrow.end()
+    if reset:
         await wait_for_reset(reset, borrow)
 
 

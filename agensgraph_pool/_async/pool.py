@@ -95,7 +95,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
 
     options: Options[Hook]
     _options_class = _KeepingOptions
-    _supply: type[AsyncSupply] = AsyncKeepingSupply
+    _usual_supply: type[AsyncSupply] = AsyncKeepingSupply
 
     if not TYPE_CHECKING:  # Type checkers see the options as the arguments.
 
@@ -104,7 +104,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             self._set_up(self._options_class(*args, **kwargs))
 
     def _set_up(self, options: Options[Hook]) -> None:
-        self.options = options
+        self.options, self._supply = options, self._usual_supply
         self._stats, self._history = Stats(), ServerHistory()
         self._lender: AsyncLender | None = None
         self._listener: AsyncListener | None = None
@@ -307,7 +307,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
 
     def set_sandboxed(self, sandboxed: bool) -> None:
         """For `testing.rolled_back()`, which may call it from outside the pool's loop."""
-        self._supply = AsyncSandboxSupply if sandboxed else type(self)._supply
+        self._supply = AsyncSandboxSupply if sandboxed else self._usual_supply
         self._drop_lender()
 
     async def _start(self, connect_by: Deadline | None) -> AsyncLender:
@@ -446,7 +446,7 @@ class AsyncNullConnectionPool(AsyncConnectionPool):
     """Keeps no connection: opens one for each borrow, `max_size` at most, and closes it after."""
 
     _options_class = _NullOptions
-    _supply = AsyncNullSupply
+    _usual_supply = AsyncNullSupply
 
 
 def _tenant(graph: str | None, settings: GivenSettings) -> Tenant:

@@ -12,7 +12,7 @@ _MOST_NAMED = 5
 
 def calling_line(skip: tuple[str, ...] = (), frame: FrameType | None = None) -> Holder:
     """A `holder=` for whoever called the caller, past the modules that begin with one of `skip`."""
-    frame = frame or sys._getframe(2)
+    frame = frame or sys._getframe(2)  # noqa: SLF001 (documented, despite its name)
     while skip and frame and frame.f_globals.get("__name__", "").startswith(skip):
         frame = frame.f_back
     return (frame.f_code, frame.f_lasti) if frame else None

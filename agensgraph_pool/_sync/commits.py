@@ -139,6 +139,18 @@ def end_stream_transaction(borrow: Borrow, backend: Backend) -> None:
         (roll_back if borrow.status == ABORTED else commit_now)(borrow, backend)
 
 
+def keep_streams_write(borrow: Borrow) -> None:
+    """In autocommit a stream that was left early must still commit, as any statement does."""
+    transaction = borrow.transaction
+    if transaction.autocommit and not transaction.depth and borrow.status != IDLE:
+        borrow.take_turn()  # The stream's finalizer may be committing at this moment.
+        try:
+            if borrow.backend:
+                end_stream_transaction(borrow, borrow.backend)
+        finally:
+            borrow.leave_turn()
+
+
 def try_finish(borrow: Borrow, commit: bool = True) -> bool:
     """End the transaction if that needs no waiting. The reset must follow, to flush it."""
     backend, transaction = borrow.backend, borrow.transaction

@@ -96,7 +96,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
 
     options: Options[Hook]
     _options_class = _KeepingOptions
-    _supply: type[Supply] = KeepingSupply
+    _usual_supply: type[Supply] = KeepingSupply
 
     if not TYPE_CHECKING:  # Type checkers see the options as the arguments.
 
@@ -105,7 +105,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             self._set_up(self._options_class(*args, **kwargs))
 
     def _set_up(self, options: Options[Hook]) -> None:
-        self.options = options
+        self.options, self._supply = options, self._usual_supply
         self._stats, self._history = Stats(), ServerHistory()
         self._lender: Lender | None = None
         self._listener: Listener | None = None
@@ -306,7 +306,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
 
     def set_sandboxed(self, sandboxed: bool) -> None:
         """For `testing.rolled_back()`, which may call it from outside the pool's loop."""
-        self._supply = SandboxSupply if sandboxed else type(self)._supply
+        self._supply = SandboxSupply if sandboxed else self._usual_supply
         self._drop_lender()
 
     def _start(self, connect_by: Deadline | None) -> Lender:
@@ -443,7 +443,7 @@ class NullConnectionPool(ConnectionPool):
     """Keeps no connection: opens one for each borrow, `max_size` at most, and closes it after."""
 
     _options_class = _NullOptions
-    _supply = NullSupply
+    _usual_supply = NullSupply
 
 
 def _tenant(graph: str | None, settings: GivenSettings) -> Tenant:

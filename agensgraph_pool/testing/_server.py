@@ -135,7 +135,8 @@ class Server(Throwaway):
         """Wait until this standby shows everything that its primary has committed."""
         if self._primary is None:
             raise ServerError("only a standby can catch up: make one with standby() or follow()")
-        position = self._primary._execute("SELECT pg_current_wal_flush_lsn()")
+        with psycopg.connect(self._primary.dsn) as conn:
+            [(position,)] = conn.execute("SELECT pg_current_wal_flush_lsn()")
         self._workspace().wait_until(
             lambda: self._execute("SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn", position),
             "the standby did not catch up",

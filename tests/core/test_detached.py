@@ -1,12 +1,14 @@
 """A detached handle moves between connections, and its settings move with it."""
 
+import asyncio
 import contextlib
 
 import psycopg
 import pytest
 
+from agensgraph_pool import AsyncConnectionPool
 from agensgraph_pool.testing import PgBouncer
-from tests.driving import value
+from tests.driving import ask, value
 
 WHO = """SELECT concat_ws(' ', nullif(current_setting('role'), 'none'),
     nullif(current_setting('app.t1', true), ''), nullif(current_setting('TimeZone'), %s))"""
@@ -140,3 +142,24 @@ def test_state_that_would_end_with_its_statement_is_refused(keeping, dsn, statem
         conn.detach()
         with pytest.raises(psycopg.ProgrammingError, match="borrow of its own"):
             conn.execute(statement)
+
+
+@pytest.mark.parametrize("pause", [None, 0])
+def test_a_stream_left_early_keeps_its_write_when_the_handle_is_returned(dsn, stored, pause):
+    ask(
+        dsn,
+        "CREATE FUNCTION add() RETURNS int AS 'INSERT INTO t VALUES (1) RETURNING n' LANGUAGE sql",
+    )
+
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=1) as pool:
+            conn = await pool.getconn()
+            await conn.detach()
+            async for _ in conn.stream("SELECT add()"):
+                break
+            for _ in range(2 * (pause is not None)):
+                await asyncio.sleep(pause)
+            await pool.putconn(conn)
+
+    asyncio.run(main())
+    assert stored() == [1]

@@ -127,6 +127,13 @@ def test_a_chooser_borrows_outside_the_scope_and_its_failure_is_raised(keeping, 
         assert [one(pool, TENANT) for _ in range(3)] == ["", "north", "north"]
 
 
+def test_a_choosers_borrow_spends_the_scopes_time(dsn):
+    with ConnectionPool(dsn, min_size=1) as pool, Scope(0.3) as scope:
+        scope.assign(pool, settings=lambda: one(pool, "SELECT pg_sleep(30)"))
+        with pytest.raises(errors.DeadlineExceeded):
+            pool.execute_query("SELECT 1")
+
+
 def test_an_async_chooser_serves_a_sync_pool_from_a_thread_and_is_refused_on_the_loop(dsn):
     async def choose():
         await asyncio.sleep(0)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agensgraph_pool import ConnectionPool, errors
-from agensgraph_pool.scope import Scope
+from agensgraph_pool.scope import Scope, Tenant
 from agensgraph_pool.testing import PgBouncer
 from tests.driving import ask, value
 
@@ -51,16 +51,18 @@ def test_settings_survive_whatever_undoes_a_transaction(keeping, route, role):
     assert pool.execute_query(ROWS).records == [(EVERYONE,)]
 
 
-def test_settings_can_be_replaced_and_those_dropped_go_back_to_the_pools(keeping, route, role):
+def test_settings_merge_by_name_and_those_dropped_go_back_to_the_pools(keeping, route, role):
     pool = keeping.open(route, configure=lambda conn: conn.execute("SET work_mem = '9MB'"))
     with pool.connection(settings={"role": role, "app.tenant": "north", "work_mem": 64}) as conn:
         assert value(conn, "SHOW work_mem") == "64kB"
         with conn.transaction(force_rollback=True):
-            conn.settings = {"role": role, "app.tenant": "south"}
+            conn.settings = {"app.tenant": "south"}
             assert value(conn, ROWS) == ["south"]
-        assert [value(conn, ROWS), value(conn, "SHOW work_mem")] == [["south"], "9MB"]
-        conn.settings = {}
-        assert value(conn, ROWS) == EVERYONE
+        assert value(conn, ROWS) == ["south"]
+        with pytest.raises(TypeError):
+            conn.settings["role"] = "postgres"
+        conn.use_tenant(Tenant())
+        assert [value(conn, ROWS), value(conn, "SHOW work_mem")] == [EVERYONE, "9MB"]
 
 
 def test_settings_leave_the_isolation_level_open(keeping, route, role):
