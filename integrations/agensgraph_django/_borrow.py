@@ -9,7 +9,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from agensgraph_pool import Connection
-from agensgraph_pool.errors import GraphNotFound
+from agensgraph_pool.errors import GraphNotFound, ReleasedConnection
 from agensgraph_pool.pool import calling_line
 from agensgraph_pool.scope import Phase, Scope, Tenant, current_scope
 
@@ -98,11 +98,13 @@ class Borrow:
         """Take those of the running context, since one connection serves all tasks of a thread."""
         scope = current_scope()
         changes = self.request.changes if self.request else 0
-        if (scope is self._followed and changes == self._changes_seen) or self.conn.closed:
+        if scope is self._followed and changes == self._changes_seen:
             return
-        self._changes_seen = changes
         chosen = scope.tenant(self.source.pool) if scope else _NO_TENANT
-        self._use(Tenant(chosen.graph or self._default_graph, chosen.settings))
+        # A lost connection follows too: behind a pooler, its next statement gets a new one.
+        with suppress(ReleasedConnection):
+            self._use(Tenant(chosen.graph or self._default_graph, chosen.settings))
+        self._changes_seen = changes
         self._followed = scope if scope is self._deadline_from else _UNKNOWN
         if self._followed is _UNKNOWN:
             self._deadline_from = _UNKNOWN

@@ -53,16 +53,18 @@ class DebugCursor(Cursor, postgresql.CursorDebugWrapper):
     pass
 
 
-def run_through(cursor: Any, run: Callable[..., Result], query: str, params: object) -> Result:
+def run_through(cursor: Any, run: Callable[..., Result], query: Any, params: object) -> Result:
     """Call `run` from the bottom of Django's `cursor.execute()`, so that its hooks all see it."""
     results: list[Result] = []
+    text = query if isinstance(query, str) else query.as_string()
 
-    def execute(*args: Any) -> Result:
-        results.append(run(*args))
+    def execute(sql: Any, *args: Any) -> Result:
+        # Hooks expect text. The pool needs a Composable, to keep its literals out of traces.
+        results.append(run(query if sql is text else sql, *args))
         return results[-1]
 
     cursor.cursor.execute = execute
-    answer = cursor.execute(query, params)
+    answer = cursor.execute(text, params)
     # An execute_wrapper may answer by itself, or may not pass the answer on.
     return answer if isinstance(answer, Result) or not results else results[-1]
 

@@ -1,11 +1,13 @@
 """Opens a scope when a request starts and closes it when it finishes, with no middleware."""
 
+import asyncio
 import threading
 from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
 from django.apps import apps
+from django.core.handlers.asgi import ASGIHandler
 from django.core.signals import request_finished, request_started
 from django.http import HttpRequest
 from django.urls import Resolver404, get_urlconf, resolve
@@ -16,6 +18,7 @@ from . import _scopes, asgiref_hooks, django_hooks
 from ._scopes import Request, asgi_thread, current_request, request_of_context
 
 _ASGI_KEY = "agensgraph.request"
+_TASK_KEY = "agensgraph.task"
 _LOADED_LATE = apps.ready
 
 
@@ -103,8 +106,23 @@ def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
 
 def _enter_task(http_request: HttpRequest) -> None:
     """Django 5.2 drops what an ASGI signal does to the context."""
-    if request := getattr(http_request, "scope", {}).pop(_ASGI_KEY, None):
+    scope = getattr(http_request, "scope", {})
+    if request := scope.get(_ASGI_KEY):
+        scope[_TASK_KEY] = asyncio.current_task()
         _scopes.activate(request)
+
+
+async def _finish_if_abandoned(scope: dict[str, Any]) -> None:
+    """When its handler is cancelled or fails, Django sends no signal, and 5.2 lets the view run on.
+
+    That view would keep its connection, or go on in another thread without what it had set there.
+    """
+    request, task = scope.pop(_ASGI_KEY, None), scope.pop(_TASK_KEY, None)
+    if request is None or request.phase is Phase.ENDED:
+        return
+    if task and task is not asyncio.current_task() and task.cancel():
+        await asyncio.wait([task])
+    await request_finished.asend(sender=ASGIHandler)
 
 
 def finish(**_: object) -> None:
@@ -137,4 +155,5 @@ def _start_streaming() -> None:
 request_started.connect(_start, weak=False)
 request_finished.connect(finish, weak=False)
 django_hooks.before_async_response(_enter_task)
+django_hooks.after_asgi_request(_finish_if_abandoned)
 django_hooks.on_streamed_body(made=_expect_streamed_body, read=_start_streaming)

@@ -10,7 +10,7 @@ import msgspec
 import psycopg
 from django.db import connections
 
-from agensgraph_pool import ConnectionPool, Deadline
+from agensgraph_pool import Connection, ConnectionPool, Deadline
 from agensgraph_pool.pool import DEFAULT_TIMEOUT, LIBPQ_KEYS
 
 Settings = dict[str, Any]
@@ -120,6 +120,12 @@ def _check_deadline(seconds: Any) -> None:
 def _pool_options(given: object) -> Settings | None:
     if isinstance(given, dict):
         _refuse_unknown(given, _POOL_OPTIONS, 'OPTIONS["pool"]')
+        adapters = getattr(given.get("connection_class"), "adapters", None)
+        if adapters not in (None, psycopg.Connection.adapters, Connection.adapters):
+            raise ValueError(
+                "this connection_class replaces the adapters that Django's ORM needs: give it a "
+                "pool of its own"
+            )
         return given
     if given not in (None, True, False):
         raise TypeError(f"pool must be a dict, True or False, got {type(given).__name__}")

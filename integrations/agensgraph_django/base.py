@@ -64,9 +64,8 @@ class DatabaseWrapper(PooledBackend):
 
     def execute_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
         """Run Cypher, or SQL, on the ORM's connection and in its transaction."""
-        text = query if isinstance(query, str) else query.as_string()
         with self.cursor() as cursor:
-            return _cursors.run_through(cursor, self._run_query, text, params)
+            return _cursors.run_through(cursor, self._run_query, query, params)
 
     async def aexecute_query(
         self, query: str | sql.Composable, params: Params | None = None
@@ -74,7 +73,7 @@ class DatabaseWrapper(PooledBackend):
         # Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`.
         return await sync_to_async(lambda: self._of_this_thread().execute_query(query, params))()
 
-    def _run_query(self, query: str, params: Params | None = None) -> Result:
+    def _run_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
         borrow = self.borrow
         assert borrow
         conn = borrow.conn

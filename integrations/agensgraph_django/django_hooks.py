@@ -3,13 +3,14 @@
 A name that is gone fails the import, since an override that Django no longer calls would not.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
 import django
 from asgiref.local import Local
+from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.base import BaseHandler
 from django.db import connections
 from django.db.backends.postgresql import base as postgresql
@@ -27,6 +28,7 @@ def _require(owner: object, *names: str) -> None:
 
 
 _require(postgresql.DatabaseWrapper, "_nodb_cursor", "_close", "close_if_health_check_failed")
+_require(ASGIHandler, "handle")
 _require(BaseHandler, "get_response_async")
 _require(StreamingHttpResponse, "streaming_content")
 _require(connections, "_connections")
@@ -61,6 +63,20 @@ def before_async_response(callback: Callable[[HttpRequest], None]) -> None:
         return await original(handler, request)
 
     BaseHandler.get_response_async = get_response_async  # type: ignore[method-assign,assignment]
+
+
+def after_asgi_request(callback: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+    """Await it with the ASGI scope however the handler ends, while the request's thread lives."""
+    original = ASGIHandler.handle
+
+    @wraps(original)
+    async def handle(handler: ASGIHandler, scope: Any, receive: Any, send: Any) -> None:
+        try:
+            await original(handler, scope, receive, send)
+        finally:
+            await callback(scope)
+
+    ASGIHandler.handle = handle  # type: ignore[method-assign,assignment]
 
 
 def on_streamed_body(made: Callable[[], None], read: Callable[[], None]) -> None:

@@ -65,3 +65,15 @@ def test_the_debug_toolbar_lists_cypher(migrated, server_side_binding):
 def test_a_missing_hook_fails_the_import(project, gone):
     output = project.python("-c", f"{gone}; import agensgraph_django.base", fails=True)
     assert "ImportError: agensgraph_django" in output
+
+
+def test_a_literal_in_a_composed_query_stays_out_of_traces(project):
+    project.script("""
+        from psycopg import sql
+
+        events = []
+        connection.pool.on_query = events.append
+        query = sql.SQL("SELECT {}").format("hunter2")
+        assert connection.execute_query(query).records == [("hunter2",)]
+        assert events[-1].query == "SELECT ?"
+    """)

@@ -139,3 +139,66 @@ def test_each_channels_consumer_writes_to_its_own_graph(migrated):
     for tenant in "north", "south":
         notes = ask(migrated.dsn, f"SELECT array_agg(properties) FROM {tenant}.note")
         assert notes == [{"tenant": tenant, "setting": tenant}] * 20
+
+
+def test_a_task_keeps_its_tenant_when_another_has_lost_their_connection(project, server):
+    with PgBouncer(server, "transaction") as bouncer:
+        project.dsn = bouncer.dsn_for(project.dsn)
+        project.script("""
+            import asyncio
+
+            async def north():
+                await connection.aset_settings({"app.tenant": "north"})
+                await connection.aexecute_query("CREATE TABLE note ()")
+                with pytest.raises(OperationalError):
+                    await connection.aexecute_query("SELECT pg_terminate_backend(pg_backend_pid())")
+
+            async def south():
+                await connection.aset_settings({"app.tenant": "south"})
+                return (await connection.aexecute_query("SHOW app.tenant")).records
+
+            asyncio.run(north())
+            assert asyncio.run(south()) == [("south",)]
+        """)
+
+
+def test_a_cancelled_asgi_request_ends_its_view_and_returns_its_connection(project):
+    project.options |= {"deadline": 5, "pool": {"min_size": 1, "max_size": 1}}
+    project.script("""
+        import asyncio, httpx, serving, threading, time
+        from box.views import path, urlpatterns
+        from django.http import StreamingHttpResponse
+
+        holds, streamed = threading.Event(), []
+
+        def body():
+            streamed.append(True)
+            yield "."
+
+        def sync_view(request):
+            connection.execute_query("SET app.tenant = north")
+            holds.set()
+            time.sleep(0.3)
+            connection.execute_query("SELECT 1")
+            return StreamingHttpResponse(body())
+
+        async def async_view(request):
+            await connection.aexecute_query("SET app.tenant = north")
+            holds.set()
+            await asyncio.sleep(60)
+
+        urlpatterns += [path("sync", sync_view), path("async", async_view)]
+
+        async def main(app):
+            client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+            for view in "/sync", "/async":
+                request = asyncio.create_task(client.get(view))
+                assert await asyncio.to_thread(holds.wait, 20)
+                holds.clear()
+                request.cancel()
+                await asyncio.wait([request])
+                assert (await client.get("/run", params={"q": "SELECT 1"})).json() == [[1]]
+            assert not streamed
+
+        asyncio.run(main(serving.asgi()))
+    """)

@@ -84,3 +84,15 @@ def test_dbshell_reaches_the_database(project):
     project.options |= {"deadline": 5, "pool": True}
     project.manage("dbshell", "--", "-c", "CREATE TABLE made_in_the_shell AS SELECT 7")
     assert ask(project.dsn, "TABLE made_in_the_shell") == 7
+
+
+def test_a_connection_class_that_would_change_the_orm_s_values_is_refused(project):
+    pytest.importorskip("agensgraph")
+    project.script("""
+        import agensgraph
+        from django.core.exceptions import ImproperlyConfigured
+
+        connection.settings_dict["OPTIONS"]["pool"] = {"connection_class": agensgraph.Connection}
+        with pytest.raises(ImproperlyConfigured, match="replaces the adapters"):
+            value("SELECT 1")
+    """)
