@@ -111,15 +111,19 @@ class Borrow:
             self.conn.deadline = _scopes.deadline_of(scope, self.source.alias)
 
     def _use(self, tenant: Tenant) -> None:
-        """Only what differs, so that the program's own `SET` of anything else stays."""
-        if self._view and self._streams:
-            if (tenant := self._view.applied_to(tenant)) != self._tenant:
+        """Change as little as will do, so that a graph that the program has `SET` can stay."""
+        old = self._tenant
+        if view := self._view if self._streams else None:
+            tenant = view.applied_to(tenant)
+        if tenant != old:
+            settings = dict(tenant.settings)
+            drops_some = not settings.keys() >= dict(old.settings).keys()
+            if view or drops_some:
                 self.conn.use_tenant(tenant)
-        else:
-            if tenant.graph != self._tenant.graph:
+            elif tenant.settings != old.settings:
+                self.conn.settings = settings  # This merges.
+            if tenant.graph != old.graph:
                 self.conn.use_graph(tenant.graph)
-            if tenant.settings != self._tenant.settings:
-                self.conn.settings = dict(tenant.settings)
         self._tenant = tenant
 
     def before_commit(self) -> None:
