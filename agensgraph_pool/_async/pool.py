@@ -252,8 +252,19 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             claim = claim.resolved(None, NO_TENANT, None)
         lender = self._lender
         if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
+            if runtime.forbids_workers() and self._is_open:
+                return await self._lend_and_stop(claim)
             lender = await self._revive()
         return lender.lend_at_once(claim) or await lender.lend(claim)
+
+    async def _lend_and_stop(self, claim: Claim) -> AsyncConnection:
+        lender = self._new_lender(AsyncNullSupply)
+        await lender.start(None)
+        try:
+            return await lender.lend(claim)
+        finally:
+            await lender.close(1.0)
+            await runtime.join_workers(self.name, 1.0)
 
     def listen(self, *channels: str, max_queued: int = 10_000) -> AsyncFeed:
         """A block that receives notifications. All such blocks share one extra connection."""
@@ -283,6 +294,9 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
                 if not was_open:
                     await self.close(0.1)
                 raise
+        if runtime.forbids_workers() and (lender := self._detach_lender()):
+            await lender.close(1.0)
+            await runtime.join_workers(self.name, 1.0)
 
     async def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Wait until `min_size` connections exist."""
@@ -317,10 +331,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         try:
             if lender := self._current_lender():
                 return lender
-            on_long_outage = partial(_report_outage, ref(self))
-            lender = AsyncLender(
-                self.options, self._stats, self._history, self._supply, on_long_outage
-            )
+            lender = self._new_lender(self._supply)
             await lender.start(connect_by)
             if not (self._is_open and self._listener and self._listener.is_here()):
                 self._listener = AsyncListener(self.options, self._stats, self._history)
@@ -330,6 +341,10 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             return lender
         finally:
             opening.release()
+
+    def _new_lender(self, supply: type[AsyncSupply]) -> AsyncLender:
+        on_long_outage = partial(_report_outage, ref(self))
+        return AsyncLender(self.options, self._stats, self._history, supply, on_long_outage)
 
     async def _revive(self) -> AsyncLender:
         """The lender for this process and loop."""

@@ -40,6 +40,15 @@ def spawn(work: Callable[[], Coroutine[Any, Any, object]], name: str) -> None:
     task.add_done_callback(_tasks.discard)
 
 
+def forbids_workers() -> bool:
+    """Tasks can do no harm at a fork, where threads can."""
+    return False
+
+
+async def join_workers(pool_name: str, timeout: float) -> None:
+    pass
+
+
 def is_running(loop: asyncio.AbstractEventLoop) -> bool:
     return loop.is_running()
 

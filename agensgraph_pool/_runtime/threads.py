@@ -5,6 +5,7 @@ gevent may patch the standard library after this import, so its names are looked
 
 import queue
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -38,6 +39,19 @@ def is_running(loop: object) -> bool:
 
 def spawn(work: Callable[[], object], name: str) -> None:
     threading.Thread(target=Context().run, args=(work,), name=name, daemon=True).start()
+
+
+def forbids_workers() -> bool:
+    """In uWSGI's master, a thread that holds the interpreter's lock at a fork hangs the child."""
+    uwsgi = sys.modules.get("uwsgi")
+    return uwsgi is not None and uwsgi.worker_id() == uwsgi.mule_id() == 0
+
+
+def join_workers(pool_name: str, timeout: float) -> None:
+    ends_at = monotonic() + timeout
+    for thread in threading.enumerate():
+        if thread.name.startswith(f"{pool_name}-") and thread is not threading.current_thread():
+            thread.join(max(0.0, ends_at - monotonic()))
 
 
 def sleep(seconds: float) -> None:

@@ -251,8 +251,19 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             claim = claim.resolved(None, NO_TENANT, None)
         lender = self._lender
         if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
+            if runtime.forbids_workers() and self._is_open:
+                return self._lend_and_stop(claim)
             lender = self._revive()
         return lender.lend_at_once(claim) or lender.lend(claim)
+
+    def _lend_and_stop(self, claim: Claim) -> Connection:
+        lender = self._new_lender(NullSupply)
+        lender.start(None)
+        try:
+            return lender.lend(claim)
+        finally:
+            lender.close(1.0)
+            runtime.join_workers(self.name, 1.0)
 
     def listen(self, *channels: str, max_queued: int = 10_000) -> Feed:
         """A block that receives notifications. All such blocks share one extra connection."""
@@ -282,6 +293,9 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
                 if not was_open:
                     self.close(0.1)
                 raise
+        if runtime.forbids_workers() and (lender := self._detach_lender()):
+            lender.close(1.0)
+            runtime.join_workers(self.name, 1.0)
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Wait until `min_size` connections exist."""
@@ -316,8 +330,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         try:
             if lender := self._current_lender():
                 return lender
-            on_long_outage = partial(_report_outage, ref(self))
-            lender = Lender(self.options, self._stats, self._history, self._supply, on_long_outage)
+            lender = self._new_lender(self._supply)
             lender.start(connect_by)
             if not (self._is_open and self._listener and self._listener.is_here()):
                 self._listener = Listener(self.options, self._stats, self._history)
@@ -327,6 +340,10 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             return lender
         finally:
             opening.release()
+
+    def _new_lender(self, supply: type[Supply]) -> Lender:
+        on_long_outage = partial(_report_outage, ref(self))
+        return Lender(self.options, self._stats, self._history, supply, on_long_outage)
 
     def _revive(self) -> Lender:
         """The lender for this process and loop."""

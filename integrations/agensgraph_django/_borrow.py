@@ -83,7 +83,6 @@ class Borrow:
             self.conn.managed = True
             self.trust_last_statement()
             self._join_job()
-            source.close_before_uwsgi_forks()
 
     def _join_job(self) -> None:
         """What a request runs in another thread must leave nothing for that thread's next job."""

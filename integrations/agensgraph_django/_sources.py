@@ -5,7 +5,6 @@ would run the tests on the real database.
 """
 
 import os
-import sys
 import threading
 from collections.abc import Callable
 from operator import itemgetter
@@ -41,7 +40,6 @@ class Source:
         vars(self._template).update(timezone=self.timezone, timezone_name=self.timezone_name)
         self._template.check_settings()
         self.params = self._template.get_connection_params()
-        self._closed_for_fork = False
         self.found_graph_late = False
         """Whether some of its connections may have been made before the graph was."""
         self.graph: str | None = None
@@ -97,17 +95,6 @@ class Source:
         self.pool.graph = self.graph = graph
         self.pool.open(timeout=max(min(deadline.remaining(), DEFAULT_TIMEOUT), 0.001))
 
-    def close_before_uwsgi_forks(self) -> None:
-        """If a thread of the pool holds the interpreter's lock at that fork, the worker hangs."""
-        if _uwsgi_will_fork():
-            self._closed_for_fork = True
-            self.pool.close()
-
-    def reopen_after_fork(self) -> None:
-        if self._closed_for_fork and not _uwsgi_will_fork():
-            self.open(Deadline(None))
-            self._closed_for_fork = False
-
     @property
     def lacks_graph(self) -> bool:
         return self.graph != self.options.graph
@@ -149,11 +136,6 @@ def close(matches: Callable[[str, _settings.Settings], bool]) -> None:
         for source in sources:
             if matches(alias, source.settings):
                 source.pool.close()
-
-
-def _uwsgi_will_fork() -> bool:
-    uwsgi = sys.modules.get("uwsgi")
-    return uwsgi is not None and uwsgi.worker_id() == uwsgi.mule_id() == 0
 
 
 def _lock(name: str | None) -> "threading.Lock":

@@ -145,9 +145,7 @@ class DatabaseWrapper(PooledBackend):
     @property
     def pool(self) -> ConnectionPool:
         """The pool for the present settings. Asking for it does not open it."""
-        source = self._find_source()
-        source.reopen_after_fork()
-        return source.pool
+        return self._find_source().pool
 
     def _find_source(self) -> _sources.Source:
         source = _sources.find(self)
@@ -161,7 +159,6 @@ class DatabaseWrapper(PooledBackend):
         source = self._find_source()
         with self.wrap_database_errors:
             source.open(_scopes.UNLIMITED)
-        source.close_before_uwsgi_forks()
 
     def close_pool(self) -> None:
         # Celery asks for this around each task, for fear of a pool that came through its fork.

@@ -1,9 +1,13 @@
 import ast
 import inspect
+import os
 import re
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import httpx
 import psycopg
 import pytest
 
@@ -12,6 +16,25 @@ from agensgraph_pool import _psycopg_hooks
 
 def test_a_fork_that_runs_no_python_hooks_is_noticed(run_program, dsn):
     assert run_program("bare_fork.py", dsn) == "served"
+
+
+def test_uwsgis_master_has_no_thread_of_the_pool_when_it_forks(dsn):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, descriptor = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        options = f"--master --processes 2 --die-on-term --need-app --http-socket fd://{descriptor}"
+        command = [sys.executable, "run_uwsgi.py", *options.split(), "--module", "wsgi_app"]
+        with subprocess.Popen(
+            command,
+            cwd=Path(__file__).parent / "programs",
+            env=os.environ | {"DSN": dsn},
+            pass_fds=[descriptor],
+        ) as uwsgi:
+            try:
+                answers = [httpx.get(f"{url}/?{n}", timeout=40, trust_env=False) for n in range(4)]
+            finally:
+                uwsgi.terminate()
+    assert [answer.text for answer in answers] == ["0", "1", "2", "3"]
+    assert {answer.headers["Threads-At-Load"] for answer in answers} == {"1"}
 
 
 def test_every_event_loop_that_ends_with_the_pool_open_ends(run_program, dsn):

@@ -1,0 +1,3 @@
+import pyuwsgi
+
+pyuwsgi.run()
