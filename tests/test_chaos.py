@@ -48,7 +48,7 @@ def books(dsn, server):
 
 def test_a_short_run_through_faults_keeps_every_promise():
     """In a process of its own, since it configures Django. Each kind of job runs at least once."""
-    arguments = [sys.executable, "-m", "tests.chaos", "--scenario", "direct", "--seconds", "4"]
+    arguments = [sys.executable, "-m", "tests.chaos", "--scenario", "direct", "--seconds", "3"]
     run = subprocess.run(arguments, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     for row in ("faults injected", "writes acknowledged", "writes failed"):

@@ -4,6 +4,7 @@ import agensgraph_pool
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool
 from tests.driving import ALL
 
+from .django_app import DjangoEntrance
 from .fastapi_app import FastAPIEntrance
 from .flask_app import FlaskEntrance
 from .jobs import Entrance
@@ -23,4 +24,5 @@ def entrances(dsn, pooler):
         FastAPIEntrance(AsyncConnectionPool(dsn, **options)),
         FastAPIEntrance(ConnectionPool(dsn, **options)),
         FlaskEntrance(ConnectionPool(dsn, **options)),
+        DjangoEntrance(dsn, options),
     ]

@@ -50,6 +50,9 @@ class Entrance:
         async with within(self.pool):
             yield
 
+    async def rest(self):
+        """Give back what the manual lets an idle application keep."""
+
 
 class Job:
     _was_cancelled = False

@@ -49,6 +49,7 @@ class Load:
             await self._work_together(stops_at)
             while not healed.is_set():
                 await pause(0.05)
+            await self.entrance.rest()
             await self._count_slots()
 
     def _job(self, method, random):
