@@ -140,7 +140,7 @@ class DjangoJob(WebJob):
     async def async_work_in_tasks(self):
         await self.look(aquery)
         await asyncio.create_task(self.write_alone(aquery))
-        await asyncio.to_thread(finish, self.look_and_write_alone(query))
+        await asyncio.to_thread(lambda: finish(self.look_and_write_alone(query)))
 
     @job(3)
     async def consume_side_by_side(self):

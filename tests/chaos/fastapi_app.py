@@ -20,7 +20,7 @@ from agensgraph_pool import Deadline, errors
 
 from .jobs import Entrance, job
 from .ledger import Fault
-from .styles import awaits, done, finish, styled
+from .styles import awaits, done, styled
 from .tenants import FAIL_AT_COMMIT
 from .web import JOB, ConnViews
 
@@ -80,8 +80,9 @@ class FastAPIJob(ConnViews):
         work = styled(self.pool, self.look_and_write_alone)
         return Response(background=BackgroundTask(work, self.renewing(run)))
 
-    async def _from_the_loop(self, steps):
-        await (steps if awaits(self.pool) else run_in_threadpool(finish, steps))
+    async def _work_from_the_loop(self, run):
+        work = styled(self.pool, self.look_and_write_alone)
+        await (work(run) if awaits(self.pool) else run_in_threadpool(work, run))
 
     async def _write_through(self, session):
         """The last note is left for the request to flush."""
@@ -121,7 +122,7 @@ class FastAPIJob(ConnViews):
         await self._is_over.wait()
         self.deadline = Deadline(None)
         try:
-            await self._from_the_loop(self.look_and_write_alone(self.pool.execute_query))
+            await self._work_from_the_loop(self.pool.execute_query)
         except errors.DeadlineExceeded as error:
             self.ledger.violate(Fault.LEAKED, f"{self.name} still had a deadline: {error!r}")
 
@@ -137,7 +138,7 @@ class FastAPIJob(ConnViews):
         await websocket.accept()
         async for _ in websocket.iter_text():
             run = self.renewing(self.random.choice([conn, self.pool]).execute_query)
-            await self._from_the_loop(self.look_and_write_alone(run))
+            await self._work_from_the_loop(run)
             await websocket.send_text("done")
 
 

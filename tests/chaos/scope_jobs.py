@@ -9,7 +9,7 @@ from functools import partial
 import psycopg
 
 from .jobs import Job, job
-from .styles import awaits, done, finish, styled, within
+from .styles import awaits, done, styled, within
 from .tenants import WITNESSED
 
 CONFLICT = "SELECT public.conflict()"
@@ -42,13 +42,13 @@ class ScopeJob(Job):
 
     @job(1)
     async def hand_work_to_a_task_or_thread(self):
-        work = self.look_and_write_alone(self.pool.execute_query)
+        work = partial(styled(self.pool, self.look_and_write_alone), self.pool.execute_query)
         with self._scope():
             if awaits(self.pool):
-                await asyncio.create_task(work)
+                await asyncio.create_task(work())
             else:
                 with ThreadPoolExecutor(1) as thread:
-                    thread.submit(copy_context().run, finish, work).result()
+                    thread.submit(copy_context().run, work).result()
 
     @job(2)
     async def keep_settings_through_rollbacks(self):
