@@ -50,6 +50,8 @@ class AnswerErrors:
             if message["type"] in BEGINNINGS:
                 begun = message["type"]
                 request.scope.stop_taking_blocks()
+                if begun == "http.response.start" and _is_streamed(message):
+                    return request.begin_stream(message, send)
             return send(message)
 
         try:
@@ -60,6 +62,11 @@ class AnswerErrors:
                 request.note_exception(handled=is_handled(error, asgi))
             if request.failure or not await _answer(error, asgi, send, begun):
                 raise
+
+
+def _is_streamed(start: Message) -> bool:
+    headers = start["headers"] = [*start.get("headers", ())]
+    return b"content-length" not in dict(headers) and start["status"] not in (204, 304)
 
 
 def is_handled(error: Exception, asgi: ASGIScope) -> bool:

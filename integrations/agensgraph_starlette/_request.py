@@ -3,6 +3,7 @@
 Invariants:
 - A request has at most one connection for each pool and way of choosing its tenant.
 - Before the status line its connections share `deadline`. From then on they are detached.
+- A streamed body starts after the commit, even if a middleware keeps the status line back.
 - No status below 400 is sent after a failed commit.
 """
 
@@ -64,6 +65,10 @@ class RequestState:
     handshake = ""
     """The type of the message that last accepted, refused or closed a WebSocket."""
     _behind_500: Exception | None = None
+    _status = 0
+    """The last that was seen on its way out. A middleware may still change it."""
+    _deciding = False
+    _decided: asyncio.Event | None = None
 
     def __init__(self, asgi: ASGIScope, receive: Receive, send: Send, budget: float) -> None:
         self.deadline = deadline = Deadline(budget)
@@ -184,13 +189,40 @@ class RequestState:
             self.client.when_gone(None)  # A server now reports a disconnect in any case.
         return self._send(message)
 
-    async def _send_status(self, message: Message) -> None:
+    def note_status(self, status: int) -> None:
+        self._status = status
+
+    async def begin_stream(self, start: Message, send: Send) -> None:
+        """Send a status from inside the middleware, which may want some of the body first."""
+        self._status = start["status"]
+        await send(start)
+        if self._status < 400 or self.phase not in _BEFORE_STATUS:
+            await self._decide(start, self._status)
+
+    async def _send_status(self, start: Message) -> None:
+        await self._decide(start, start["status"])
+        await self._send(start)
+
+    async def _decide(self, start: Message, status: int) -> None:
+        """End the transactions, once. Raises unless a response of this status may go on."""
+        error: Exception | None = None
+        if self._deciding:
+            self._decided = self._decided or asyncio.Event()
+            await self._decided.wait()
         if self.phase in _BEFORE_STATUS:
-            error = await self._end_transactions(message["status"] < 400)
-            if error := error or (self._behind_500 if message["status"] == 500 else None):
-                self.failure = Failure(error, message)
-                raise error  # Unwinds the app, so that no background task runs.
-        await self._send(message)
+            self._deciding = True
+            try:
+                error = await self._end_transactions(status < 400)
+            finally:
+                self._deciding = False
+                if self._decided:
+                    self._decided.set()
+        elif self.phase is _COMMITTING and status < 400:
+            error = errors.CommitUnknown("the request's commit was cancelled part-way")
+        if error := error or (self._behind_500 if status == 500 else None):
+            self.failure = self.failure or Failure(error, start)
+        if self.failure:
+            raise self.failure.error  # Unwinds the app, so that no background task runs.
 
     async def _end_transactions(self, succeeded: bool) -> Exception | None:
         """Gives the error that kept them from committing."""

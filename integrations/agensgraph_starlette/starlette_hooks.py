@@ -11,11 +11,13 @@ from typing import Any
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.middleware import exceptions
+from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Send
 from starlette.types import Scope as ASGIScope
 
 from ._answers import AnswerErrors
+from ._relay import Relay
 from ._scope import REQUEST_KEY
 
 LIFESPAN_CHECK = "check_pool_lifespan"
@@ -37,7 +39,8 @@ def require(owner: Any, name: str, library: str = "Starlette") -> Any:
 _wrap = require(routing, _WRAPPER)
 require(exceptions, _WRAPPER)
 require(ServerErrorMiddleware(routing.Router()), "app")
-_catch_all = ServerErrorMiddleware.__call__
+require(BaseHTTPMiddleware(routing.Router()), "dispatch_func")
+_catch_all, _dispatch = ServerErrorMiddleware.__call__, BaseHTTPMiddleware.__call__
 
 
 def _wrap_answering(app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +63,15 @@ async def _catch_all_answering(
     await _catch_all(self, scope, receive, send)
 
 
+async def _dispatch_in_step(
+    self: BaseHTTPMiddleware, scope: ASGIScope, receive: Receive, send: Send
+) -> None:
+    if REQUEST_KEY in scope and scope["type"] == "http":
+        relay = Relay(self.app, self.dispatch_func, send, scope[REQUEST_KEY])
+        self, send = BaseHTTPMiddleware(relay.app, relay.dispatch), relay.send
+    await _dispatch(self, scope, receive, send)
+
+
 def _install() -> None:
     # FastAPI copies the wrapper when it is imported, which may be before this or after.
     for name in (_wrap.__module__, routing.__name__, exceptions.__name__, "fastapi.routing"):
@@ -67,6 +79,7 @@ def _install() -> None:
             require(module, _WRAPPER, name.partition(".")[0])
             setattr(module, _WRAPPER, _wrap_answering)
     ServerErrorMiddleware.__call__ = _catch_all_answering  # type: ignore[method-assign]
+    BaseHTTPMiddleware.__call__ = _dispatch_in_step  # type: ignore[method-assign]
 
 
 _install()

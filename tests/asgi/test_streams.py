@@ -1,0 +1,128 @@
+"""A streamed body runs after the commit, whatever middleware stands in its way."""
+
+import asyncio
+from contextlib import suppress
+
+import psycopg
+import pytest
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.middleware.gzip import GZipMiddleware
+
+from agensgraph_pool import AsyncConnectionPool
+from tests.asgi.serving import Service, run, sell, sold
+
+pytestmark = pytest.mark.anyio
+
+
+async def passing(request, call_next):
+    return await call_next(request)
+
+
+async def reading(request, call_next):
+    response = await call_next(request)
+    return Response(b"".join([piece async for piece in response.body_iterator]))
+
+
+async def raising(request, call_next):
+    await call_next(request)
+    raise KeyError
+
+
+async def refusing(request, call_next):
+    await call_next(request)
+    await asyncio.sleep(0.02)
+    return JSONResponse("no", 403)
+
+
+async def relabelling(request, call_next):
+    response = await call_next(request)
+    response.status_code = 403
+    return response
+
+
+def queueing(app):
+    """Another way to run the app in a task of its own."""
+
+    async def relay(scope, receive, send):
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        messages = asyncio.Queue()
+        task = asyncio.create_task(app(scope, receive, messages.put))
+        task.add_done_callback(lambda _: messages.put_nowait(None))
+        try:
+            while message := await messages.get():
+                await send(message)
+        finally:
+            await task
+
+    return relay
+
+
+def behind(s, layers):
+    """The innermost first."""
+    for layer in layers:
+        if layer in (GZipMiddleware, queueing):
+            s.app.add_middleware(layer)
+        else:
+            s.app.middleware("http")(layer)
+    return s
+
+
+def names(layers):
+    return "-".join(layer.__name__ for layer in layers)
+
+
+PASSING = [
+    *([layer] for layer in (passing, reading, GZipMiddleware, queueing)),
+    *([passing, passing], [GZipMiddleware, passing], [passing, GZipMiddleware]),
+]
+
+
+@pytest.mark.parametrize("layers", PASSING, ids=names)
+async def test_the_body_starts_after_the_commit_and_never_after_a_failed_one(dsn, layers):
+    s, seen = behind(Service(AsyncConnectionPool, dsn, deadline=5), layers), []
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        async def body():
+            seen.append(sold(dsn))
+            with suppress(psycopg.DataError):
+                await run(conn, "SELECT 1/0")
+            async with conn.transaction():
+                async for (number,) in conn.stream("SELECT generate_series(1, 3)", size=1):
+                    yield str(number)
+
+        await sell(conn)  # The second time, its commit fails.
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        first, second = await client.post("/"), await client.post("/")
+    assert (first.status_code, first.text, second.status_code, seen) == (200, "123", 500, [[1]])
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [[raising], [refusing], [passing, refusing], [relabelling, GZipMiddleware]],
+    ids=names,
+)
+async def test_a_middleware_can_still_refuse_a_streamed_response(service, dsn, layers):
+    s = behind(service(), layers)
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        await sell(conn)
+        return StreamingResponse(iter("ab"))
+
+    async with s.serving(raises=False) as client:
+        assert ((await client.post("/")).status_code >= 400, sold(dsn)) == (True, [])
+
+
+async def test_a_middleware_can_refuse_a_plain_response_that_it_has_read(service, dsn):
+    s = behind(service(), [GZipMiddleware, reading, refusing])
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        await sell(conn)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (403, [])
