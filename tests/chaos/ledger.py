@@ -162,6 +162,8 @@ def _unwrapped(error):
 
 def _is_documented(error):
     """The errors that a service is told to expect are those that have an HTTP answer."""
+    if isinstance(error, ExceptionGroup):  # Older releases of Starlette raise a stream's so.
+        return all(map(_is_documented, error.exceptions))
     return http.answer_for(_unwrapped(error), may_have_committed=False) is not None
 
 
