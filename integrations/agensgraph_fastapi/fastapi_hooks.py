@@ -1,17 +1,22 @@
 """Where we reach into FastAPI."""
 
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager
+from contextvars import copy_context
 from functools import wraps
 from typing import Any
 
 from fastapi import APIRouter, routing
 from fastapi.dependencies import utils
 
+from agensgraph_pool.scope import current_scope
 from agensgraph_starlette._access import follow_tenants
 from agensgraph_starlette._scope import REQUEST_KEY, entering_dependency
 from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK, require
 
 _solve_generator = require(utils, "_solve_generator", "FastAPI")
 _solve_dependencies = require(utils, "solve_dependencies", "FastAPI")
+_in_threadpool = require(utils, "contextmanager_in_threadpool", "FastAPI")
 require(routing, "solve_dependencies", "FastAPI")
 _make_router, _include_router = APIRouter.__init__, APIRouter.include_router
 
@@ -20,6 +25,39 @@ async def _solve_marked(*args: Any, **kwargs: Any) -> Any:
     """A session that a dependency begins encloses the response. One in a job's thread does not."""
     with entering_dependency():
         return await _solve_generator(*args, **kwargs)
+
+
+class _SyncDependency:
+    """FastAPI runs each half of a `def` dependency in a context that it then throws away."""
+
+    def __init__(self, manager: AbstractContextManager[Any]) -> None:
+        self._manager = manager
+        self.outer = self.scope = current_scope()
+
+    def __enter__(self) -> Any:
+        self._context = copy_context()
+        value = self._context.run(self._manager.__enter__)
+        self.scope = self._context.run(current_scope)
+        return value
+
+    def __exit__(self, *error: Any) -> bool | None:
+        if self.scope is self.outer:
+            return self._manager.__exit__(*error)
+        return self._context.run(self._manager.__exit__, *error)
+
+
+@asynccontextmanager
+async def _in_threadpool_with_scope(manager: AbstractContextManager[Any]) -> AsyncIterator[Any]:
+    """A `pool.scope()` that a `def` dependency yields in reaches the route."""
+    dependency = _SyncDependency(manager)
+    try:
+        async with _in_threadpool(dependency) as value:
+            if dependency.scope:
+                dependency.scope.activate()
+            yield value
+    finally:
+        if dependency.outer and dependency.scope is current_scope():
+            dependency.outer.activate()
 
 
 async def _solve_and_follow(*, request: Any, **kwargs: Any) -> Any:
@@ -52,6 +90,7 @@ def _pass_check(source: object, router: APIRouter) -> None:
 
 
 utils._solve_generator = _solve_marked
+utils.contextmanager_in_threadpool = _in_threadpool_with_scope  # type: ignore[attr-defined, assignment]
 utils.solve_dependencies = routing.solve_dependencies = _solve_and_follow  # type: ignore[attr-defined]
 APIRouter.__init__ = _make_marked  # type: ignore[method-assign]
 APIRouter.include_router = _include_marked  # type: ignore[method-assign]

@@ -139,14 +139,19 @@ async def test_a_mounted_app_adds_to_the_settings_of_its_parent(service, notes):
         assert (await client.get("/north/")).json() == ["north", "77MB"] * 2
 
 
-async def test_a_dependency_s_scope_reaches_the_request_s_connection(service, notes):
-    s = service(max_size=2)
+@pytest.mark.parametrize("is_def", [False, True])
+async def test_a_dependency_s_scope_reaches_the_request_s_connection(service, notes, is_def):
+    s = service(max_size=2, settings={"app.tenant": "north"})
+
+    def def_tenant(request: Request):
+        with s.pool.scope(settings=as_tenant(request)):
+            yield
 
     async def tenant(request: Request):
         with s.pool.scope(settings=as_tenant(request)):
             yield
 
-    @s.app.get("/{tenant}", dependencies=[Depends(tenant)])
+    @s.app.get("/{tenant}", dependencies=[Depends(def_tenant if is_def else tenant)])
     async def route(conn=s.conn):
         return [await run(conn, NOTES), await run(s.pool, NOTES)]
 
