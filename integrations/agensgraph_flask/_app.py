@@ -61,6 +61,7 @@ class _Body:
         chunks = self._run(iter, self._body)
         while (chunk := self._run(next, chunks, None)) is not None:
             yield chunk
+        self._run(self._request.commit_rest)
 
     def close(self) -> None:
         try:

@@ -94,6 +94,11 @@ class Request:
             self._view_context = copy_context()
             self.scope.start_streaming()
 
+    def commit_rest(self) -> None:
+        """What a session has flushed since the status line, once the whole body is made."""
+        if self._conn and not (self._conn.closed or self._conn.autocommit):
+            self._conn.commit()
+
     def close(self) -> None:
         try:
             self.finish(commit=False)

@@ -41,6 +41,9 @@ class Joined:
 
     is_valid = True
     _keeps_work = False
+    _began = False
+    """Whether it has taken the borrow out of autocommit, for a transaction of its own."""
+    _is_first = False
 
     def __init__(self, conn: Any, engine: Engine) -> None:
         self.driver_connection, self.engine = conn, engine
@@ -55,7 +58,33 @@ class Joined:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.dbapi_connection, name)
 
+    # In autocommit, as on a detached connection, the session needs a transaction of its own.
+
+    def begin_statement(self) -> None:
+        conn, self._is_first = self.driver_connection, False
+        if conn.autocommit and not self.info.get("asking"):
+            self._began = False
+            with suppress(psycopg.ProgrammingError):  # It is in a transaction() block.
+                self._finish(conn.set_autocommit(False))
+                self._began = self._is_first = True
+
+    def end_statement(self) -> None:
+        """A session that has only read holds no connection, unless it wants one snapshot."""
+        conn = self.driver_connection
+        if self._is_first and conn.last_was_read and conn.isolation_level is None:
+            self.end_own(commit=True)
+
+    def end_own(self, *, commit: bool) -> None:
+        conn, began, self._began = self.driver_connection, self._began, False
+        if began and not (conn.closed and not commit) and not conn.autocommit:
+            try:
+                self._finish(conn.commit() if commit else conn.rollback())
+            finally:
+                with suppress(psycopg.Error):
+                    self._finish(conn.set_autocommit(True))
+
     def commit(self) -> None:
+        self.end_own(commit=True)
         if not self.driver_connection.autocommit or not self.driver_connection.idle:
             self._finish(self.driver_connection.commit())
 
@@ -66,7 +95,7 @@ class Joined:
         succeed. So the transaction is left aborted, as any failed statement leaves it.
         """
         conn = self.driver_connection
-        if self._keeps_work or conn.closed or conn.autocommit:
+        if self._keeps_work or conn.closed:
             return
         if conn.info.transaction_status == TransactionStatus.INTRANS:
             with suppress(psycopg.Error):
@@ -84,6 +113,7 @@ class Joined:
     def roll_back_borrow(self) -> None:
         with wrapping_errors():
             self._finish(self.driver_connection.rollback())
+            self.end_own(commit=False)
 
     # A savepoint is the borrow's transaction() block, which also works once it is detached.
 
@@ -114,6 +144,14 @@ class JoinedDialect(Dialect, StartsWithoutSnapshot):
             twin.info["asking"] = True
             self.initialize(Connection(twin.engine, twin))  # type: ignore[no-untyped-call]
             self._knows_server = True
+
+    def before_statement(self, connection: Any, options: Mapping[str, Any]) -> None:
+        connection.connection.begin_statement()
+
+    def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
+        super().do_execute(cursor, statement, parameters, context)
+        if context and not context.execution_options.get("stream_results"):
+            context.root_connection.connection.end_statement()
 
     def get_default_isolation_level(self, dbapi_conn: Any) -> Any:
         return None  # The stock dialect would roll back after asking.

@@ -1,7 +1,7 @@
 """A session in a borrow's own transaction."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from contextvars import Context, copy_context
 from functools import cache
 from typing import Any, TypeVar, overload
@@ -84,20 +84,6 @@ class _JoinedSession(Session):
         self.block_context = copy_context()
         return transaction
 
-    def flush(self, objects: Sequence[Any] | None = None) -> None:
-        in_transaction = not self._joined.driver_connection.autocommit
-        if in_transaction or is_clean(self) or self.in_nested_transaction():
-            return super().flush(objects)
-        # In autocommit each statement would stand alone, and a failure leave half of the flush.
-        stored = False
-        with wrapping_errors():
-            self._joined.enter_block("flush")
-            try:
-                super().flush(objects)
-                stored = True
-            finally:
-                self._joined.leave_block("flush", keep=stored)
-
     def commit(self) -> None:
         self.connection()  # Also when only `conn` has been used.
         super().commit()
@@ -108,21 +94,26 @@ class _JoinedSession(Session):
         self._joined.roll_back_borrow()
 
     def close(self) -> None:
-        """Flush, and leave the transaction to the borrow."""
+        """Flush, and leave the transaction to the borrow. One of its own is committed."""
         try:
-            if self.is_active and not self.in_nested_transaction():
-                self.flush()
+            if not self.in_nested_transaction():
+                if self.is_active:
+                    self.flush()
+                with wrapping_errors():
+                    self._joined.end_own(commit=True)
         finally:
             self.discard()
 
     def discard(self) -> None:
-        """Forget what has not been flushed."""
+        """Forget what has not been flushed, and roll back a transaction of its own."""
         with self._joined.keeping_work():
             super().close()
+        self._joined.end_own(commit=False)
 
     def reset(self) -> None:
         with self._joined.keeping_work():
             super().reset()
+        self._joined.end_own(commit=False)
 
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         if error_type:
@@ -134,7 +125,7 @@ class _JoinedSession(Session):
 class _JoinedAsyncSession(AsyncSession):
     async def __aexit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         if error_type:
-            self.expunge_all()
+            await asyncio.shield(self.run_sync(_JoinedSession.discard))  # type: ignore[arg-type]
         await super().__aexit__(error_type, error, traceback)
 
 

@@ -43,22 +43,28 @@ class AnswerErrors:
         if request.phase in AFTER_EXCEPTION:
             await request.start_over()
         request.scope.note_host()
-        begun = ""
+        begun, unfinished = "", False
 
         def forward(message: Message) -> Awaitable[None]:
-            nonlocal begun
+            nonlocal begun, unfinished
+            unfinished = message.get("more_body", False)
             if message["type"] in BEGINNINGS:
                 begun = message["type"]
                 request.scope.stop_taking_blocks()
                 if begun == "http.response.start" and _is_streamed(message):
+                    unfinished = True
                     return request.begin_stream(message, send)
             return send(message)
 
         try:
             await self.app(asgi, receive, forward)
+            if unfinished:  # The client left, and the body was cancelled.
+                request.note_cut_short()
         except Exception as error:
             begun = begun or request.handshake  # A route's WebSocket sends round `forward`.
-            if not begun:
+            if begun:
+                request.note_cut_short()
+            else:
                 request.note_exception(handled=is_handled(error, asgi))
             if request.failure or not await _answer(error, asgi, send, begun):
                 raise

@@ -77,6 +77,7 @@ class PoolMiddleware:
             if any(map(_is_unopened, self._sources)):
                 await self._try_open()
             await self._answering(scope, request.client.receive, request.send)
+            await request.commit_rest()
         except Exception:
             if not request.failure:
                 raise

@@ -67,7 +67,7 @@ class RequestState:
     _behind_500: Exception | None = None
     _status = 0
     """The last that was seen on its way out. A middleware may still change it."""
-    _deciding = False
+    _deciding = _is_cut_short = False
     _decided: asyncio.Event | None = None
 
     def __init__(self, asgi: ASGIScope, receive: Receive, send: Send, budget: float) -> None:
@@ -162,6 +162,9 @@ class RequestState:
         if self.phase in _BEFORE_STATUS and self.phase is not _UNWOUND:
             self.phase = _RAISED if handled else _UNWOUND
 
+    def note_cut_short(self) -> None:
+        self._is_cut_short = True
+
     def replace_500_for(self, error: Exception) -> None:
         """For a framework that answers every exception itself, and raises none to middleware."""
         self._behind_500 = error
@@ -246,6 +249,13 @@ class RequestState:
         if self.phase is _COMMITTING:
             self.phase = _RESPONDING
         return ending.failure
+
+    async def commit_rest(self) -> None:
+        """What a session has flushed since the status line, if all has gone well to the end."""
+        for source, conn in [*self._conns.items()]:
+            is_whole = self.phase is _ANSWERED or self.handshake
+            if is_whole and not (self._is_cut_short or conn.autocommit or conn.closed):
+                await source.call(conn.commit)
 
     async def end(self) -> None:
         self.phase, self._send, self.failure, self._behind_500 = _ENDED, empty_send, None, None

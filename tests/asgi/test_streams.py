@@ -1,14 +1,17 @@
 """A streamed body runs after the commit, whatever middleware stands in its way."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import psycopg
 import pytest
+from fastapi import BackgroundTasks
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from sqlalchemy import text
 from starlette.middleware.gzip import GZipMiddleware
 
 from agensgraph_pool import AsyncConnectionPool
+from agensgraph_sqlalchemy import session_on
 from tests.asgi.serving import Service, run, sell, sold
 
 pytestmark = pytest.mark.anyio
@@ -126,3 +129,23 @@ async def test_a_middleware_can_refuse_a_plain_response_that_it_has_read(service
 
     async with s.serving() as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (403, [])
+
+
+@pytest.mark.parametrize("closes", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_background_task_s_session_is_stored_whole_or_not_at_all(dsn, closes, fails):
+    s = Service(AsyncConnectionPool, dsn)
+
+    async def task(session):
+        with suppress(KeyError) if closes else nullcontext():
+            async with session if closes else nullcontext():
+                await session.execute(text("INSERT INTO seat VALUES (1)"))
+                if fails:
+                    raise KeyError
+
+    @s.app.post("/")
+    async def route(tasks: BackgroundTasks, conn=s.conn):
+        tasks.add_task(task, session_on(conn))
+
+    async with s.serving(raises=False) as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (200, [] if fails else [1])

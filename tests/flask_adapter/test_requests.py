@@ -268,3 +268,20 @@ def test_mistakes_in_wiring_are_named(make_app, dsn):
         init_app(Flask(__name__), ConnectionPool(dsn, graph="nowhere"))
     with pytest.raises(RuntimeError, match=r"pool\.connection"):
         get_conn()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_session_in_a_stream_is_stored_whole_or_not_at_all(make_app, dsn, fails):
+    def rows():
+        session = session_on(get_conn())
+        session.add(Seat(number=1))
+        session.flush()
+        yield "sold"
+        if fails:
+            raise KeyError
+
+    app, _ = make_app()
+    app.add_url_rule("/", view_func=lambda: rows())
+    with suppress(KeyError), app.test_client().get("/") as answer:
+        assert answer.text == "sold"
+    assert sold(dsn) == ([] if fails else [1])

@@ -111,8 +111,37 @@ def test_in_autocommit_a_flush_is_stored_whole_or_not_at_all(stack, dsn):
             session.flush()
         session.rollback()
         session.delete(second)
-        session.flush()
+        session.commit()
         assert sold(dsn) == [1]
+
+
+@pytest.mark.parametrize("end", ["rollback", "failed commit", "exception", "commit", "close"])
+def test_a_session_on_a_detached_connection_has_a_transaction(stack, dsn, end):
+    with borrowed(stack, dsn) as (conn, session):
+        stack.finish(conn.detach())
+        with suppress(KeyError, exc.IntegrityError), session:
+            session.execute(text("INSERT INTO seat VALUES (1)"))
+            session.add(Seat(number=2))
+            assert (session.scalar(select(func.count(Seat.number))), sold(dsn)) == (2, [])
+            if end == "exception":
+                raise KeyError
+            if end == "failed commit":
+                session.add(Seat(number=1))
+            getattr(session, end.split()[-1])()
+        sell(stack, conn, 3)
+        assert sold(dsn) == ([1, 2, 3] if end in ("commit", "close") else [3])
+
+
+def test_a_detached_session_holds_a_connection_only_for_more_than_a_read(stack, dsn):
+    with borrowed(stack, dsn) as (conn, session), session:
+        sell(stack, conn, 1)
+        stack.finish(conn.detach())
+        assert session.get(Seat, 1).number == 1
+        assert (conn.idle, conn.autocommit) == (True, True)
+        session.scalar(select(Seat).with_for_update())
+        assert not conn.idle
+        session.commit()
+        assert [*session.scalars(select(Seat.number).execution_options(yield_per=1))] == [1]
 
 
 @pytest.mark.cypher
