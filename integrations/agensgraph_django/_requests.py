@@ -14,7 +14,7 @@ from django.urls import Resolver404, get_urlconf, resolve
 
 from agensgraph_pool.scope import Phase
 
-from . import _scopes, asgiref_hooks, django_hooks
+from . import _scopes, _sources, asgiref_hooks, django_hooks
 from ._scopes import Request, asgi_thread, current_request, request_of_context
 
 _ASGI_KEY = "agensgraph.request"
@@ -144,7 +144,7 @@ def _leave(request: Request) -> None:
 
 def _expect_streamed_body() -> None:
     if request := current_request():
-        request.expect_streamed_body()
+        request.expect_streamed_body(_sources.pools())
 
 
 def _start_streaming() -> None:

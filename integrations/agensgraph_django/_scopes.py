@@ -70,6 +70,8 @@ class Request(AliasScope):
         self.changes = 0
         """How often a choice or the phase has changed, by which its borrows notice."""
         self.has_streamed_body = False
+        self._body_choices: dict[str, Choice] = {}
+        """The tenant under which the streamed response was made, for each alias."""
         self._returns: list[Callable[[], None]] = []
 
     def choose(self, alias: str, choice: Choice) -> None:
@@ -104,10 +106,20 @@ class Request(AliasScope):
         while self._returns:
             self._returns.pop()()
 
-    def expect_streamed_body(self) -> None:
+    def expect_streamed_body(self, pools: Mapping[str, ConnectionPool]) -> None:
         self.has_streamed_body = True
+        scope = current_scope() or self
+        for alias, pool in pools.items():
+            if (tenant := scope.known_tenant(pool)) and (tenant.graph or tenant.settings):
+                made_under = Choice(pool, tenant.graph, dict(tenant.settings))
+                self._body_choices.setdefault(alias, made_under)
 
     def start_streaming(self) -> None:
+        """A middleware's `with` block ends before the body runs, which must not lose its tenant."""
+        for alias, made_under in self._body_choices.items():
+            now = self.choices.get(alias) or Choice(made_under.pool)
+            settings = {**made_under.settings, **now.settings}
+            self.choose(alias, replace(now, graph=now.graph or made_under.graph, settings=settings))
         super().start_streaming()
         self.changes += 1
 
@@ -211,7 +223,7 @@ class Change:
         self._in_context = request is None or current_scope() is not request
 
     def apply(self, name: str, value: Any) -> Self:
-        self._name = name
+        self._name, self._value = name, value
         if self._request:
             self._request_had = getattr(self._choice(self._request.choices), name)
             self._set_on_request(self._request, _merged(self._request_had, value))
@@ -226,10 +238,19 @@ class Change:
 
     def __exit__(self, *_: object) -> None:
         if self._request:
-            self._set_on_request(self._request, self._request_had)
+            undone = self._undone(self._request.choices, self._request_had)
+            self._set_on_request(self._request, undone)
         if self in (blocks := _open_blocks.get()):  # The collector ends a block in any context.
             _open_blocks.set(tuple(block for block in blocks if block is not self))
-            self._set_in_context(self._context_had)
+            self._set_in_context(self._undone(_context_choices(), self._context_had))
+
+    def _undone(self, choices: Mapping[str, Choice], had: Any) -> Any:
+        """Only the block's own settings end with it: a role that was set meanwhile stays."""
+        if self._name != "settings":
+            return had
+        now = self._choice(choices).settings
+        kept = {name: value for name, value in now.items() if name not in self._value}
+        return kept | {name: value for name, value in had.items() if name in self._value}
 
     def _choice(self, choices: Mapping[str, Choice]) -> Choice:
         return choices.get(self._alias, self._nothing)

@@ -130,6 +130,11 @@ def _add(wrapper: DatabaseWrapper) -> Source:
     return sources[0]
 
 
+def pools() -> dict[str, ConnectionPool]:
+    """The newest pool of each alias that has one."""
+    return {alias: sources[0].pool for alias, sources in list(_sources.items())}
+
+
 def close(matches: Callable[[str, _settings.Settings], bool]) -> None:
     """Close the pools whose alias and settings match. The next query opens them again."""
     for alias, sources in list(_sources.items()):

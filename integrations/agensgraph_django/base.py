@@ -104,7 +104,7 @@ class DatabaseWrapper(PooledBackend):
         """Settings such as a tenant's `role`, merged by name with those set before."""
         if not isinstance(settings, Mapping):
             raise TypeError(f"set_settings() takes a dict, got {type(settings).__name__}")
-        return self._change("settings", settings)
+        return self._change("settings", dict(settings))
 
     @async_unsafe("In async code, use `await connection.aset_deadline(...)`.")
     def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:

@@ -70,6 +70,9 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
         with serving(migrated, name) as client:
             for given in [
                 {"settings": NORTH},
+                {"block": NORTH},
+                {"scope": NORTH},
+                {"in_block": NORTH},
                 {"sign_in": "SELECT sign_in('north', true)"},
                 {"sign_in": "SELECT sign_in('north', false)"},
                 {"sign_in": "SET LOCAL app.tenant = north; SET LOCAL ROLE pg_monitor"},

@@ -160,6 +160,15 @@ def sign_in_and_stream(request):
         with transaction.atomic():
             yield str(connection.execute_query(request.GET["q"]).records)
 
+    if "block" in request.GET:
+        with connection.set_settings(json.loads(request.GET["block"])):
+            return StreamingHttpResponse(body())
+    if "scope" in request.GET:
+        with connection.pool.scope(settings=json.loads(request.GET["scope"])):
+            return StreamingHttpResponse(body())
+    if "in_block" in request.GET:
+        with connection.set_settings({"work_mem": "8MB"}):
+            connection.set_settings(json.loads(request.GET["in_block"]))
     if "settings" in request.GET:
         connection.set_settings(json.loads(request.GET["settings"]))
     connection.execute_query(request.GET.get("sign_in", "SELECT 1"))
