@@ -14,7 +14,13 @@ from .parameters import MAP_MARK, Parameters, check_cursor_parameters
 from .parser import is_cypher
 from .pattern_maps import with_pattern_maps
 from .placeholders import Use, locate, mark, named_uses
-from .server_faults import ARROW_COMMENT, FAULTS, NO_PARAMETER_AFTER_IN, WRITES_WHEN_READ_ONLY
+from .server_faults import (
+    ARROW_COMMENT,
+    FAULTS,
+    NO_PARAMETER_AFTER_IN,
+    PREPARED_DIJKSTRA,
+    WRITES_WHEN_READ_ONLY,
+)
 from .settings import settings_in
 from .skimming import CHUNK
 from .statement import Checks, Command, Kind, Statement
@@ -122,6 +128,8 @@ class Analyser:
             calls=tuple(name.decode(errors="replace") for name in dict.fromkeys(names)),
             commands=() if kind is Kind.QUERY else tuple(_command(tokens, c) for c in commands),
             merges=_merges(draft),
+            may_prepare=PREPARED_DIJKSTRA not in self.faults
+            or FAULTS[PREPARED_DIJKSTRA].signs.isdisjoint(tokens.words),
             fits_cursor=kind is Kind.QUERY and self._fits_cursor(tokens, commands[0]),
             cursor_source=_cursor_source(tokens, commands[0]),
         )

@@ -194,6 +194,19 @@ def _is_other_literal(draft: Draft, operand: Expression, casts: list[bytes]) -> 
     return operand.form in (Form.STRING, Form.NUMBER, Form.CONSTANT, Form.LIST, Form.PREFIX)
 
 
+def _spell_out_additions(draft: Draft) -> None:
+    """When the server analyses a prepared `SET n += x` again, it reads `SET n = x`.
+
+    Any ANALYZE causes that. The text that takes its place is what the server makes of `+=`.
+    """
+    for clause in draft.clauses():
+        for each in clause.assignments:
+            if each.sign == b"+=" and each.target.form is Form.VARIABLE:
+                variable = draft.tokens.source(each.target.start)
+                draft.edits.replace(Span(each.start - 1, each.start), b"=")
+                draft.edits.wrap(each, b"jsonb_concat(properties(%b), " % variable, each, b")")
+
+
 def _unquote_set_keys(draft: Draft) -> None:
     """`SET n['k'] = 1` stores the key with JSON's quotes around it."""
     for clause in draft.clauses():
@@ -711,6 +724,7 @@ ARROW_COMMENT = "arrow as comment"
 LOST_UPDATE = "lost update"
 WRITES_WHEN_READ_ONLY = "writes when read-only"
 NO_PARAMETER_AFTER_IN = "no parameter after IN"
+PREPARED_DIJKSTRA = "prepared dijkstra"
 
 _NOTHING = word_set("")
 _SET = word_set("set")
@@ -729,6 +743,7 @@ FAULTS = {
     ),
     "SET = without a map": Fault(_SET, _check_whole_maps(b"="), fixed_in=(2, 18)),
     "SET += without a map": Fault(word_set("+="), _check_whole_maps(b"+=")),
+    "prepared +=": Fault(word_set("+="), _spell_out_additions),
     "quoted key in SET": Fault(UPDATES, _unquote_set_keys),
     "adjacent deletes": Fault(word_set("detach"), _separate_deletes),
     "SET along a named path": Fault(UPDATES, _settle_named_paths),
@@ -754,6 +769,8 @@ FAULTS = {
         probe=b"UNWIND [2, 1, 4, 3] AS x WITH max(x) AS a, min(x) AS b RETURN a = 4 AND b = 1",
     ),
     LOST_UPDATE: Fault(UPDATES, _guard_updates, fixed_in=(2, 18)),
+    # Analysed again, it has lost its weight and fails. So it is never prepared.
+    PREPARED_DIJKSTRA: Fault(word_set("dijkstra"), None),
     # The core has the server check the first, and parameters.py rewrites for the second.
     WRITES_WHEN_READ_ONLY: Fault(_NOTHING, None, fixed_in=(2, 17)),
     NO_PARAMETER_AFTER_IN: Fault(_NOTHING, None, fixed_in=(2, 18)),

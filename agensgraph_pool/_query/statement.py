@@ -90,6 +90,7 @@ class Statement(Struct, frozen=True):
     commands: tuple[Command, ...] = ()
     """Empty for a QUERY."""
     merges: bool = False
+    may_prepare: bool = True
     specialise: "Callable[[Any], Statement] | None" = None
     """Where the text depends on the parameters: gives the statement to bind them to."""
     cursor_source: slice | None = None

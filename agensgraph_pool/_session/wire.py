@@ -118,7 +118,8 @@ class Wire:
         """Send a borrower's statement, prepared once it is used often enough. Gives its place."""
         statement, values, formats = execution.statement, execution.values, execution.formats
         threshold, name = execution.prepare_threshold, None
-        if threshold is not None and self.prepares and statement.kind is _QUERY:
+        is_preparable = statement.kind is _QUERY and statement.may_prepare
+        if threshold is not None and self.prepares and is_preparable:
             key, most = (statement.text, execution.types), execution.prepared_max
             name = self._prepared.get(key) or self._prepare_if_due(
                 key, threshold, _MOST_PREPARED if most is None else most

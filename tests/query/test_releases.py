@@ -72,7 +72,7 @@ def test_a_parameter_has_the_type_of_its_place(query, value, oid):
 
 
 def test_rewrites_end_where_the_new_clauses_begin():
-    assert NEW.analyse("MATCH (c) SET c += %s FINISH", True).text.endswith(b"map')) FINISH")
+    assert NEW.analyse("MATCH (c) SET c += %s FINISH", True).text.endswith(b"map'))) FINISH")
     text = NEW.analyse("MATCH (c) WHERE id(c) NOT IN %s RETURN c", True).text
     assert b"id(c) NOT IN (SELECT " in text
     assert b"::graphid" in text

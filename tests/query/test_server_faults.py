@@ -95,7 +95,7 @@ WITHOUT_FAULT = {
     "MATCH of a bound variable": [1, 2, 4],
     "several types on a long edge": [2, 3],
 }
-OWN_TESTS = {"lost update", "writes when read-only"}
+OWN_TESTS = {"lost update", "writes when read-only", "prepared +=", "prepared dijkstra"}
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +182,45 @@ def test_a_write_passes_in_a_read_only_transaction_but_not_through_the_pool(db, 
     with db.conn.transaction():
         db.bare(query)
     assert db.value("MATCH (n) RETURN count(n)") == 0
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    "query",
+    [
+        "MATCH (n:w) SET n += {seen: 1} RETURN properties(n)",
+        "MATCH (n:w) SET n.a = 1, n+={b: 2}, n += {c: 3} RETURN properties(n)",
+        "MATCH (n:w) CREATE (m {x: 1}) SET (n) += m RETURN properties(n)",
+        "UNWIND [{b: 2}] AS row MERGE (n:v {k: 1}) ON MATCH SET n += row RETURN properties(n)",
+        "CREATE ()-[r:e {a: 1}]->() SET r += {b: 2} RETURN properties(r)",
+        "MATCH (a:v {k: 1}), (b:w), p = dijkstra((a)-[r:e]->(b), 1) RETURN length(p)",
+    ],
+)
+def test_a_prepared_statement_keeps_its_meaning_when_analysed_again(db, dsn, graph, query):
+    def before_and_after(conn):
+        for invalidation in "SELECT 1", "CREATE SCHEMA passing; DROP SCHEMA passing":
+            db.conn.execute(invalidation)
+            with conn.transaction():
+                conn.execute("SAVEPOINT before", prepare=False)
+                try:
+                    yield conn.execute(query, prepare=True).fetchall()
+                except psycopg.InternalError as error:
+                    yield str(error)
+                # psycopg would drop its prepared statements at a rollback that it knew of.
+                if conn is bare:
+                    conn.pgconn.exec_(b"ROLLBACK TO before")
+                else:
+                    conn.execute("ROLLBACK TO before")
+
+    db.conn.execute(GRAPH)
+    with psycopg.connect(dsn, options=f"-c graph_path={graph}", autocommit=True) as bare:
+        right, again = before_and_after(bare)
+        with agensgraph_pool.ConnectionPool(dsn, graph=graph, min_size=1) as pool:
+            with pool.connection() as conn:
+                assert list(before_and_after(conn)) == [right, right]
+    if again == right:
+        assert not db.version.startswith("2.15.")
+        pytest.skip(f"AgensGraph {db.version} lacks this fault")
 
 
 @pytest.mark.cypher
