@@ -83,6 +83,7 @@ class AsyncBorrow:
     pins = 0
     """Blocks and streams that need the backend to stay."""
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
+    before_statement: Callable[[Any], runtime.Outcome[None]] | None = None
     _ended_by: tuple[type[Exception], str] | None = None
     _sent_by_hook: list[bytes]
     extras = NO_EXTRAS
@@ -123,6 +124,9 @@ class AsyncBorrow:
 
     def set_statement_budget(self, seconds: float | None) -> None:
         self.statement_budget = seconds
+
+    def set_before_statement(self, hook: Callable[[Any], runtime.Outcome[None]] | None) -> None:
+        self.before_statement = hook
 
     def wind_up_by(self) -> float:
         """Tidying gets a moment past the deadline, since giving up would cost the connection."""
@@ -241,6 +245,8 @@ class AsyncBorrow:
         if not (turns.block is None and turns.try_acquire()):
             await self._wait_for_turn()
         try:
+            if self.before_statement and self.phase is not ENDED:
+                await self.before_statement(self._handle())
             if self.statement_budget:
                 if not self.pins and self.status == IDLE:
                     self.deadline = Deadline(self.statement_budget)

@@ -429,6 +429,11 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
     def connections_lent(self) -> int:
         return len(lender.lent()) if (lender := self._own_lender()) else 0
 
+    def is_held_by(self, scope: Scope) -> bool:
+        """Whether the request or job that `scope` belongs to has one of the connections."""
+        lent = lender.lent() if (lender := self._own_lender()) else ()
+        return any((claim := slot.claim) and claim.root is (scope.root or scope) for slot in lent)
+
     @property
     def retired(self) -> int:
         """How many connections were closed for being of an older generation."""

@@ -191,6 +191,15 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
     def statement_budget(self, seconds: float | None) -> None:
         self.borrow.set_statement_budget(seconds)
 
+    @property
+    def before_statement(self) -> Any:
+        """An adapter's function of the connection, which may choose the tenant, or refuse."""
+        return self.borrow.before_statement
+
+    @before_statement.setter
+    def before_statement(self, hook: Any) -> None:
+        self.borrow.set_before_statement(hook)
+
     # Transactions.
 
     def transaction(  # type: ignore[override]
