@@ -60,7 +60,8 @@ class _Body:
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._run(iter, self._body)
         while (chunk := self._run(next, chunks, None)) is not None:
-            yield chunk
+            with self._request.sending():
+                yield chunk
         self._run(self._request.commit_rest)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """One request's scope and connection, from its arrival to the end of its response."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from threading import Lock
@@ -11,7 +11,10 @@ import flask
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline
 from agensgraph_pool.errors import ReleasedConnection
-from agensgraph_pool.scope import Phase, Scope, Tenant
+from agensgraph_pool.following import HeldTenant
+from agensgraph_pool.scope import Phase, Scope, current_scope
+
+from ._stalls import StallWatch
 
 _current: ContextVar["Request | None"] = ContextVar("agensgraph_flask_request", default=None)
 
@@ -26,7 +29,9 @@ class Request:
         """Whether the response comes from an exception, whatever its status."""
         self._pool, self._route = pool, "a request"
         self._conn: Connection | None = None
-        self._tenant = Tenant()
+        self._tenant: HeldTenant
+        self._watch: StallWatch | None = None
+        self._flask_contexts: Mapping[ContextVar[Any], Any] = {}
         self._borrowing = Lock()
         self._view_context: Context | None = None
 
@@ -41,6 +46,9 @@ class Request:
         """Logs get the route's pattern, since the URL itself holds parameters."""
         self._route = f"{flask.request.method} {flask.request.url_rule or '(no route)'}"
 
+    def note_flask_contexts(self, contexts: Mapping[ContextVar[Any], Any]) -> None:
+        self._flask_contexts = contexts
+
     def note_failure(self) -> None:
         self.failed = True
 
@@ -50,6 +58,8 @@ class Request:
     def _ask(self, chooser: Callable[[flask.Request], Any]) -> Any:
         def ask() -> Any:
             _current.set(None)  # Its own get_conn() would wait for its answer.
+            for variable, context in self._flask_contexts.items():
+                variable.set(context)  # A nested app_context() has an empty `g`.
             with Scope(inherit=False):
                 return flask.current_app.ensure_sync(chooser)(flask.request)
 
@@ -60,16 +70,22 @@ class Request:
         with self._borrowing:
             if self.scope.phase is Phase.ENDED:
                 raise ReleasedConnection("this request has ended: borrow from the pool itself")
-            tenant = self.scope.tenant(self._pool)
+            holder = current_scope() or self.scope
             if self._conn is None:
-                self._conn = self._pool.getconn(holder=self.scope)
+                self._conn = self._pool.getconn(holder=holder)
+                self._tenant = HeldTenant(self._conn, self._pool, holder, is_sync=True)
                 if self.scope.phase is Phase.STREAMING:
                     self._conn.detach()
-            elif tenant != self._tenant:  # It was borrowed to sign in, before there was a tenant.
-                self._conn.use_graph(tenant.graph or self._conn.graph_name)
-                self._conn.settings = {**self._conn.settings, **dict(tenant.settings)}
-            self._tenant = tenant
+            elif self._tenant.may_differ_in(holder):
+                self._tenant.follow(self._conn, holder, holder.tenant(self._pool))
             return self._conn
+
+    def sending(self) -> AbstractContextManager[None]:
+        """Round a piece of the body. A client that stops reading may keep `conn` for one budget."""
+        if not (self._conn and self._pool.is_held_by(self.scope)):
+            return nullcontext()
+        self._watch = self._watch or StallWatch(self.scope.deadline.total, self._give_back)
+        return self._watch.sending()
 
     def finish(self, commit: bool) -> None:
         """End the transaction, once. From here on each statement borrows for itself."""
@@ -104,7 +120,9 @@ class Request:
             self.finish(commit=False)
         finally:
             self.scope.close()
-            self._view_context = None
+            self._view_context, self._flask_contexts = None, {}
+            if self._watch:
+                self._watch.close()
             self._give_back()
 
     def _give_back(self) -> None:

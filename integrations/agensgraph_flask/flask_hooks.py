@@ -4,6 +4,7 @@ So three methods that it leaves to subclasses are wrapped. `args` are passed on 
 """
 
 import logging
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from ._request import current_request
 logger = logging.getLogger("agensgraph_pool")
 
 _NOT_COMMITTED = http.Answer(500, "The request's changes could not be committed.", {})
+_CONTEXT_VARIABLES = [each for each in vars(flask.globals).values() if type(each) is ContextVar]
+"""Those behind `g`, `request` and `current_app`."""
 
 
 def install(app: flask.Flask) -> None:
@@ -26,6 +29,7 @@ def install(app: flask.Flask) -> None:
 def _dispatch(app: Any, dispatch: Any, *args: Any) -> Any:
     request = current_request()
     request.note_route()
+    request.note_flask_contexts({each: each.get(None) for each in _CONTEXT_VARIABLES})
     response = dispatch(*args)
     try:
         request.finish(commit=response.status_code < 400 and not request.failed)
@@ -78,3 +82,5 @@ _WRAPPERS = {
 for _name in (*_WRAPPERS, "finalize_request"):
     if not hasattr(flask.Flask, _name):
         raise ImportError(f"this Flask has no Flask.{_name}: upgrade agensgraph-pool")
+if not _CONTEXT_VARIABLES:
+    raise ImportError("this Flask has no context variables in globals: upgrade agensgraph-pool")

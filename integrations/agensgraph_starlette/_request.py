@@ -10,7 +10,9 @@ Invariants:
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -20,20 +22,24 @@ from starlette.types import Message, Receive, Send
 from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline, errors
+from agensgraph_pool.following import HeldTenant
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_pool.scope import Scope
 
 from ._client import Client
 from ._ending import Ending, can_commit
-from ._scope import Location, RequestScope
+from ._scope import SOURCES_KEY, Location, RequestScope
 from ._sources import Source
-from ._tenants import HeldTenant
 
 # Other messages, such as early hints, leave the response open to replacement.
 BEGINNINGS = frozenset(
     ("http.response.start", "websocket.accept", "websocket.close", "websocket.http.response.start")
 )
-_CANCEL_TIMEOUT = 2.0
+_CANCEL_TIMEOUT, _LONGEST_TIMER = 2.0, 1e9
+_NOT_READING = "the client read nothing for a whole budget, while its request held a connection"
+
+_answering: ContextVar[object] = ContextVar("agensgraph_pool_answering")
+"""Set in the tasks that answer for an exception. Those that the route had started lack it."""
 
 
 class Phase(Enum):
@@ -64,11 +70,14 @@ class RequestState:
     failure: Failure | None = None
     handshake = ""
     """The type of the message that last accepted, refused or closed a WebSocket."""
+    stalled = False
+    """Whether the response was broken off because its client had stopped reading."""
     _behind_500: Exception | None = None
     _status = 0
     """The last that was seen on its way out. A middleware may still change it."""
     _deciding = _is_cut_short = False
     _decided: asyncio.Event | None = None
+    _answer_key: object = None
 
     def __init__(self, asgi: ASGIScope, receive: Receive, send: Send, budget: float) -> None:
         self.deadline = deadline = Deadline(budget)
@@ -106,7 +115,8 @@ class RequestState:
             raise errors.ReleasedConnection("this request has ended: borrow from the pool itself")
         if source in self._conns:
             if self.lags_behind(source, holder):
-                await self._tenants[source].follow(self._conns[source], source.pool, holder)
+                wanted = await holder.atenant(source.pool)
+                self._tenants[source].follow(self._conns[source], holder, wanted)
             return self._conns[source]
         self._pending[source] = None
         if self._is_safe and self.phase is not _ANSWERED:
@@ -115,7 +125,7 @@ class RequestState:
             if source.unopened:
                 await source.open(min(max(holder.deadline.remaining(), 0.001), DEFAULT_TIMEOUT))
             conn = await source.borrow(holder)
-            self._tenants[source] = HeldTenant(conn, source.pool, holder)
+            self._tenants[source] = HeldTenant(conn, source.pool, holder, source.is_sync)
             if self.phase is not _RUNNING or self.client.gone:
                 return await self._adopt_late(source, conn)
             self._conns[source] = conn
@@ -136,6 +146,8 @@ class RequestState:
         self._conns[source] = conn
         if not (before_status or conn.try_detach()):
             await source.call(conn.detach)
+        if self._answer_key and not before_status:
+            self._shut_out_route(source, conn)
         return conn
 
     async def _stop_statements(self) -> None:
@@ -161,6 +173,8 @@ class RequestState:
     def note_exception(self, *, handled: bool) -> None:
         if self.phase in _BEFORE_STATUS and self.phase is not _UNWOUND:
             self.phase = _RAISED if handled else _UNWOUND
+            self._answer_key = self._answer_key or object()
+            _answering.set(self._answer_key)
 
     def note_cut_short(self) -> None:
         self._is_cut_short = True
@@ -175,7 +189,11 @@ class RequestState:
             await Ending(commit=False).finish(session)
         for source, conn in [*self._conns.items()]:
             await source.call(conn.rollback)
-        self.phase = _RUNNING
+        self.phase, self._answer_key = _RUNNING, None
+
+    def _shut_out_route(self, source: Source, conn: Any) -> None:
+        """What is left of a gather() would otherwise carry on in autocommit."""
+        conn.before_statement = partial(_admit, self._answer_key, self._tenants[source])
 
     # Responding.
 
@@ -187,13 +205,39 @@ class RequestState:
             return self._send_status(message)
         if kind in BEGINNINGS:
             self.handshake = kind
-        elif self.phase is _RESPONDING and not message.get("more_body"):
+        elif message.get("more_body") or kind == "websocket.send":
+            return self._send_piece(message)
+        elif self.phase is _RESPONDING:
             self.phase = _ANSWERED
             self.client.when_gone(None)  # A server now reports a disconnect in any case.
         return self._send(message)
 
+    async def _send_piece(self, message: Message) -> None:
+        """A client that stops reading may keep a connection for one budget."""
+        loop = asyncio.get_running_loop()
+
+        def stop_if_holding() -> None:
+            sources = [*self._conns, *(each for each, _ in self.location.asgi.get(SOURCES_KEY, ()))]
+            if any(source.pool.is_held_by(self.scope) for source in sources):
+                self.stalled = True
+                limit.reschedule(loop.time())
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                timer = loop.call_later(min(self.deadline.total, _LONGEST_TIMER), stop_if_holding)
+                try:
+                    await self._send(message)
+                finally:
+                    timer.cancel()
+        except TimeoutError:
+            if limit.expired():
+                raise errors.DeadlineExceeded(_NOT_READING) from None
+            raise
+
     def note_status(self, status: int) -> None:
         self._status = status
+        if self._answer_key:
+            _answering.set(self._answer_key)
 
     async def begin_stream(self, start: Message, send: Send) -> None:
         """Send a status from inside the middleware, which may want some of the body first."""
@@ -212,6 +256,8 @@ class RequestState:
         if self._deciding:
             self._decided = self._decided or asyncio.Event()
             await self._decided.wait()
+        if self._answer_key:
+            self.note_status(status)
         if self.phase in _BEFORE_STATUS:
             self._deciding = True
             try:
@@ -238,9 +284,10 @@ class RequestState:
             # A commit that is bound to fail goes first, so that it takes the others with it.
             borrows.sort(key=lambda borrow: can_commit(borrow[1]))
         for source, conn in borrows:
+            if self._answer_key:
+                self._shut_out_route(source, conn)
             await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
             if (ending.failure or before is _UNWOUND) and not conn.closed:
-                # What is left of a gather() would otherwise carry on in autocommit.
                 await source.give_back(conn)
         blocks = self.scope.take_blocks()
         for block in blocks if succeeded or before is _ROLLBACK_ONLY else ():
@@ -272,3 +319,12 @@ class RequestState:
                 interruption = error
         if interruption:
             raise interruption
+
+
+def _admit(answer_key: object, tenant: HeldTenant, conn: Any) -> Any:
+    if _answering.get(None) is not answer_key:
+        raise errors.ReleasedConnection(
+            "the route that started this task has raised, and its work was rolled back. "
+            "For work that should go on, borrow from the pool itself"
+        )
+    return tenant.catch_up(conn)

@@ -8,11 +8,13 @@ CORS. An app that no pool serves is left as it is.
 import sys
 from typing import Any
 
+import anyio
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.middleware import exceptions
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Send
 from starlette.types import Scope as ASGIScope
 
@@ -41,6 +43,7 @@ require(exceptions, _WRAPPER)
 require(ServerErrorMiddleware(routing.Router()), "app")
 require(BaseHTTPMiddleware(routing.Router()), "dispatch_func")
 _catch_all, _dispatch = ServerErrorMiddleware.__call__, BaseHTTPMiddleware.__call__
+_stream = StreamingResponse.__call__
 
 
 def _wrap_answering(app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,6 +75,19 @@ async def _dispatch_in_step(
     await _dispatch(self, scope, receive, send)
 
 
+async def _stream_and_close(
+    self: StreamingResponse, scope: ASGIScope, receive: Receive, send: Send
+) -> None:
+    """Starlette leaves an unfinished body, with what it has borrowed, to the garbage collector."""
+    try:
+        await _stream(self, scope, receive, send)
+    finally:
+        request = scope.get(REQUEST_KEY)
+        if request and request.stalled and hasattr(self.body_iterator, "aclose"):
+            with anyio.move_on_after(request.deadline.total, shield=True):
+                await self.body_iterator.aclose()
+
+
 def _install() -> None:
     # FastAPI copies the wrapper when it is imported, which may be before this or after.
     for name in (_wrap.__module__, routing.__name__, exceptions.__name__, "fastapi.routing"):
@@ -79,6 +95,7 @@ def _install() -> None:
             require(module, _WRAPPER, name.partition(".")[0])
             setattr(module, _WRAPPER, _wrap_answering)
     ServerErrorMiddleware.__call__ = _catch_all_answering  # type: ignore[method-assign]
+    StreamingResponse.__call__ = _stream_and_close  # type: ignore[method-assign]
     BaseHTTPMiddleware.__call__ = _dispatch_in_step  # type: ignore[method-assign]
 
 

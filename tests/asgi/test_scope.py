@@ -521,3 +521,38 @@ def test_a_hook_that_is_gone_stops_the_import(module, name):
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ImportError: this release of" in error
     assert f"{module}.{name}" in error
+
+
+def test_conn_takes_a_late_sign_in_at_its_next_statement(service, notes):
+    s = service(settings=lambda request: getattr(request.state, "settings", None), max_size=2)
+
+    async def signing_in(request, conn):
+        before = await run(conn, NOTES)
+        request.state.settings = as_tenant(request)
+        return [before, await run(conn, NOTES), await run(s.pool, NOTES)]
+
+    @s.app.websocket("/{tenant}")
+    async def socket_route(socket: WebSocket, conn=s.conn):
+        await socket.accept()
+        await socket.send_json(await signing_in(socket, conn))
+
+    @s.app.get("/{tenant}")
+    async def route(request: Request, conn=s.conn):
+        return await signing_in(request, conn)
+
+    with TestClient(s.asgi) as client, client.websocket_connect("/south") as socket:
+        assert socket.receive_json() == ["north,south", "south", "south"]
+        assert client.get("/north").json() == ["north,south", "north", "north"]
+
+
+async def test_conn_asked_for_after_a_scope_has_left_its_role_behind(service, notes):
+    s = service()
+
+    @s.app.get("/{tenant}")
+    async def route(request: Request):
+        with s.pool.scope(settings=as_tenant(request)):
+            inside = await run(await s.get_conn(request), NOTES)
+        return [inside, await run(await s.get_conn(request), NOTES)]
+
+    async with s.serving() as client:
+        assert (await client.get("/south")).json() == ["south", "north,south"]

@@ -8,11 +8,12 @@ import pytest
 from fastapi import BackgroundTasks
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from sqlalchemy import text
+from starlette.background import BackgroundTask
 from starlette.middleware.gzip import GZipMiddleware
 
-from agensgraph_pool import AsyncConnectionPool
+from agensgraph_pool import AsyncConnectionPool, errors
 from agensgraph_sqlalchemy import session_on
-from tests.asgi.serving import Service, run, sell, sold
+from tests.asgi.serving import Service, run, sell, serving, sold, until
 
 pytestmark = pytest.mark.anyio
 
@@ -149,3 +150,63 @@ async def test_a_background_task_s_session_is_stored_whole_or_not_at_all(dsn, cl
 
     async with s.serving(raises=False) as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (200, [] if fails else [1])
+
+
+@pytest.mark.parametrize("layers", [[], [passing]], ids=names)
+@pytest.mark.parametrize("way", ["conn", "pool", "no database"])
+async def test_a_client_that_stops_reading_holds_a_connection_for_one_budget(dsn, layers, way):
+    s, reads = behind(Service(AsyncConnectionPool, dsn, deadline=0.3), layers), asyncio.Event()
+
+    @s.app.get("/")
+    async def route(conn=s.conn):
+        async def body():
+            async with s.pool.connection() if way == "pool" else nullcontext(conn) as source:
+                async for (number,) in source.stream("SELECT generate_series(1, 9)", size=1):
+                    yield str(number)
+
+        return StreamingResponse(iter("ab") if way == "no database" else body())
+
+    async def stalling(scope, receive, send):
+        async def stall(message):
+            if message.get("more_body"):
+                await reads.wait()
+            await send(message)
+
+        await s.app(scope, receive, stall)
+
+    async with serving(stalling) as client, asyncio.timeout(10):
+        if way == "no database":
+            asyncio.get_running_loop().call_later(0.5, reads.set)
+            assert (await client.get("/")).text == "ab"
+        else:
+            with pytest.raises(errors.DeadlineExceeded, match="read nothing"):
+                await client.get("/")
+            await until(lambda: not s.lent)
+
+
+@pytest.mark.parametrize("layers", [[], [passing]], ids=names)
+async def test_after_a_handled_exception_only_its_answer_can_use_conn(service, dsn, layers):
+    s, answered, rest = behind(service(), layers), asyncio.Event(), []
+
+    @s.app.exception_handler(KeyError)
+    async def handler(request, error):
+        async def record():
+            answered.set()
+            await asyncio.wait(rest)
+            await sell(await s.get_conn(request), 3)
+
+        return JSONResponse("no", 409, background=BackgroundTask(record))
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        async def second_half():
+            await answered.wait()
+            await sell(conn, 2)
+
+        await sell(conn, 1)
+        rest.append(asyncio.create_task(second_half()))
+        raise KeyError
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (409, [3])
+    assert isinstance(rest[0].exception(), errors.ReleasedConnection)

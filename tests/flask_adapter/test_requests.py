@@ -1,3 +1,4 @@
+import time
 from contextlib import suppress
 from datetime import date
 
@@ -285,3 +286,43 @@ def test_a_session_in_a_stream_is_stored_whole_or_not_at_all(make_app, dsn, fail
     with suppress(KeyError), app.test_client().get("/") as answer:
         assert answer.text == "sold"
     assert sold(dsn) == ([] if fails else [1])
+
+
+def test_get_conn_follows_a_scope_or_refuses(make_app):
+    app, pool = make_app(settings={"app.tenant": "north"})
+    ask_both = f"{TENANT} || coalesce(current_setting('app.user', true), '')"
+
+    def view():
+        with pool.scope(settings={"app.tenant": "south", "app.user": "!"}):
+            seen = [value(get_conn(), ask_both)]
+        seen.append(value(get_conn(), ask_both))
+        for other in (pool.scope(settings={"app.tenant": "south"}), pool.scope(inherit=False)):
+            with other, pytest.raises(RuntimeError, match=r"already has another app\.tenant"):
+                get_conn()
+        return seen
+
+    assert visit(app, view).json == ["south!", "north"]
+
+
+def test_a_chooser_sees_the_requests_g_under_a_nested_context(make_app):
+    app, pool = make_app(settings=lambda request: g.get("settings"))
+
+    def view():
+        conn, g.settings = get_conn(), {"app.tenant": "north"}
+        with app.app_context():
+            return [value(conn, TENANT), pool.execute_query(TENANT).records[0][0]]
+
+    assert visit(app, view).json == ["north", "north"]
+
+
+def test_a_client_that_stops_reading_loses_its_connection(make_app):
+    app, pool = make_app(deadline=0.5)
+    query = "SELECT generate_series(1, 10000)::text"
+    app.add_url_rule("/", view_func=lambda: (it for (it,) in get_conn().stream(query)))
+    with app.test_client().get("/", buffered=False) as answer:
+        assert pool.connections_lent == 1
+        gives_up = time.monotonic() + 10
+        while pool.connections_lent and time.monotonic() < gives_up:
+            time.sleep(0.01)
+        with pytest.raises(errors.ReleasedConnection):
+            answer.get_data()
