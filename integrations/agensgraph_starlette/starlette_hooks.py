@@ -6,10 +6,12 @@ CORS. An app that no pool serves is left as it is.
 """
 
 import sys
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextvars import copy_context
 from typing import Any
 
 import anyio
-from starlette import routing
+from starlette import responses, routing
 from starlette.applications import Starlette
 from starlette.middleware import exceptions
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -18,6 +20,8 @@ from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Send
 from starlette.types import Scope as ASGIScope
 
+from agensgraph_pool.scope import current_scope
+
 from ._answers import AnswerErrors
 from ._relay import Relay
 from ._scope import REQUEST_KEY
@@ -25,7 +29,8 @@ from ._scope import REQUEST_KEY
 LIFESPAN_CHECK = "check_pool_lifespan"
 """An attribute of a `pool_lifespan` and its router: raises if the app's lifespan is not running."""
 
-_WRAPPER = "wrap_app_handling_exceptions"
+_WRAPPER, _ITERATE = "wrap_app_handling_exceptions", "iterate_in_threadpool"
+_END = object()
 
 
 def require(owner: Any, name: str, library: str = "Starlette") -> Any:
@@ -43,7 +48,7 @@ require(exceptions, _WRAPPER)
 require(ServerErrorMiddleware(routing.Router()), "app")
 require(BaseHTTPMiddleware(routing.Router()), "dispatch_func")
 _catch_all, _dispatch = ServerErrorMiddleware.__call__, BaseHTTPMiddleware.__call__
-_stream = StreamingResponse.__call__
+_stream, _iterate = StreamingResponse.__call__, require(responses, _ITERATE)
 
 
 def _wrap_answering(app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,12 +93,26 @@ async def _stream_and_close(
                 await self.body_iterator.aclose()
 
 
+def _iterate_in_scope(body: Iterable[Any]) -> AsyncIterator[Any]:
+    """Starlette gives each piece of a sync body a new context, which would lose a pool.scope()."""
+    return _iterate(_in_one_context(body) if current_scope() else body)  # type: ignore[no-any-return]
+
+
+def _in_one_context(body: Iterable[Any]) -> Iterator[Any]:
+    run, pieces = copy_context().run, iter(body)
+    while (piece := run(next, pieces, _END)) is not _END:
+        yield piece
+
+
 def _install() -> None:
     # FastAPI copies the wrapper when it is imported, which may be before this or after.
     for name in (_wrap.__module__, routing.__name__, exceptions.__name__, "fastapi.routing"):
         if module := sys.modules.get(name):
             require(module, _WRAPPER, name.partition(".")[0])
             setattr(module, _WRAPPER, _wrap_answering)
+    for name in (responses.__name__, _iterate.__module__, "fastapi.routing"):
+        if hasattr(sys.modules.get(name), _ITERATE):
+            setattr(sys.modules[name], _ITERATE, _iterate_in_scope)
     ServerErrorMiddleware.__call__ = _catch_all_answering  # type: ignore[method-assign]
     StreamingResponse.__call__ = _stream_and_close  # type: ignore[method-assign]
     BaseHTTPMiddleware.__call__ = _dispatch_in_step  # type: ignore[method-assign]

@@ -14,7 +14,7 @@ from starlette.testclient import TestClient
 
 import agensgraph_starlette
 from agensgraph_fastapi import Conn, PoolMiddleware, readiness, set_rollback
-from agensgraph_pool import AsyncConnectionPool, errors
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
 from agensgraph_pool.testing import PgBouncer, Proxy
 from tests.asgi.serving import Service, Visit, call, client_of, run, sell, sold, until
 from tests.driving import ask
@@ -556,3 +556,16 @@ async def test_conn_asked_for_after_a_scope_has_left_its_role_behind(service, no
 
     async with s.serving() as client:
         assert (await client.get("/south")).json() == ["south", "north,south"]
+
+
+async def test_a_scope_in_a_def_body_lasts_from_piece_to_piece(dsn, notes):
+    s = Service(ConnectionPool, dsn)
+
+    def body():
+        with s.pool.scope(settings={"role": "pg_monitor", "app.tenant": "south"}):
+            for _ in range(2):
+                yield s.pool.execute_query(NOTES).records[0][0]
+
+    s.app.get("/")(lambda: StreamingResponse(body()))
+    async with s.serving() as client:
+        assert (await client.get("/")).text == "southsouth"
