@@ -289,6 +289,8 @@ class RequestState:
             await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
             if (ending.failure or before is _UNWOUND) and not conn.closed:
                 await source.give_back(conn)
+            elif not conn.autocommit:  # An open block kept it from rolling back.
+                self.note_cut_short()
         blocks = self.scope.take_blocks()
         for block in blocks if succeeded or before is _ROLLBACK_ONLY else ():
             await ending.finish(block)

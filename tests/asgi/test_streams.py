@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 
 import psycopg
 import pytest
-from fastapi import BackgroundTasks
+from fastapi import BackgroundTasks, HTTPException
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from sqlalchemy import text
 from starlette.background import BackgroundTask
@@ -13,6 +13,7 @@ from starlette.middleware.gzip import GZipMiddleware
 
 from agensgraph_pool import AsyncConnectionPool, errors
 from agensgraph_sqlalchemy import session_on
+from agensgraph_starlette import get_conn
 from tests.asgi.serving import Service, run, sell, serving, sold, until
 
 pytestmark = pytest.mark.anyio
@@ -210,3 +211,26 @@ async def test_after_a_handled_exception_only_its_answer_can_use_conn(service, d
     async with s.serving() as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (409, [3])
     assert isinstance(rest[0].exception(), errors.ReleasedConnection)
+
+
+async def test_a_block_that_outlasts_a_handled_exception_is_not_committed_at_the_end(dsn):
+    s = Service(AsyncConnectionPool, dsn)
+
+    def enclosing(app):
+        async def enclose(scope, receive, send):
+            if scope["type"] != "http":
+                return await app(scope, receive, send)
+            async with (await get_conn(scope)).transaction():
+                return await app(scope, receive, send)
+
+        return enclose
+
+    s.app.add_middleware(enclosing)
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        await sell(conn)
+        raise HTTPException(409)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (409, [])
