@@ -3,6 +3,7 @@
 from .binding import Params, bind, check_sent
 from .conflicts import is_conflict
 from .dialect import Dialect, dialect_for, fault_probes
+from .literals import check_literals
 from .server_faults import explain_error
 from .settings import UNKNOWN_SETTING, settings_named
 from .statement import Command, Kind, Statement
@@ -15,6 +16,7 @@ __all__ = [
     "Params",
     "Statement",
     "bind",
+    "check_literals",
     "check_sent",
     "dialect_for",
     "explain_error",

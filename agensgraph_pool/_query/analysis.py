@@ -10,6 +10,7 @@ from psycopg import ProgrammingError
 from ..errors import ParameterError, UnsafeStatement
 from .draft import Draft
 from .effects import Effects, commands_in
+from .literals import misread_strings
 from .parameters import MAP_MARK, Parameters, check_cursor_parameters
 from .parser import is_cypher
 from .pattern_maps import with_pattern_maps
@@ -73,8 +74,7 @@ class Analyser:
         statement = self._finish(draft, position_of)
         checks = statement.checks
         if positions := sorted(each for each in as_json if each is not None and each >= 0):
-            refusal, demands, _ = checks or Checks()
-            checks = Checks(refusal, demands, tuple(positions))
+            checks = (checks or Checks())._replace(read_as_json=tuple(positions))
         rewritten = statement.text is not draft.tokens.text
         return replace(statement, checks=checks, checked=checks is not None, rewritten=rewritten)
 
@@ -103,7 +103,7 @@ class Analyser:
         try:
             if any(command.cypher for command in draft.commands):
                 self._apply_rules(draft)
-            text, checks = draft.edits.apply(), _demands(draft, position_of)
+            text, checks = draft.edits.apply(), _checks(draft, position_of)
         except (ParameterError, UnsafeStatement) as error:
             text, checks = draft.tokens.text, Checks(refusal=(type(error), str(error)))
         tokens, commands = draft.tokens, draft.commands
@@ -165,10 +165,11 @@ class Analyser:
         return (self.version or (0, 0)) < (2, 18) or set(_ROW_CHOICES).isdisjoint(keywords)
 
 
-def _demands(draft: Draft, position_of: _Positions) -> Checks | None:
+def _checks(draft: Draft, position_of: _Positions) -> Checks | None:
     placed = ((position_of(index), demand) for index, demand in draft.demands)
     demands = dict.fromkeys((n, demand) for n, demand in placed if n is not None and n >= 0)
-    return Checks(demands=tuple(demands)) if demands else None
+    misread = misread_strings(draft)
+    return Checks(demands=tuple(demands), misread_strings=misread) if demands or misread else None
 
 
 def _settings(draft: Draft, position_of: _Positions) -> tuple[bytes | int, ...]:

@@ -58,6 +58,8 @@ class Checks(NamedTuple):
     demands: tuple[tuple[int, Demand], ...] = ()
     read_as_json: tuple[int, ...] = ()
     """The parameters that the server would parse as JSON if they came with no type."""
+    misread_strings: frozenset[bytes] = frozenset()
+    """The Cypher strings that are wrong if psycopg wrote them for a value."""
 
 
 class Statement(Struct, frozen=True):
