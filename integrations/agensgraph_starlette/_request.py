@@ -276,7 +276,7 @@ class RequestState:
     async def _end_transactions(self, succeeded: bool) -> Exception | None:
         """Gives the error that kept them from committing."""
         before, self.phase = self.phase, _COMMITTING
-        ending = Ending(commit=succeeded and before is _RUNNING)
+        ending = Ending(commit := succeeded and before is _RUNNING)
         for session in self.scope.take_participants():
             await ending.finish(session)
         borrows = [*self._conns.items()]
@@ -289,7 +289,7 @@ class RequestState:
             await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
             if (ending.failure or before is _UNWOUND) and not conn.closed:
                 await source.give_back(conn)
-            elif not conn.autocommit:  # An open block kept it from rolling back.
+            elif not (commit or conn.autocommit):  # An open block kept it from rolling back.
                 self.note_cut_short()
         blocks = self.scope.take_blocks()
         for block in blocks if succeeded or before is _ROLLBACK_ONLY else ():

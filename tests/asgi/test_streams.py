@@ -180,8 +180,9 @@ async def test_a_client_that_stops_reading_holds_a_connection_for_one_budget(dsn
             asyncio.get_running_loop().call_later(0.5, reads.set)
             assert (await client.get("/")).text == "ab"
         else:
-            with pytest.raises(errors.DeadlineExceeded, match="read nothing"):
+            with pytest.raises((errors.DeadlineExceeded, ExceptionGroup)) as raised:
                 await client.get("/")
+            assert "read nothing" in repr(raised.value)  # Starlette 0.40 raises it in a group.
             await until(lambda: not s.lent)
 
 
