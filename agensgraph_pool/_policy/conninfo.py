@@ -107,6 +107,11 @@ def _cause(conninfo: str, complaint: str) -> str:
             return cause
     if not (unknown := re.search(r'(?:query parameter:|connection option) "(\w+)"', complaint)):
         return _MALFORMED
+    if unknown[1] in LIBPQ_KEYS:
+        return (
+            f"the URL's `{unknown[1]}` must be followed by one `=` and a value: "
+            "inside the value, write %3D for `=` and %20 for a space"
+        )
     if advice := _FOREIGN_KEYS.get(unknown[1]):
         return f"libpq has no option `{unknown[1]}`: {advice}"
     for meant in get_close_matches(unknown[1].lower(), LIBPQ_KEYS, 1, 0.8):

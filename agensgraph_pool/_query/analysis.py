@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import dropwhile, islice
 
 from msgspec.structs import replace
 from psycopg import ProgrammingError
@@ -36,6 +37,12 @@ _TOO_LONG = (
     f"a text with Cypher in it can be at most {MAX_CYPHER_BYTES >> 20} MiB. Pass the data to "
     "execute_query() as a parameter, as in `UNWIND %s AS row`, or send a script in parts"
 )
+_LEADING_WITH = (
+    "a Cypher query cannot begin with WITH on this server, which reads it as SQL. "
+    "For `WITH x AS name`, write `UNWIND [x] AS name`"
+)
+_AFTER_WITH = (b"return", b"match", b"unwind", b"create", b"merge")
+_AFTER_SQL_AS = (b"(", b"not", b"materialized")
 _ROW_CHOICES = (b"order", b"skip", b"offset", b"limit")
 
 _Positions = Callable[[int], int | None]
@@ -93,6 +100,8 @@ class Analyser:
         return Draft(tokens, commands, binds)
 
     def _with_parameters(self, draft: Draft, uses: dict[int, Use], count: int | None) -> Statement:
+        if self.version and draft.commands and _begins_with_cypher_with(draft.tokens):
+            raise ProgrammingError(_LEADING_WITH)
         parameters = Parameters(draft, uses, NO_PARAMETER_AFTER_IN in self.faults)
         statement = self._finish(draft, parameters.positions.get)
         statement = replace(statement, placeholders=parameters.placeholders(count))
@@ -163,6 +172,15 @@ class Analyser:
             keywords.pop()
         # From 2.18 these are clauses of their own, which a subquery takes only at its end.
         return (self.version or (0, 0)) < (2, 18) or set(_ROW_CHOICES).isdisjoint(keywords)
+
+
+def _begins_with_cypher_with(tokens: Tokens) -> bool:
+    if tokens[0] != b"with":
+        return False
+    words = (tokens[index] for index in tokens.level(0, len(tokens.words)))
+    # In SQL, the first AS is followed by a query in parentheses.
+    after_as = islice(dropwhile(lambda word: word != b"as", words), 1, None)
+    return next(after_as, b"(") not in _AFTER_SQL_AS and any(w in _AFTER_WITH for w in after_as)
 
 
 def _checks(draft: Draft, position_of: _Positions) -> Checks | None:

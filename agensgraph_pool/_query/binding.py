@@ -128,7 +128,8 @@ MUST_BE_MAP = Demand(
 MUST_BE_FLAT = Demand(
     _is_flat,
     "is a pattern's property map with a list or a map in it, which the server would match by "
-    "containment and not by equality. Use execute_query(), or write the keys: `{tags: %s}`",
+    "containment and not by equality. Write the keys, as in `{tags: %s}`, or use execute_query() "
+    "on a connection of the pool's own class: the official driver's sends the map as it is",
 )
 MUST_BE_PRESENT = Demand(
     lambda value: value is not None,

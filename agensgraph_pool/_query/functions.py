@@ -53,6 +53,8 @@ TAKE_JSON = word_set("tolower toupper trim tostring string_reverse keys head las
 TAKE_NUMBERS = word_set(
     "abs ceil floor sign sqrt exp acos asin atan atan2 cos cot tan degrees radians jsonb_sin"
 )
+# Given a literal string, these do what the cast of the same name does.
+CONVERT_STRINGS = word_set("date timetz graphid")
 # They write nothing, but two calls can give two results.
 UNREPEATABLE = word_set("rand random clock_timestamp gen_random_uuid")
 AGGREGATES = word_set(

@@ -10,7 +10,7 @@ from .._values import encoding
 from .._values.adapters import BOOL, GRAPHID, INT4, INT8, JSONB, JSONB_ARRAY, UNKNOWN
 from .binding import MUST_BE_FLAT, MUST_BE_MAP
 from .draft import Draft
-from .functions import Type
+from .functions import CONVERT_STRINGS, Type
 from .placeholders import Use
 from .places import Place, places_in
 from .rewriting import Part
@@ -82,6 +82,7 @@ class Parameters:
             for index in range(command.start, command.stop) if command.tree.problem else ():
                 is_count = self._draft.tokens[index - 1] in (b"limit", b"skip", b"offset")
                 encoders[index] = _ENCODERS[Place.COUNT if is_count else Place.JSON]
+        self._spell_out_casts()
         special = {
             start: spell for each in self._draft.clauses() for start, spell in self._special(each)
         }
@@ -95,6 +96,12 @@ class Parameters:
             raise ProgrammingError(
                 f"a query takes at most {_MAX_PARAMETERS} parameters: pass a list"
             )
+
+    def _spell_out_casts(self) -> None:
+        """For a parameter the server would choose no form of `date(x)`, or one in another zone."""
+        for call in self._draft.calls(CONVERT_STRINGS):
+            if [part.form for part in call.parts] == [Form.PARAMETER]:
+                self._draft.edits.replace(call, b"(", call.parts[0], b"::%b)" % call.word)
 
     def _number(self, index: int, encoder: _Encoder) -> bytes:
         # The server gives an untyped parameter one type, so two uses cannot share it.

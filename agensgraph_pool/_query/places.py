@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from .functions import TAKE_JSON, TAKE_NUMBERS, Type
+from .functions import CONVERT_STRINGS, TAKE_JSON, TAKE_NUMBERS, Type
 from .tree import ARITHMETIC, COMPARISONS, STRING_TESTS, Clause, Expression, Form, Role
 
 
@@ -88,6 +88,8 @@ def _of_result(kind: Type, place: Place) -> Place:
 def _of_argument(function: bytes, n: int) -> Place:
     if function == b"substring" and n:
         return Place.POSITION  # With jsonb the server would choose the form that takes a pattern.
+    if function in CONVERT_STRINGS:
+        return Place.OPERAND
     if function in TAKE_NUMBERS:
         return Place.NUMBER
     return Place.JSON_ARGUMENT if function in TAKE_JSON else Place.ARGUMENT

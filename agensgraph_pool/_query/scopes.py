@@ -307,6 +307,8 @@ class _Scope:
         kind = RESULT_TYPES.get(name, Type.UNKNOWN)
         if kind in (Type.ELEMENT, Type.ELEMENTS):
             return _Value(kind, first.doubts, gapless=True, source=first)
+        if name in (b"start", b"end") and first.type is Type.ELEMENT:
+            return _Value(Type.ID)  # An edge's fields, read as functions.
         if name == b"coalesce":
             return self._choice(call)
         if name in (b"head", b"last"):

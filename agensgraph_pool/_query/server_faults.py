@@ -50,6 +50,8 @@ def explain_error(error: psycopg.Error) -> psycopg.Error | None:
         return psycopg.DataError(_GAVE_NO_MAP)
     if f" {_NO_STRING} (jsonb" in message:
         return psycopg.DataError(_GAVE_NO_STRING)
+    if error.sqlstate == "42704" and (unmet := _UNMET_NEED.search(message)):
+        return psycopg.DataError(f"{unmet[0]}, and was given another kind of value")
     return None
 
 
@@ -458,12 +460,27 @@ def _check_strings(draft: Draft) -> None:
             draft.edits.wrap(argument, opening, argument, _ONLY_STRING, cast)
 
 
+_UNMET_NEED = re.compile(r"\w+\(\) needs a (?:number|list)")
+
+
+def _or_raise(call: Expression, need: bytes) -> bytes:
+    """Ends a JSON path's filter. It fails on a variable that does not exist, and quotes no data."""
+    return b'|| $"%b() needs a %b" == 1' % (call.word, need)
+
+
+def _as_list(call: Expression, argument: Expression) -> list[Part]:
+    path = b"""'strict $ ? (@.type() == "array" %b)[*]'""" % _or_raise(call, b"list")
+    return [b"jsonb_path_query_array((", argument, b")::jsonb, %b, {}, false)" % path]
+
+
 def _check_numbers(draft: Draft) -> None:
     for call in draft.calls(TAKE_NUMBERS):
         for argument in call.parts:
             if not _is_number(draft, argument):
-                # The subscript turns JSON's null into NULL, and the product fails on the rest.
-                draft.edits.wrap(argument, b"[(", argument, b")][0] * 1")
+                test = b'@.type() == "number" || @ == null ' + _or_raise(call, b"number")
+                # The subscript turns JSON's null into NULL.
+                closing = b")], 'strict $[0] ? (%b)', {}, false)][0]" % test
+                draft.edits.wrap(argument, b"[jsonb_path_query_first([(", argument, closing)
 
 
 def _is_number(draft: Draft, expression: Expression) -> bool:
@@ -504,7 +521,7 @@ def _check_percentiles(draft: Draft) -> None:
     for call in draft.calls(_PERCENTILES):
         if len(call.parts) == 2:
             members, fraction = call.parts
-            draft.edits.wrap(members, b"[_n IN (", members, b") | _n * 1]")
+            draft.edits.wrap(members, b"[_n IN ", *_as_list(call, members), b" | _n * 1]")
             draft.edits.wrap(fraction, b"coalesce([(", fraction, b")][0], -1)")
 
 
@@ -558,11 +575,7 @@ def _convert_lists(draft: Draft) -> None:
         if len(call.parts) != 1 or draft.facts.types[call.parts[0]] is Type.ARRAY:
             continue
         argument = call.parts[0]
-        parts: list[Part] = [
-            b"jsonb_path_query_array((",
-            argument,
-            b")::jsonb, 'strict $[*]', {}, false)",
-        ]
+        parts = _as_list(call, argument)
         if call.word != b"tostringlist":
             parts = [b"[_n IN ", *parts, b" | [CASE WHEN %b THEN NULL ELSE _n END][0]]" % long]
         draft.edits.wrap(argument, b"[0, 0] + ", *parts)

@@ -159,6 +159,7 @@ URL = f"postgresql://me:{SECRET}@127.0.0.1/db"
         (f"{URL}?sslmode=require&pgbouncer=true", "`pgbouncer`: remove it"),
         (f"{URL}?schema=public", "search_path"),
         (f"{URL}?sslMode=require", "did you mean `sslmode`"),
+        (f"{URL}?options=-c search_path=a", "%3D for `=` and %20 for a space"),
         (f"{URL}?colour=red", "does not know one of its options"),
         (f"database=db password={SECRET}", "`dbname`"),
         (f"password=two {SECRET.replace('-', '')}=x", "single quotes"),

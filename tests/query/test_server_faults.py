@@ -72,7 +72,7 @@ CASES = {
         "SELECT count(*) FROM ag_graph",
     ),
     "string function": Case("MATCH (n) RETURN trim(n.name)", Refused("not a string")),
-    "number function": Case("MATCH (v:v) RETURN abs(v.name)", Refused("invalid expression")),
+    "number function": Case("MATCH (v:v) RETURN abs(v.name)", Refused("needs a number")),
     "toStringOrNull": Case("MATCH (v:v) RETURN toStringOrNull(v.n)", ["5", "7", "9"]),
     "time zone argument": Case("RETURN localdatetime(['UTC'][0]) IS NULL", [False]),
     "percentile": Case("RETURN percentileCont([1, 2], NULL) IS NULL", [True]),
@@ -307,9 +307,10 @@ def test_an_index_on_a_function_is_guarded_and_still_used(db):
     plan = db.column("EXPLAIN MATCH (v:v) WHERE toLower(v.name) = %s RETURN v", ["ann"])
     assert "Index Cond" in "".join(plan)
     db.run("CREATE CONSTRAINT ON v ASSERT abs(n) > 0")
-    for properties in {"name": 1984}, {"n": "x"}:
-        with pytest.raises((psycopg.DataError, psycopg.errors.CannotCoerce)):
+    for properties, cause in ({"name": 1984}, "not a string"), ({"n": "x"}, "needs a number"):
+        with pytest.raises(psycopg.Error) as raised:
             db.run("CREATE (:v %s)", [properties])
+        assert cause in str(explain_error(raised.value))
 
 
 @pytest.mark.cypher
