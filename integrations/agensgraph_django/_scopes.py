@@ -2,6 +2,7 @@
 
 In a request's own thread they go on the request's scope, which all its tasks share. Elsewhere they
 go on a scope of the running context, so that tasks which share a thread do not see each other's.
+A request's task puts its graph and settings on both, so that it keeps them when another chooses.
 """
 
 import threading
@@ -127,20 +128,22 @@ class Request(AliasScope):
 class ContextChoices(AliasScope):
     """Tasks may share one, so a change replaces it. That also keeps the chain of scopes short."""
 
-    def __init__(self, choices: Mapping[str, Choice]) -> None:
+    def __init__(self, choices: Mapping[str, Choice], replaced: Scope | None) -> None:
         super().__init__()
         self.close()  # It is no unit of work: nothing waits for its end.
         request = current_request()
         self._request = request if request and request.phase is not Phase.ENDED else None
         for alias, choice in choices.items():
             self.choose(alias, choice)
+        self.after_job: Mapping[str, Choice] = choices
         if self._request and self._request.thread != threading.get_ident():
             # asgiref copies a job's context back to the view, which has a tenant of its own.
-            _threads.current_job().on_end(ContextChoices, self._clear)
+            self.after_job = replaced.after_job if isinstance(replaced, ContextChoices) else {}
+            _threads.current_job().on_end(ContextChoices, self._undo_job)
 
-    def _clear(self) -> None:
+    def _undo_job(self) -> None:
         for alias, choice in list(self.choices.items()):
-            self.choose(alias, Choice(choice.pool))
+            self.choose(alias, self.after_job.get(alias) or Choice(choice.pool))
 
     def deadline_of(self, alias: str) -> Deadline:
         deadline, phase = self._chosen_deadline(alias), self._deadline_phase
@@ -224,6 +227,7 @@ class Change:
 
     def apply(self, name: str, value: Any) -> Self:
         self._name, self._value = name, value
+        self._in_context |= name != "deadline" and asgiref_hooks.runs_for_a_task()
         if self._request:
             self._request_had = getattr(self._choice(self._request.choices), name)
             self._set_on_request(self._request, _merged(self._request_had, value))
@@ -279,7 +283,7 @@ def _replace_context_choices(choices: Mapping[str, Choice]) -> None:
         old.close()
     try:
         if kept := {alias: it for alias, it in choices.items() if it != Choice(it.pool)}:
-            ContextChoices(kept).open()
+            ContextChoices(kept, old).open()
     except BaseException:  # A refused setting must not cost the tenant that was in force.
         switch_to(old)
         raise

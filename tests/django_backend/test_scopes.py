@@ -205,3 +205,48 @@ def test_a_cancelled_asgi_request_ends_its_view_and_returns_its_connection(proje
 
         asyncio.run(main(serving.asgi()))
     """)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("name", ["wsgi", "asgi"])
+def test_a_request_s_task_keeps_what_it_chose_itself(migrated, name):
+    ask(migrated.dsn, "CREATE GRAPH north; CREATE GRAPH south; CREATE GRAPH east")
+    migrated.script(f"""
+        import asyncio, httpx, serving
+        from asgiref.sync import sync_to_async
+        from box.views import path, urlpatterns
+        from django.http import JsonResponse
+
+        WHO = "SELECT current_setting('graph_path'), current_setting('app.tenant')"
+
+        def choose(tenant):
+            connection.set_graph(tenant)
+            connection.set_settings({{"app.tenant": tenant}})
+
+        async def work(tenant, all_chose):
+            if tenant == "east":
+                await sync_to_async(choose)(tenant)
+            else:
+                await connection.aset_graph(tenant)
+                await connection.aset_settings({{"app.tenant": tenant}})
+            await all_chose.wait()
+            seen = (await connection.aexecute_query(WHO)).records
+            await sync_to_async(choose, thread_sensitive=False)("moviekb")
+            seen += (await connection.aexecute_query(WHO)).records
+            seen += (await asyncio.to_thread(connection.pool.execute_query, WHO)).records
+            return sorted({{name for row in seen for name in row}})
+
+        async def view(request):
+            all_chose = asyncio.Barrier(3)
+            tasks = [work(it, all_chose) for it in ("north", "south", "east")]
+            return JsonResponse(await asyncio.gather(*tasks), safe=False)
+
+        urlpatterns.append(path("own", view))
+        if {name!r} == "wsgi":
+            answer = fetch("/own")
+            assert fetch("/run", q="SHOW graph_path").json() == [["moviekb"]]
+        else:
+            client = httpx.AsyncClient(transport=httpx.ASGITransport(serving.asgi()))
+            answer = asyncio.run(client.get("http://test/own"))
+        assert answer.json() == [["north"], ["south"], ["east"]], answer.text
+    """)
