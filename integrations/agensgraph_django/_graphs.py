@@ -43,18 +43,29 @@ def create_graph(connection: BaseDatabaseWrapper, graph: str) -> None:
     if not on_agensgraph(connection):
         with connection.wrap_database_errors:
             raise GraphNotFound.named(graph, on_agensgraph=False)
-    with transaction.atomic(connection.alias), connection.cursor() as cursor:
-        try:
+    try:
+        with transaction.atomic(connection.alias), connection.cursor() as cursor:
             cursor.execute(f"CREATE GRAPH {sql.Identifier(graph).as_string()}")
-            clashes = ask(connection, "SELECT current_schema()") == graph
-        except db.ProgrammingError as error:
-            if not (clashes := isinstance(error.__cause__, psycopg.errors.DuplicateSchema)):
-                raise
-        if clashes:
-            raise ImproperlyConfigured(
-                f"the graph cannot be named {graph!r}: that is an existing schema, or the one that "
-                "Django's tables would go in, as a schema named like the user is. Choose another"
-            )
+            if ask(connection, "SELECT current_schema()") == graph:
+                raise _name_clash(graph)
+    except db.ProgrammingError as error:
+        if not isinstance(error.__cause__, psycopg.errors.DuplicateSchema):
+            raise
+        # Unlike a query of the catalog, to_regclass() sees past the transaction's snapshot.
+        vertices = sql.Identifier(graph, "ag_vertex").as_string()
+        if ask(connection, "SELECT to_regclass(%s) IS NULL", vertices):
+            raise _name_clash(graph) from error
+        with connection.wrap_database_errors:
+            raise psycopg.errors.SerializationFailure(
+                f"another transaction has just created the graph {graph!r}: run this one again"
+            ) from error
+
+
+def _name_clash(graph: str) -> ImproperlyConfigured:
+    return ImproperlyConfigured(
+        f"the graph cannot be named {graph!r}: that is an existing schema, or the one that "
+        "Django's tables would go in, as a schema named like the user is. Choose another"
+    )
 
 
 def emptying(graph: str) -> list[str]:

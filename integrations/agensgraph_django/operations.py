@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from django.apps import apps
-from django.db import migrations, router
+from django.db import InternalError, migrations, router
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.operations.base import Operation, OperationCategory
 from django.db.migrations.state import ProjectState
@@ -124,6 +124,18 @@ class CreateUniqueConstraint(GraphOperation):
         constraint = f"CONSTRAINT {_quoted(name)} ON {_quoted(label)}"
         self._forwards = f"CREATE {constraint} ASSERT {_quoted(property)} IS UNIQUE"
         self._backwards = f"DROP {constraint}"
+        self._as_index = f"CreatePropertyIndex({label!r}, {property!r}, name={name!r}, unique=True)"
+
+    def database_forwards(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().database_forwards(*args, **kwargs)
+        except InternalError as error:
+            if "only superuser" not in str(error):
+                raise
+            raise InternalError(
+                "this server lets only a superuser create a constraint on a label. An index "
+                f"refuses duplicates too, and needs none: use {self._as_index}"
+            ) from error.__cause__
 
     def describe(self) -> str:
         return f"Create unique constraint {self.name} on label {self.label}"

@@ -1,9 +1,15 @@
+import os
 import subprocess
+import sys
 import textwrap
+from pathlib import Path
+from uuid import uuid4
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.driving import ask
+from tests.tools.page_runner import blocks
 
 pytestmark = pytest.mark.cypher
 
@@ -137,4 +143,94 @@ def test_a_view_makes_a_tenant_in_its_own_transaction(tenants):
         connection.settings_dict["OPTIONS"]["graph"] = "north"
         with pytest.raises(ValueError, match="the configured graph"):
             migrate_graphs("north")
+    """)
+
+
+def test_a_python_error_in_one_graph_spares_the_others(tenants):
+    tenants.manage("migrate_graphs", "north", "south")
+    ask(tenants.dsn, "SET graph_path = north; MATCH (h:hall) DETACH DELETE h")
+    first_hall = "editor.connection.execute_query('MATCH (h:hall) RETURN h').records[0]"
+    tenants.add_migration("0001_a", f"graph.RunGraphPython(lambda apps, editor: {first_hall})")
+    output = tenants.manage("migrate_graphs", fails=True)
+    assert "IndexError" in output
+    assert "south: extra.0001_a" in output
+    assert "not up to date: north." in output
+
+
+def test_the_loser_of_two_sign_ups_with_an_older_snapshot_gets_a_conflict(tenants):
+    tenants.options["isolation_level"] = 3
+    tenants.script("""
+        from concurrent.futures import ThreadPoolExecutor
+        from agensgraph_django.graphs import migrate_graphs
+        from agensgraph_pool.http import answer_for
+
+        with pytest.raises(OperationalError, match="just created") as raised, transaction.atomic():
+            Ticket.objects.count()
+            ThreadPoolExecutor().submit(migrate_graphs, "north").result()
+            migrate_graphs("north")
+        assert answer_for(raised.value.__cause__, may_have_committed=False).status == 503
+        with transaction.atomic():
+            assert migrate_graphs("north") == {"north": []}
+    """)
+
+
+def test_an_owner_who_is_refused_a_constraint_is_told_of_an_index_that_works(tenants):
+    tenants.script("""
+        from agensgraph_django import operations as graph
+        from django.db import IntegrityError, InternalError
+
+        def run(operation):
+            with connection.schema_editor() as editor:
+                operation.database_forwards("box", editor, None, None)
+
+        database = connection.settings_dict["NAME"]
+        connection.execute_query(f'GRANT CREATE ON DATABASE "{database}" TO pg_monitor')
+        connection.set_settings({"role": "pg_monitor"})
+        connection.execute_query("CREATE GRAPH north")
+        connection.set_graph("north")
+        run(graph.CreateVertexLabel("person"))
+        with pytest.raises(InternalError, match="only a superuser") as raised:
+            run(graph.CreateUniqueConstraint("person", "name", name="one_name"))
+        run(eval(str(raised.value).partition(": use ")[2], vars(graph)))
+        with pytest.raises(IntegrityError):
+            connection.execute_query("CREATE (:person {name: 'Ada'}), (:person {name: 'Ada'})")
+    """)
+
+
+def test_the_manual_s_tenants_need_no_superuser(project):
+    database = conninfo_to_dict(project.dsn)["dbname"]
+    owner = f"owner_{uuid4().hex}"
+    ask(project.dsn, f"CREATE ROLE {owner} LOGIN CREATEROLE")
+    ask(project.dsn, f'ALTER DATABASE "{database}" OWNER TO {owner}')
+    dsn = make_conninfo(project.dsn, user=owner)
+    page = Path(__file__).parents[2] / "docs/django.md"
+    source = "".join(it for _, _, it in blocks(page))
+    source += """
+with connection.set_graph("moviekb"), connection.schema_editor() as editor:
+    for operation in Migration.operations:
+        operation.database_forwards("films", editor, None, None)
+assert client.post("/sign-up/east").status_code == 201
+connection.set_graph("tenant_east")
+connection.execute_query("CREATE VLABEL person; CREATE ELABEL knows")
+connection.set_settings({"role": "staff_east"})
+connection.execute_query("CREATE (:person)-[:knows]->(:person)")
+connection.execute_query("MATCH (p:person)-[:knows*1..2]->() SET p.born = 1971")
+connection.execute_query("MATCH (n) DETACH DELETE n")
+"""
+    # Roles are the whole server's, and another test runs the page too.
+    source = source.replace("staff_", f"{owner}_")
+    env = {**os.environ, "AGENSGRAPH_DSN": dsn}
+    subprocess.run([sys.executable, "-c", source], env=env, check=True, timeout=150)
+
+
+def test_a_graph_chosen_for_a_block_that_is_rolled_back_does_not_outlast_it(tenants):
+    tenants.script("""
+        from agensgraph_django.graphs import migrate_graphs
+
+        with pytest.raises(ZeroDivisionError), transaction.atomic():
+            migrate_graphs("north")
+            with connection.set_graph("north"):
+                connection.execute_query("CREATE (:hall)")
+                1 / 0
+        assert Ticket.objects.count() == 0
     """)

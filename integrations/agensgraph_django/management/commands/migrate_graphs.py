@@ -1,3 +1,4 @@
+import traceback
 from typing import Any
 
 from django import db
@@ -31,6 +32,9 @@ class Command(BaseCommand):
             ran = migrate_graphs(name, using=alias)[name]
         except (db.Error, ImproperlyConfigured, ValueError) as error:
             self.stderr.write("\n".join([f"{name}: {error}", *getattr(error, "__notes__", ())]))
+            return False
+        except Exception:  # The project's own code, in a RunGraphPython.
+            self.stderr.write(f"{name}: {traceback.format_exc()}")
             return False
         self._say(f"{name}: {', '.join(ran) or 'up to date'}")
         return True
