@@ -17,7 +17,7 @@ from agensgraph_fastapi import Conn, pool_lifespan
 from agensgraph_pool import AsyncConnectionPool, NullConnectionPool
 from agensgraph_sqlalchemy import session_on
 
-# A tenant's graph and role have the same name. A real service would check who is asking, too.
+# The graph of each tenant. A real service would check who is asking, too.
 TENANTS = {"north.localhost": "cinema_north", "south.localhost": "cinema_south"}
 
 
@@ -28,7 +28,7 @@ def tenant_of(request: HTTPConnection) -> str:
 
 
 def role_of(request: HTTPConnection) -> dict[str, str]:
-    return {"role": tenant_of(request)}
+    return {"role": f"{tenant_of(request)}_staff"}
 
 
 # With no graph of its own, Cypher that runs outside a request fails, and reaches nobody's films.
@@ -87,17 +87,17 @@ SHARED = """
 """
 # The role makes its graph itself, and so owns all of it. No other tenant has any right there.
 EACH_TENANT = """
-    CREATE ROLE {tenant} ROLE CURRENT_USER;
-    GRANT USAGE ON SCHEMA cinema_tenants TO {tenant};
-    GRANT SELECT, INSERT ON cinema_tenants.review TO {tenant};
-    GRANT CREATE ON DATABASE {database} TO {tenant};
-    SET ROLE {tenant};
-    CREATE GRAPH {tenant};
-    SET graph_path = {tenant};
+    CREATE ROLE {role} ROLE CURRENT_USER;
+    GRANT USAGE ON SCHEMA cinema_tenants TO {role};
+    GRANT SELECT, INSERT ON cinema_tenants.review TO {role};
+    GRANT CREATE ON DATABASE {database} TO {role};
+    SET ROLE {role};
+    CREATE GRAPH {graph};
+    SET graph_path = {graph};
     CREATE VLABEL movie;
     CREATE UNIQUE PROPERTY INDEX ON movie (title);
     RESET ROLE;
-    REVOKE CREATE ON DATABASE {database} FROM {tenant}
+    REVOKE CREATE ON DATABASE {database} FROM {role}
 """
 
 if __name__ == "__main__":
@@ -105,4 +105,5 @@ if __name__ == "__main__":
         setup.execute(SHARED)
         database = Identifier(setup.info.dbname)
         for name in TENANTS.values():
-            setup.execute(SQL(EACH_TENANT).format(tenant=Identifier(name), database=database))
+            graph, role = Identifier(name), Identifier(f"{name}_staff")
+            setup.execute(SQL(EACH_TENANT).format(graph=graph, role=role, database=database))

@@ -35,5 +35,5 @@ async def visit(app, pool):
         with pytest.raises(psycopg.Error, match="graph"):
             await pool.execute_query("MATCH (film:movie) RETURN film")
         with pytest.raises(psycopg.Error, match="permission denied"):
-            with pool.scope(graph="cinema_south", settings={"role": "cinema_north"}):
+            with pool.scope(graph="cinema_south", settings={"role": "cinema_north_staff"}):
                 await pool.execute_query("MATCH (film:movie) RETURN film")
