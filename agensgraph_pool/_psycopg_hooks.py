@@ -28,7 +28,7 @@ from psycopg.pq.abc import PGconn, PGresult
 from psycopg.rows import tuple_row
 from psycopg.types.string import StrDumperUnknown
 
-from ._query import Statement, check_sent
+from ._query import Statement, check_literals, check_sent
 from ._runtime import handshakes
 from ._session.failures import WRITABLE_CHECK
 
@@ -357,11 +357,13 @@ def _stock_str_dumper() -> type:
 _STOCK_STR_DUMPER = _stock_str_dumper()
 
 
-def _inspect(cursor: Any, converted: PostgresQuery) -> Statement:
+def _inspect(cursor: Any, query: object, converted: PostgresQuery) -> Statement:
     statement: Statement = cursor._conn.borrow.backend.session.dialect.analyse_sent(converted.query)
     if statement.checked:
         own_strings = cursor.adapters.get_dumper(str, PyFormat.AUTO) is not _STOCK_STR_DUMPER
         check_sent(statement, _values(converted), converted.types, own_strings)
+        in_text = converted.params if isinstance(converted, PostgresClientQuery) else None
+        check_literals(statement, query, in_text or (), cursor)
     return statement
 
 
@@ -371,7 +373,8 @@ def convert(cursor: Any, query: Any, params: Any) -> tuple[Statement, Any, Any, 
     if cursor._last_query is not query or cursor._conn.borrow.is_detached:
         cursor._last_query, cursor._tx = None, Transformer(cursor)
     converted = cursor._query = _stock_convert_query(cursor, query, params)
-    return _inspect(cursor, converted), _values(converted), converted.types, converted.formats
+    statement = _inspect(cursor, query, converted)
+    return statement, _values(converted), converted.types, converted.formats
 
 
 def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
@@ -399,7 +402,7 @@ class _GuardedQuery:
     def _guard(self) -> None:
         cursor: Any = self._cursor()  # Weak, since the cursor keeps its query.
         conn, converted = cursor._conn, self._converted
-        self.statement = statement = _inspect(cursor, converted)
+        self.statement = statement = _inspect(cursor, self._written, converted)
         conn.lock.see(statement, _values(converted), self._written)
         self.query = statement.text
         if statement.refused_read_only and conn._pipeline:

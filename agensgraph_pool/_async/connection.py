@@ -19,7 +19,7 @@ from .._claim import Claim
 from .._deadline import Deadline, check_deadline
 from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
-from .._query import UNKNOWN_SETTING, Kind, Statement, bind
+from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
 from .._runtime import tasks as runtime
 from .._session.health import Health
 from .._session.transaction import IDLE, NO_OPENING
@@ -67,6 +67,8 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         try:
             session = backend.session
             statement = session.dialect.analyse(query, params is not None)
+            if written is not query:
+                check_literals(statement, written)
             if statement.specialise:
                 statement = statement.specialise(params)
             if statement.kind is not _SCRIPT:

@@ -20,7 +20,7 @@ from .._claim import Claim
 from .._deadline import Deadline, check_deadline
 from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
-from .._query import UNKNOWN_SETTING, Kind, Statement, bind
+from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
 from .._runtime import threads as runtime
 from .._session.health import Health
 from .._session.transaction import IDLE, NO_OPENING
@@ -66,6 +66,8 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
         try:
             session = backend.session
             statement = session.dialect.analyse(query, params is not None)
+            if written is not query:
+                check_literals(statement, written)
             if statement.specialise:
                 statement = statement.specialise(params)
             if statement.kind is not _SCRIPT:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from psycopg import sql
 from psycopg.abc import AdaptContext, Params
 
-from .._query import Kind, Statement, bind
+from .._query import Kind, Statement, bind, check_literals
 from .._session.transaction import IDLE, TransactionState
 from .._session.wire import Execution
 from .._values import load
@@ -68,6 +68,7 @@ class Stream:
         backend = borrow.enter_turn()
         try:
             statement = backend.session.dialect.analyse(query, params is not None)
+            check_literals(statement, self._written)
             self._statement = statement.specialise(params) if statement.specialise else statement
             values, types, formats = bind(self._statement, params, self._context)
             execution = Execution(self._statement, values, types, formats, self._written)
