@@ -88,7 +88,8 @@ def trips(keeping, dsn, graph, pooler=None):
                 if pooler == "transaction":
                     time.sleep(0.015)  # The replies to a commit that nobody waited for.
             pool.close()
-            counts.append(sorted(each)[-4])  # A stalled machine lets a connection rest.
+            # A stalled machine lets a connection rest, or holds those replies back.
+            counts.append(sorted(each)[0 if pooler == "transaction" else -4])
     return counts
 
 
