@@ -102,10 +102,10 @@ class AsyncQueue(Generic[T]):
         try:
             with self._lock:
                 if self.waiters:
-                    if returned_at:
-                        self._shed(returned_at)
-                    else:
-                        self._admission.reset()  # Waiting out an outage is no overload.
+                    now = returned_at or monotonic()
+                    if not returned_at:
+                        self._admission.note_new_connection(now)
+                    self._shed(now)
                     self.waiters.popitem(False)[0].answer(item)
                     return True
                 if self.closed:

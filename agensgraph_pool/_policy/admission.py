@@ -10,18 +10,26 @@ from math import inf
 _LATE = 0.5
 _LATE_WHILE_SHEDDING = 0.25
 _RECOVERED = 0.1
+_OUTAGE = 0.25
 
 
 class Admission:
     def __init__(self) -> None:
+        self._noted_at = 0.0
         self.reset()
 
     def reset(self) -> None:
         self._late_since = inf
         self._sheds = False
 
+    def note_new_connection(self, now: float) -> None:
+        """Waiting out an outage is no overload. Replacing one late borrower's connection is."""
+        if now - self._noted_at > _OUTAGE:
+            self.reset()
+
     def note_head(self, waited: float, budget: float, now: float) -> None:
-        """Look at the longest waiter, as a connection comes back."""
+        """Look at the longest waiter, as a connection becomes free."""
+        self._noted_at = now
         if waited <= budget * (_RECOVERED if self._sheds else _LATE):
             self.reset()
         elif not self._sheds:

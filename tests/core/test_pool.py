@@ -180,11 +180,11 @@ def test_a_timeout_on_a_busy_pool_names_the_holders(dsn):
     assert "test_pool.py:" in str(caught.value)
 
 
-async def _flood(pool, borrowers):
+async def _flood(pool, borrowers, seconds=0.01):
     async def borrow():
         try:
             async with pool.connection(timeout=1) as conn:
-                await conn.execute("SELECT pg_sleep(0.01)")
+                await conn.execute("SELECT pg_sleep(%s)", [seconds])
         except psycopg.OperationalError as error:
             return type(error)
 
@@ -203,6 +203,14 @@ def test_an_overloaded_pool_sheds_what_it_cannot_serve_in_time(dsn):
     outcomes = asyncio.run(main())
     assert outcomes.count(errors.Overloaded) > 1500
     assert outcomes.count(None) > 5 * outcomes.count(errors.DeadlineExceeded)
+
+
+def test_shedding_begins_although_late_borrowers_lose_their_connections(dsn):
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=8, max_size=8) as pool:
+            return await _flood(pool, 4000, 0.2)
+
+    assert asyncio.run(main()).count(errors.Overloaded) > 500
 
 
 def test_one_stall_does_not_make_the_pool_shed_a_burst_that_fits(dsn):
