@@ -406,7 +406,7 @@ class AsyncLender:
 
         while due := self.queue.take_idle(is_due, 1):
             if await self._ping(due[0]):
-                self.supply.offer(due.pop(), cold=True)
+                self.supply.offer(due.pop())  # On top again, since its plans are warm.
         return self.supply.lends_again and not self.queue.is_quiet(_SETTLE_AFTER)
 
     async def check(self) -> None:

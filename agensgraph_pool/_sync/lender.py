@@ -403,7 +403,7 @@ class Lender:
 
         while due := self.queue.take_idle(is_due, 1):
             if self._ping(due[0]):
-                self.supply.offer(due.pop(), cold=True)
+                self.supply.offer(due.pop())  # On top again, since its plans are warm.
         return self.supply.lends_again and not self.queue.is_quiet(_SETTLE_AFTER)
 
     def check(self) -> None:
