@@ -161,6 +161,8 @@ WIDE = [
          F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(2), by=web.served, server=web.UVICORN, rounds=3),
     race("gunicorn", "Django's ORM on gunicorn, under wrk",
          D_ORM[0], D_ORM[1], D_ORM[2].by(1.2), by=web.served, server=web.GUNICORN, rounds=3),
+    race("gunicorn-cypher", "The same with Cypher",
+         D_OURS, D_LIMITED, D_CHECKED.by(1.2), by=web.served, server=web.GUNICORN, rounds=3),
 ]
 
 
