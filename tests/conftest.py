@@ -32,6 +32,8 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_modifyitems(items):
     skip_cypher_on_postgresql(items)
     keep_module_fixtures_on_one_worker(items)
+    # The longest tests go first, so that no core idles while the last of them ends.
+    items.sort(key=lambda item: not item.get_closest_marker("tooling"))
 
 
 def keep_module_fixtures_on_one_worker(items):

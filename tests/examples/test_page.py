@@ -11,9 +11,12 @@ from example_apps.cinema import FILMS
 from tests.driving import ask, eventually
 from tests.examples.browser import CHROMIUM, DRIVER, Page, chromium
 
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and DRIVER), reason="needs the packages chromium and chromium-driver"
-)
+pytestmark = [
+    pytest.mark.tooling,
+    pytest.mark.skipif(
+        not (CHROMIUM and DRIVER), reason="needs the packages chromium and chromium-driver"
+    ),
+]
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"></svg><b>Bold & Co</b>"
 LABELS = """
