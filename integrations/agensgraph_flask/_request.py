@@ -56,12 +56,15 @@ class Request:
         return partial(self._ask, choice) if callable(choice) else choice
 
     def _ask(self, chooser: Callable[[flask.Request], Any]) -> Any:
+        scope = current_scope()  # The core's for a chooser: it has the deadline, and no tenant.
+        assert scope
+
         def ask() -> Any:
             _current.set(None)  # Its own get_conn() would wait for its answer.
             for variable, context in self._flask_contexts.items():
                 variable.set(context)  # A nested app_context() has an empty `g`.
-            with Scope(inherit=False):
-                return flask.current_app.ensure_sync(chooser)(flask.request)
+            scope.activate()
+            return flask.current_app.ensure_sync(chooser)(flask.request)
 
         # A streamed body runs after Flask has put `request`, `session` and `g` away.
         return (self._view_context or copy_context()).copy().run(ask)

@@ -326,3 +326,12 @@ def test_a_client_that_stops_reading_loses_its_connection(make_app):
             time.sleep(0.01)
         with pytest.raises(errors.ReleasedConnection):
             answer.get_data()
+
+
+def test_a_choosers_own_queries_keep_to_the_requests_deadline(make_app):
+    app, pool = make_app(
+        deadline=0.3, settings=lambda request: pool.execute_query("SELECT pg_sleep(8)") and None
+    )
+    began = time.monotonic()
+    assert visit(app, lambda: sell() or "").status_code == 504
+    assert time.monotonic() - began < 6
