@@ -70,6 +70,7 @@ def test_a_loop_that_closes_old_connections_survives_a_lost_one(migrated):
 def queue(tmp_path, monkeypatch):
     (tmp_path / "queue").mkdir()
     monkeypatch.setenv("QUEUE", str(tmp_path / "queue"))
+    return tmp_path / "queue"
 
 
 def test_a_celery_prefork_child_keeps_one_connection_for_all_its_tasks(project, queue):
@@ -93,12 +94,15 @@ def test_a_celery_prefork_worker_serves_tasks_across_a_restart(
     restartable, own_server, pool, queue
 ):
     restartable.options |= {"deadline": 0.2, **pool}
+    restartable.script("from box.tasks import sell\nfor n in range(8): sell.delay(n)")
+    # The broker's reader would take a file that is still being written, so each is moved in whole.
+    unsent = [*queue.rename(queue.with_name("unsent")).iterdir()]
+    queue.mkdir()
     worker = restartable.start("-m", "celery", "-A", "box.tasks", "worker", "--concurrency=2")
     try:
         for sold in (4, 8):
-            restartable.script(
-                f"from box.tasks import sell\nfor n in range({sold - 4}, {sold}): sell.delay(n)"
-            )
+            for message in unsent[sold - 4 : sold]:
+                message.rename(queue / message.name)
             count = f"SELECT count(*) = {sold} FROM box_ticket"
             eventually(lambda count=count: ask(restartable.dsn, count), 60)
             own_server.restart()
