@@ -86,8 +86,7 @@ class Proxy:
         # A forked child has no copy of the thread.
         if self._loop.is_closed() or os.getpid() != self._pid:
             return
-        self._call(self._listener.close)
-        self.cut()
+        self._run(self._stop_serving())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -110,6 +109,14 @@ class Proxy:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _stop_serving(self) -> None:
+        """asyncio leaks a connection that it is still accepting when its listener closes."""
+        self._loop.remove_reader(self._listener.sockets[0])
+        while len(asyncio.all_tasks()) > 1:
+            await self._cut_all()
+            await asyncio.sleep(0)
+        self._listener.close()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.connections += 1

@@ -1,6 +1,7 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -92,3 +93,12 @@ def test_silencing_replies_lets_requests_through(proxy, conn, dsn):
 def test_a_dsn_without_one_tcp_host_is_refused():
     with pytest.raises(ValueError, match="one TCP host"):
         Proxy("dbname=films")
+
+
+def test_closing_ends_the_connections_that_are_still_being_accepted(dsn):
+    for _ in range(20):
+        with Proxy(dsn) as proxy:
+            clients = [socket.create_connection((proxy.host, proxy.port), 10) for _ in range(5)]
+        for client in clients:
+            with client, suppress(ConnectionResetError):
+                assert client.recv(1) == b""
