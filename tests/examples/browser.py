@@ -5,12 +5,15 @@ import shutil
 from contextlib import contextmanager
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
 from tests.driving import eventually
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
+# Another name for loopback. Browsers deny plain http there what they allow on localhost.
+REMOTE_HOST = "cinema.test"
 
 
 @contextmanager
@@ -19,10 +22,12 @@ def chromium():
     options.binary_location = CHROMIUM
     for flag in ("headless", "disable-dev-shm-usage", "no-proxy-server", "window-size=1360,900"):
         options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    rules = f"MAP {REMOTE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    options.add_argument(f"--host-resolver-rules={rules}")
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium has none for root.
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as browser:
+        browser.set_page_load_timeout(60)
         yield browser
 
 
@@ -46,6 +51,17 @@ class Page:
     def seat(self, number):
         return self.find(f"#seats button:nth-child({number})")
 
+    def press(self, *keys):
+        ActionChains(self.browser).send_keys(*keys).perform()
+
+    def focus(self, element):
+        self.run("arguments[0].focus()", element)
+
+    def focused(self):
+        """The focused element's text. Chromium blurs a disabled button only in the next frame."""
+        self.browser.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
+        return self.texts(":focus")
+
     def select(self, selector, text):
         Select(self.find(selector)).select_by_value(text)
 
@@ -62,6 +78,22 @@ class Page:
     def open(self, url):
         self.browser.get(url)
         self.seat(1)
+
+    @contextmanager
+    def more_windows(self, count):
+        """This window, then `count` copies of it. They are small, so that they draw quickly."""
+        first = self.browser.current_window_handle
+        for _ in range(count):
+            self.run("open(location.href, '_blank', 'width=200,height=200')")
+        eventually(lambda: len(self.browser.window_handles) > count, 30)
+        others = set(self.browser.window_handles) - {first}
+        try:
+            yield first, *others
+        finally:
+            for window in others:
+                self.browser.switch_to.window(window)
+                self.browser.close()
+            self.browser.switch_to.window(first)
 
     @contextmanager
     def offline(self):

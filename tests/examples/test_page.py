@@ -9,7 +9,7 @@ from agensgraph_pool import NullConnectionPool
 from agensgraph_pool.testing import Proxy
 from example_apps.cinema import FILMS
 from tests.driving import ask, eventually
-from tests.examples.browser import CHROMIUM, DRIVER, Page, chromium
+from tests.examples.browser import CHROMIUM, DRIVER, REMOTE_HOST, Page, chromium
 
 pytestmark = [
     pytest.mark.tooling,
@@ -18,6 +18,8 @@ pytestmark = [
     ),
 ]
 
+SOLD = "#seats [aria-disabled=true]"
+MATINEE = "SELECT id FROM cinema_demo.screening WHERE film = 'Matinee'"
 HOSTILE = "<img src=x onerror=\"document.title='run'\"></svg><b>Bold & Co</b>"
 LABELS = """
     return [...document.querySelectorAll("#graph div > *")].map((label) => ({
@@ -53,6 +55,19 @@ def demo(server, start_shared_demo):
     server.drop_database(dsn)
 
 
+@pytest.fixture
+def matinee(demo):
+    """The link to a screening of ten seats that is the test's own."""
+    ask(demo.dsn, "INSERT INTO cinema_demo.screening (film, seats) VALUES ('Matinee', 10)")
+    yield f"{demo.url}/#film=Matinee"
+    ask(demo.dsn, f"DELETE FROM cinema_demo.ticket WHERE screening IN ({MATINEE})")
+    ask(demo.dsn, "DELETE FROM cinema_demo.screening WHERE film ~ '^Matinee'")
+
+
+def sell_matinee_seat(demo, seat):
+    ask(demo.dsn, f"INSERT INTO cinema_demo.ticket VALUES (({MATINEE}), %s)", [seat])
+
+
 @contextmanager
 def outage(demo):
     demo.proxy.silence()
@@ -67,7 +82,7 @@ def test_a_seat_is_bought_and_everything_comes_from_the_app(page, cinema):
     page.search_and_choose("low t", "Low Tide")
     page.seat(7).click()
     page.wait_for("#sale", "Seat 7 is yours")
-    page.wait_for_exactly("#seats button:disabled", "7")
+    page.wait_for_exactly(SOLD, "7")
     script = "return performance.getEntriesByType('resource').map(entry => entry.name)"
     assert all(url.startswith(cinema.url) for url in page.run(script))
     assert not page.find("#restart").is_displayed()
@@ -79,14 +94,14 @@ def test_seats_that_others_buy_or_give_up_change_live(page, cinema):
     page.choose("Eleven Bicycles")
     [screening] = [s for s in cinema.client.get("/screenings").json() if "Eleven" in s["film"]]
     assert cinema.client.post(f"/screenings/{screening['id']}/seats/5").status_code == 201
-    page.wait_for_exactly("#seats button:disabled", "5")
+    page.wait_for_exactly(SOLD, "5")
     table = "_django.tickets_ticket" if cinema.framework == "django" else ".ticket"
     # Nobody listens for a moment, so the page has to be told that it missed something.
     others = "pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     refund = f"DELETE FROM cinema_demo{table} WHERE seat = 5"
     with psycopg.connect(cinema.dsn, autocommit=True) as conn:
         conn.execute(f"SELECT pg_terminate_backend(pid) FROM {others}; {refund}")
-    page.wait_for_exactly("#seats button:disabled")
+    page.wait_for_exactly(SOLD)
 
 
 @pytest.mark.cypher
@@ -133,8 +148,66 @@ def test_the_keyboard_goes_from_film_to_film(page, demo):
     page.search_and_choose("tide ", "Low Tide")
     for _ in range(2):
         neighbour = page.find("#graph a").text
-        ActionChains(page.browser).send_keys(Keys.TAB, Keys.ENTER).perform()
+        page.press(Keys.TAB, Keys.ENTER)
         page.wait_for_exactly("#graph .movie", neighbour)
+
+
+def test_a_seat_keeps_the_focus_whoever_buys_it(page, demo, matinee):
+    page.open(matinee)
+    page.focus(page.seat(1))
+    for seat, key in [("1", Keys.ENTER), ("2", Keys.SPACE)]:
+        page.press(key, key)  # The second press buys nothing.
+        page.wait_for_exactly("#sale", f"Seat {seat} is yours.")
+        assert page.focused() == [seat]
+        page.press(Keys.TAB)
+    sell_matinee_seat(demo, 3)
+    page.wait_for_exactly(SOLD, "1", "2", "3")
+    assert page.focused() == ["3"]
+    page.press(Keys.ENTER)
+    assert page.texts("#sale") == ["Seat 2 is yours."]
+
+
+def test_the_focus_survives_changes_to_the_hall_and_the_programme(page, demo, matinee):
+    page.open(matinee)
+    page.focus(page.seat(5))
+    for seats, focused in [(8, "5"), (4, "Matinee")]:  # With its seat gone, it goes to the title.
+        ask(demo.dsn, f"UPDATE cinema_demo.screening SET seats = {seats} WHERE film = 'Matinee'")
+        page.wait_for_exactly("#seats button:last-child", str(seats))
+        assert page.focused() == [focused]
+    page.focus(page.find("#films [aria-current=true]"))
+    ask(demo.dsn, "INSERT INTO cinema_demo.screening (film, seats) VALUES ('Matinee II', 4)")
+    page.wait_for("#films a", "Matinee II")
+    assert page.focused() == page.texts("#films :focus") == ["Matinee"]
+
+
+def test_the_focus_survives_opening_another_film(page, matinee):
+    page.open(matinee)
+    page.focus(page.find("#films a[href*=Tide]"))
+    page.press(Keys.ENTER)
+    page.wait_for_exactly("#title:focus", "Low Tide")
+    page.focus(page.seat(4))
+    page.run("history.back()")
+    page.wait_for_exactly("#title", "Matinee")
+    assert page.focused() == ["4"]
+
+
+def test_seven_windows_stay_live_even_when_the_first_leaves(page, demo, matinee):
+    page.open(matinee.replace("127.0.0.1", REMOTE_HOST))
+    assert not page.run("return isSecureContext")
+    with page.more_windows(6) as (first, *others):
+        for window in [*others, first]:
+            page.browser.switch_to.window(window)
+            page.seat(1)
+            assert not page.run("return document.hidden")
+        page.seat(1).click()
+        for window in [*others, first]:
+            page.browser.switch_to.window(window)
+            page.wait_for_exactly(SOLD, "1")
+        page.browser.get("about:blank")  # This window had the feed.
+        sell_matinee_seat(demo, 2)
+        for window in others:
+            page.browser.switch_to.window(window)
+            page.wait_for_exactly(SOLD, "1", "2")
 
 
 def test_a_double_click_buys_once_and_the_film_survives_a_reload_and_back(page, demo):
@@ -145,10 +218,10 @@ def test_a_double_click_buys_once_and_the_film_survives_a_reload_and_back(page, 
         page.seat(10).click()
     page.wait_for_exactly("#sale", "Seat 9 is yours. Seat 10 is yours.")
     page.browser.refresh()
-    page.wait_for_exactly("#seats button:disabled", "9", "10")
+    page.wait_for_exactly(SOLD, "9", "10")
     assert page.texts("#title") == ["Paper Comets"]
     page.choose("Eleven Bicycles")
-    page.wait_for_exactly("#seats button:disabled")
+    page.wait_for_exactly(SOLD)
     page.browser.back()
     page.wait_for_exactly("#title, #films [aria-current=true]", "Paper Comets", "Paper Comets")
 
@@ -172,9 +245,9 @@ def test_a_page_that_was_left_keeps_none_of_the_browsers_six_connections(page, d
     page.browser.back()  # The browser has kept the page, frozen.
     assert page.run("return closes") > 0
     ask(demo.dsn, "INSERT INTO cinema_demo.ticket SELECT id, 24 FROM cinema_demo.screening")
-    page.wait_for_exactly("#seats button:disabled", "24")
+    page.wait_for_exactly(SOLD, "24")
     ask(demo.dsn, "DELETE FROM cinema_demo.ticket WHERE seat = 24")
-    page.wait_for_exactly("#seats button:disabled")
+    page.wait_for_exactly(SOLD)
 
 
 def test_a_confirmation_stays_with_its_film(page, demo):
@@ -185,7 +258,7 @@ def test_a_confirmation_stays_with_its_film(page, demo):
         page.choose("Low Tide")
     script = "return performance.getEntriesByType('resource').some(e => e.name.endsWith('seats/3'))"
     eventually(lambda: page.run(script), 30)
-    assert page.texts("#sale, #seats button:disabled") == [""]
+    assert page.texts(f"#sale, {SOLD}") == [""]
     page.choose("The Salt Orchard")
     page.wait_for_exactly("#sale", "Seat 3 is yours.")
 
@@ -252,5 +325,6 @@ def test_the_figures_move_while_the_database_restarts(page, start_demo, framewor
     page.find("#restart:not([hidden])").click()
     eventually(lambda: page.texts("#connections_errors") != ["0"], 30)
     page.wait_for("#generation", str(generation + 1))
+    assert page.texts("#restart:focus")
     page.seat(1).click()
     page.wait_for("#sale", "Seat 1 is yours")

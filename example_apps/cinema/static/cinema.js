@@ -11,6 +11,18 @@ function html(tag, properties, ...children) {
   return element;
 }
 
+// Replaces the children of `parent`. If one had the focus, its new copy gets it, or else the title.
+function redraw(parent, ...children) {
+  const focused = document.activeElement;
+  parent.replaceChildren(...children);
+  if (focused.isConnected) return;
+  const same = (other) => other.hash === focused.hash && other.textContent === focused.textContent;
+  ([...parent.querySelectorAll("a, button")].find(same) ?? $("title")).focus({ preventScroll: true });
+}
+
+// A `disabled` button would drop the focus, so buttons are `ariaDisabled` and this ignores their clicks.
+const ifEnabled = (action) => (event) => event.currentTarget.ariaDisabled === "true" || action();
+
 // Requests
 
 // An error has no `status` if no answer came.
@@ -81,9 +93,9 @@ function showProgramme() {
   }
   const items = films && !links.length ? ["No film matches."] : links;
   const list = html("ul", {}, ...items.map((item) => html("li", {}, item)));
-  // An unchanged list stays, and keeps the keyboard's focus.
+  // An unchanged list stays, so that a click under way still lands.
   const addresses = (parent) => [...parent.children].map((item) => item.firstChild.hash ?? "-").join();
-  if (addresses(list) !== addresses($("films"))) $("films").replaceChildren(...list.children);
+  if (addresses(list) !== addresses($("films"))) redraw($("films"), ...list.children);
   markChosen();
 }
 
@@ -111,7 +123,7 @@ const loadFilm = loader($("tagline"), async (get) => {
 
 function showFilm() {
   $("title").textContent = chosen().film ?? "";
-  $("graph").replaceChildren();
+  redraw($("graph"));
   markChosen();
   showSeats();
   if (chosen().film) loadFilm();
@@ -135,7 +147,8 @@ function draw(film, records) {
     return rows.reduce((sum, row) => sum + row) / rows.length;
   };
   const others = links.map(([, , , other]) => other).sort((a, b) => level(a) - level(b));
-  $("graph").replaceChildren(
+  redraw(
+    $("graph"),
     document.createElementNS("http://www.w3.org/2000/svg", "svg"),
     column([film], () => html("span", { className: "movie" }, nameOf(film))),
     column(records.map(([, , person]) => person), (v) => html("span", { className: "person" }, nameOf(v))),
@@ -191,12 +204,12 @@ function showSeats() {
   const { film } = chosen();
   const { seats = 0, sold = [] } = screeningOf(film) ?? {};
   if ($("seats").children.length !== seats) {
-    const seat = (_, index) => html("button", { onclick: () => buy(index + 1) }, index + 1);
-    $("seats").replaceChildren(...Array.from({ length: seats }, seat));
+    const seat = (_, index) => html("button", { onclick: ifEnabled(() => buy(index + 1)) }, index + 1);
+    redraw($("seats"), ...Array.from({ length: seats }, seat));
   }
   const here = orders.filter((order) => order.film === film);
   const taken = [...sold, ...here.filter(({ pending }) => pending).map(({ seat }) => seat)];
-  [...$("seats").children].forEach((button, index) => (button.disabled = taken.includes(index + 1)));
+  [...$("seats").children].forEach((button, index) => (button.ariaDisabled = taken.includes(index + 1)));
   const closed = screenings && film && !screeningOf(film);
   $("sale").textContent = closed ? "This film is not showing." : here.map(({ news }) => news).join(" ");
 }
@@ -218,20 +231,36 @@ async function buy(seat) {
   loadScreenings();
 }
 
-// The server says when seats change. However often it does, they are fetched once at a time.
+// The server says when seats change. Browsers allow a site six connections, so only the oldest
+// visible window listens. It tells the others of each change, and every second that it is still there.
+// (Web Locks could choose that window, but plain http has none.)
+const windows = new BroadcastChannel("seats");
+const born = Date.now() + Math.random();
+let quietUntil = 0;
 let events = null;
 let seatsChanged = true;
 
+windows.onmessage = ({ data }) => {
+  seatsChanged ||= data.changed;
+  if (data.born >= born) return;
+  quietUntil = performance.now() + 3000;
+  events?.close();
+};
+
 function watchSeats() {
-  // Browsers allow a site six connections, so a hidden tab gives its one up.
-  if (document.hidden) return events?.close();
+  if (document.hidden || performance.now() < quietUntil) return events?.close();
+  windows.postMessage({ born, changed: false });
   if (events && events.readyState !== EventSource.CLOSED) return;
-  events = new EventSource("/screenings/events");
-  events.onmessage = events.onerror = () => (seatsChanged = true);
+  events = new EventSource("/screenings/events"); // Its first event makes up for any gap.
+  events.onmessage = events.onerror = () => {
+    seatsChanged = true;
+    windows.postMessage({ born, changed: true });
+  };
 }
 
+// However often seats change, they are fetched once at a time.
 async function refreshSeats() {
-  if (!seatsChanged) return;
+  if (!seatsChanged || document.hidden) return;
   seatsChanged = false;
   await loadScreenings();
 }
@@ -264,9 +293,9 @@ const offerRestart = loader(html("p", {}), async (get) => {
 
 async function restart() {
   const label = $("restart").textContent;
-  Object.assign($("restart"), { disabled: true, textContent: "The database is down…" });
+  Object.assign($("restart"), { ariaDisabled: true, textContent: "The database is down…" });
   await api("/demo/restart", { method: "POST" }).catch(console.error);
-  Object.assign($("restart"), { disabled: false, textContent: label });
+  Object.assign($("restart"), { ariaDisabled: false, textContent: label });
 }
 
 async function repeat(action, ms) {
@@ -276,15 +305,20 @@ async function repeat(action, ms) {
 onhashchange = () => {
   showFilm();
   showProgramme();
-  $("title").focus(); // The link that had the focus may be gone.
+  // A link leads to the title. Back and Forward leave the focus on the control that has it.
+  if (!document.activeElement.matches("button, input, select")) $("title").focus();
 };
 // The second click of a double click would open whichever film has taken the first one's place.
 $("graph").onclick = (event) => event.detail < 2;
 new ResizeObserver(drawEdges).observe($("graph"));
-document.onvisibilitychange = watchSeats; // A page that is kept for Back runs no timers.
+// A page that is kept for Back runs no timers, and hears of no change.
+document.onvisibilitychange = () => {
+  seatsChanged = true;
+  watchSeats();
+};
 $("search").oninput = search;
 $("start").onchange = $("end").onchange = loadPath;
-$("restart").onclick = restart;
+$("restart").onclick = ifEnabled(restart);
 
 showFilm();
 search();
