@@ -92,7 +92,9 @@ async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | N
         session.give_up_transaction()
         interrupted = session.health is Health.INTERRUPTED
         cause = "a statement was interrupted" if interrupted else "the connection was lost"
-        raise psycopg.OperationalError(f"nothing was committed: {cause} first")
+        is_late = interrupted and borrow.deadline.expired
+        kind = DeadlineExceeded if is_late else psycopg.OperationalError
+        raise kind(f"nothing was committed: {cause} first")
     if borrow.deadline.expired:
         await roll_back(borrow, backend)
         raise DeadlineExceeded("nothing was committed: the deadline had passed")

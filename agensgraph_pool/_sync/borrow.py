@@ -227,7 +227,7 @@ class Borrow:
             # psycopg touches the connection as it unwinds, which must not hide the first error.
             raise self._ended_by[0](self._ended_by[1])
         if self.backend and self.backend.session.health is Health.INTERRUPTED:
-            raise psycopg.OperationalError(
+            raise (DeadlineExceeded if self.deadline.expired else psycopg.OperationalError)(
                 "the connection was closed because a statement on it was interrupted: borrow anew"
             )
         raise psycopg.OperationalError("the connection is closed")
