@@ -5,9 +5,22 @@ from typing import NamedTuple
 import psycopg
 
 from ._query import is_conflict
-from .errors import CommitUnknown, DeadlineExceeded, PoolClosed, PoolTimeout, TooManyRequests
+from .errors import (
+    CommitUnknown,
+    DeadlineExceeded,
+    PoolClosed,
+    PoolTimeout,
+    TooManyRequests,
+    UnsafeStatement,
+)
 
 __all__ = ["Answer", "answer_for", "describe", "is_connection_loss"]
+
+_OUR_PACKAGES = ("agensgraph_pool", "agensgraph_starlette")
+_OF_CONNECTING = (
+    *(PoolClosed, PoolTimeout, TooManyRequests),
+    *(psycopg.OperationalError, psycopg.errors.ConnectionTimeout),
+)
 
 
 class Answer(NamedTuple):
@@ -53,8 +66,10 @@ def is_connection_loss(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """An error for a log. The server's own text can quote parameters, so it is left out."""
+    """An error for a log. Its text is left out, unless that is known to quote no query or value."""
     error = _unwrapped(error)
+    kind = type(error)
     if isinstance(error, psycopg.Error) and error.sqlstate:
-        return f"{type(error).__name__} (SQLSTATE {error.sqlstate})"
-    return f"{type(error).__name__}: {error}"
+        return f"{kind.__name__} (SQLSTATE {error.sqlstate})"
+    is_ours = kind.__module__.partition(".")[0] in _OUR_PACKAGES and kind is not UnsafeStatement
+    return f"{kind.__name__}: {error}" if is_ours or kind in _OF_CONNECTING else kind.__name__

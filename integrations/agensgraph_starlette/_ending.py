@@ -15,6 +15,10 @@ _LEFT_OPEN = (
 )
 
 
+class BlockLeftOpen(psycopg.ProgrammingError):
+    """A class of our own, so that the log may quote its text."""
+
+
 class Ending:
     """Commits until something fails, and rolls back the rest. A failed rollback is no failure."""
 
@@ -43,7 +47,7 @@ class Ending:
         except Exception as error:
             # An open block would commit by itself later, even after a status of 400.
             if route_returned and type(error) is psycopg.ProgrammingError and not error.sqlstate:
-                self._fail(psycopg.ProgrammingError(_LEFT_OPEN))
+                self._fail(BlockLeftOpen(_LEFT_OPEN))
             elif self._commit:
                 self._fail(error)
 

@@ -6,6 +6,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from agensgraph_pool import http
+
 logger = logging.getLogger("agensgraph_pool")
 
 
@@ -46,11 +48,11 @@ async def run_lifespan(
             raise
         try:
             await app(scope, replay, relay)
-        except Exception:
+        except Exception as error:
             if said:
                 raise
             # By the ASGI specification, this is how an app says that it has no lifespan.
-            logger.debug("the app takes no part in the lifespan", exc_info=True)
+            logger.debug("the app takes no part in the lifespan: %s", http.describe(error))
         if not said:
             await relay({"type": "lifespan.startup.complete"})
             startup.clear()

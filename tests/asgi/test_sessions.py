@@ -16,6 +16,7 @@ from agensgraph_fastapi import Conn, SyncConn, set_rollback
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool
 from agensgraph_pool.testing import Proxy
 from agensgraph_sqlalchemy import session_on
+from agensgraph_starlette import set_deadline
 from tests.asgi.serving import Service, call, run, sell, sold, until
 
 pytestmark = pytest.mark.anyio
@@ -441,3 +442,39 @@ async def test_a_request_s_transaction_block_is_a_savepoint(dsn):
 
     async with s.serving() as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (400, [])
+
+
+@pytest.mark.parametrize("dependency", [in_begin, on_conn])
+async def test_a_failed_flush_puts_no_query_or_value_in_the_log(service, caplog, dependency):
+    s = service()
+
+    @s.app.post("/")
+    async def route(session=dependency(s)):
+        session.add(Seat(number="private"))
+        with suppress(exc.DataError):
+            await call(session.flush)
+        if dependency is on_conn:
+            session.add(Seat(number=1))
+
+    async with s.serving() as client:
+        assert (await client.post("/")).status_code == 500
+    assert "POST / answered 500: PendingRollbackError" in caplog.text
+    assert "private" not in caplog.text and "INSERT" not in caplog.text
+
+
+@pytest.mark.parametrize("dependency", [in_begin, on_conn])
+async def test_a_deadline_spent_just_before_the_commit_answers_504(service, dsn, dependency):
+    with Proxy(dsn) as proxy:
+        s = service(proxy.dsn)
+
+        @s.app.post("/")
+        async def route(request: Request, session=dependency(s)):
+            await call(session.execute, text("SET LOCAL app.tenant = 'north'"))
+            await call(session.execute, insert(Seat).values(number=1))
+            proxy.silence()
+            set_deadline(request, 0.001)
+
+        async with s.serving() as client:
+            answer = await client.post("/")
+            proxy.resume()
+    assert (answer.status_code, sold(dsn)) == (504, [])

@@ -33,3 +33,17 @@ def test_a_description_leaves_out_what_the_server_quotes(dsn):
     with ConnectionPool(dsn, min_size=1) as pool, pytest.raises(psycopg.DataError) as caught:
         pool.execute_query("SELECT %s::int", ("private",))
     assert http.describe(caught.value) == "InvalidTextRepresentation (SQLSTATE 22P02)"
+
+
+@pytest.mark.parametrize(
+    "kind", [KeyError, psycopg.DataError, psycopg.ProgrammingError, errors.UnsafeStatement]
+)
+def test_a_description_leaves_out_text_that_may_quote_a_query_or_a_value(kind):
+    assert http.describe(kind("private")) == kind.__name__
+
+
+@pytest.mark.parametrize(
+    "kind", [errors.PoolTimeout, errors.CommitUnknown, psycopg.OperationalError]
+)
+def test_a_description_keeps_the_reason_of_the_pool_or_of_libpq(kind):
+    assert http.describe(kind("why")) == f"{kind.__name__}: why"
