@@ -74,14 +74,15 @@ class Scope:
 
     # Its life.
 
-    def open(self) -> None:
-        """Become the running context's scope, inside the one that it had."""
-        if self._token:
-            raise RuntimeError("a scope is used once: call pool.scope() for each block")
+    def open(self, *, as_root: bool = False) -> None:
+        """Become the running context's scope, inside the one that it had.
+
+        A request opens `as_root`, so that one which another makes in-process commits for itself.
+        """
         outer = self._outer = _current.get()
-        if outer and (root := outer.root or outer).phase is not _ENDED:
+        if outer and not as_root and (root := outer.root or outer).phase is not _ENDED:
             self.root = root
-        self._token = _current.set(self)
+        _current.set(self)
 
     def activate(self) -> None:
         """Become the scope of a context that a framework did not pass it on to."""
@@ -99,18 +100,56 @@ class Scope:
             _current.set(self._outer)
 
     def __enter__(self) -> Self:
+        if self._token or self.phase is _ENDED:
+            raise RuntimeError("a scope is used once: call pool.scope() for each block")
+        self._token = _current.set(_current.get())
         self.open()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.phase = _ENDED
         self._participants.clear()
-        assert self._token
+        if not self._token:
+            return  # A block outside it was left first, and has put the context back.
+        innermost = _current.get()
         try:
             _current.reset(self._token)
         except ValueError:
+            # The context that entered it still has it, and looks like a task started inside it.
+            if self.sets_tenant:
+                self._outer, self._inherits = _InDoubt(self._outer, None), True
             if error_type is None:
                 raise RuntimeError(_LEFT_ELSEWHERE) from None
+        else:
+            if innermost is not self:
+                self._overtake(innermost)
+
+    def _overtake(self, scope: "Scope | None") -> None:
+        """It was left before blocks inside it, so what runs next may be in those or outside."""
+        blocks: list[Scope] = []
+        while scope and scope is not self:
+            blocks += scope.open_blocks()
+            scope = scope.outer
+        if scope is None:
+            return
+        for block in blocks:
+            block.leave_context_alone()
+        if blocks := [block for block in blocks if block.sets_tenant]:
+            outer = _current.get()
+            if isinstance(outer, _InDoubt) and not outer.open_blocks():
+                outer = outer.outer  # Or a loop would make the chain ever longer.
+            _InDoubt(outer, blocks).activate()
+
+    def leave_context_alone(self) -> None:
+        self._token = None
+
+    @property
+    def outer(self) -> "Scope | None":
+        return self._outer
+
+    def open_blocks(self) -> list["Scope"]:
+        """The `with` blocks that it stands for, and that have yet to end."""
+        return [self] if self._token and self.phase is not _ENDED else []
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -177,6 +216,10 @@ class Scope:
         """Give later borrows from `pool` a graph and settings, in place of those given before."""
         self._choices[pool] = _Choice(graph, settings)
 
+    @property
+    def sets_tenant(self) -> bool:
+        return not self._inherits or any(choice.is_given for choice in self._choices.values())
+
     def known_tenant(self, pool: Hashable, graph: str | None = None) -> Tenant | None:
         """What a borrow inherits, or None if a chooser has to run. `graph` is the borrow's own."""
         if not (self._choices or self._outer):
@@ -220,12 +263,36 @@ class Scope:
         return [self._choices[pool], *outer] if pool in self._choices else outer
 
 
+class _InDoubt(Scope):
+    """Refuses every borrow until `blocks` have ended, or for good if they are None."""
+
+    __slots__ = ("_blocks",)
+
+    def __init__(self, outer: Scope | None, blocks: list[Scope] | None) -> None:
+        super().__init__()
+        self.phase, self._outer, self._blocks = _ENDED, outer, blocks
+        self.root = outer and (outer.root or outer)
+        self.assign(None)  # A scope with no choice at all is not asked for one.
+
+    def open_blocks(self) -> list[Scope]:
+        return [block for block in self._blocks or () if block.phase is not _ENDED]
+
+    def choices_for(self, pool: Hashable) -> list["_Choice"]:
+        if self._blocks is None or self.open_blocks():
+            raise RuntimeError(_IN_DOUBT)
+        return super().choices_for(pool)
+
+
 class _Choice:
     __slots__ = ("graph", "settings")
 
     def __init__(self, graph: object, settings: object) -> None:
         self.graph = _Answer(graph, check_graph_name, None)
         self.settings = _Answer(settings, check_settings, ())
+
+    @property
+    def is_given(self) -> bool:
+        return any(answer.value or answer.chooser for answer in (self.graph, self.settings))
 
 
 class _Answer:
@@ -294,6 +361,11 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 _CANNOT_RUN = (
     "the function that chooses this request's graph or settings is async, and a sync pool cannot "
     "wait for it here: borrow in a thread while the event loop runs, or define it with plain `def`"
+)
+_IN_DOUBT = (
+    "this code's tenant is unknown: a pool.scope() block was left out of order or from another "
+    "task, as when a generator yields inside one and is not run to its end. Put the block round "
+    "the loop over it, or give graph= and settings= to the generator's borrow"
 )
 _LEFT_ELSEWHERE = (
     "this scope was entered in one context and left in another, so the code in between ran outside "

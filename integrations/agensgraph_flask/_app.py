@@ -1,7 +1,7 @@
 """Opens a scope around each request, and ends its transaction before the status is sent."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import Context, copy_context
+from contextvars import Context
 from typing import Any, TypeAlias, TypeVar
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -10,7 +10,7 @@ import flask
 from agensgraph_pool import ConnectionPool
 
 from . import _values, flask_hooks
-from ._request import Request, current_request
+from ._request import Request, current_request, new_context
 
 T = TypeVar("T")
 Choice: TypeAlias = T | Callable[[flask.Request], T | None] | None
@@ -38,7 +38,7 @@ def init_app(
             return start_response(*args)
 
         # In a context of its own, the scope cannot stay behind for the thread's next request.
-        request, context = Request(pool, deadline, graph, settings), copy_context()
+        request, context = Request(pool, deadline, graph, settings), new_context()
         context.run(request.open)
         try:
             return _Body(context.run(inner, environ, start), request, context)

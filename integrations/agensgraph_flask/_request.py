@@ -23,7 +23,7 @@ class Request:
     def __init__(
         self, pool: ConnectionPool, deadline: float | str | None, graph: Any, settings: Any
     ) -> None:
-        self.scope = Scope(Deadline(deadline), name=self)
+        self.scope = Scope(Deadline(deadline), name=self, inherit=False)
         self.scope.assign(pool, self._bound(graph), self._bound(settings))
         self.failed = False
         """Whether the response comes from an exception, whatever its status."""
@@ -39,7 +39,7 @@ class Request:
         return self._route
 
     def open(self) -> None:
-        self.scope.open()
+        self.scope.open(as_root=True)
         _current.set(self)
 
     def note_route(self) -> None:
@@ -48,6 +48,13 @@ class Request:
 
     def note_flask_contexts(self, contexts: Mapping[ContextVar[Any], Any]) -> None:
         self._flask_contexts = contexts
+
+    def context_without_flask(self) -> Context:
+        context = Context()
+        for variable, value in copy_context().items():
+            if variable not in self._flask_contexts:
+                context.run(variable.set, value)
+        return context
 
     def note_failure(self) -> None:
         self.failed = True
@@ -132,6 +139,11 @@ class Request:
         if self._conn:
             with suppress(ReleasedConnection):
                 self._pool.putconn(self._conn)
+
+
+def new_context() -> Context:
+    """For a request. One that another makes in-process would otherwise share that one's `g`."""
+    return outer.context_without_flask() if (outer := _current.get()) else copy_context()
 
 
 def current_request() -> Request:

@@ -71,7 +71,7 @@ class PoolMiddleware:
         scope[SOURCES_KEY] = [self._enter(each, request.scope, request) for each in self._sources]
         if scope["type"] == "http":
             in_flight.add(request.client)
-        request.scope.open()
+        request.scope.open(as_root=True)
         request.scope.note_host()
         try:
             if any(map(_is_unopened, self._sources)):

@@ -61,10 +61,6 @@ class RequestScope(Scope):
         self._blocks: list[tuple[object, Participant]] = []
         self._takes_blocks = True
 
-    def open(self) -> None:
-        super().open()
-        self.root = None  # A request that another makes in-process still commits for itself.
-
     def note_host(self) -> None:
         """The running task is one that the response will pass through."""
         self._takes_blocks = self.phase is Phase.OPEN

@@ -238,3 +238,38 @@ def test_a_scope_that_only_queues_behind_itself_is_no_deadlock(dsn):
                 return (await started).records
 
     assert asyncio.run(main()) == [(1,)]
+
+
+def yields_in_scope(pool, **options):
+    with pool.scope(**options):
+        yield
+
+
+def test_a_scope_that_another_context_ended_lends_nothing_under_its_tenant(pools, dsn):
+    pool = pools.open(dsn, 1)
+    with pool.scope(settings={"app.tenant": "north"}):
+        next(timed := yields_in_scope(pool, deadline=30))
+        contextvars.copy_context().run(timed.close)
+        assert one(pool, TENANT) == "north"
+        next(rows := yields_in_scope(pool, settings={"app.tenant": "south"}))
+        contextvars.copy_context().run(rows.close)  # As asyncio does with an async generator.
+        with pytest.raises(RuntimeError, match="tenant is unknown"):
+            one(pool, TENANT)
+    assert one(pool, TENANT) == ""
+
+
+@pytest.mark.parametrize("outer", ["", "main"])
+def test_scopes_left_out_of_order_lend_nothing_until_all_have_ended(pools, dsn, outer):
+    pool = pools.open(dsn, 1)
+    with pool.scope(settings={"app.tenant": outer} if outer else None):
+        blocks = [yields_in_scope(pool, settings={"app.tenant": name}) for name in "abc"]
+        for block in blocks:
+            next(block)
+        task = contextvars.copy_context()
+        for block in blocks[:2]:
+            block.close()
+            with pytest.raises(RuntimeError, match="tenant is unknown"):
+                one(pool, TENANT)
+        blocks[2].close()
+        assert one(pool, TENANT) == outer
+        assert task.run(one, pool, TENANT) == "c"

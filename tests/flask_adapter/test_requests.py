@@ -335,3 +335,35 @@ def test_a_choosers_own_queries_keep_to_the_requests_deadline(make_app):
     began = time.monotonic()
     assert visit(app, lambda: sell() or "").status_code == 504
     assert time.monotonic() - began < 6
+
+
+def test_a_request_made_inside_another_starts_clean_and_commits_for_itself(make_app, dsn):
+    app, pool = make_app(size=3, settings=lambda _: g.get("tenant") and {"app.tenant": g.tenant})
+
+    def tenants():
+        return [conn.execute_query(TENANT).scalar() or "" for conn in (get_conn(), pool)]
+
+    @app.before_request
+    def sign_in():
+        get_conn().execute("SELECT 1")
+        if "tenant" in request.args:
+            g.tenant = request.args["tenant"]
+
+    @app.get("/<int:number>")
+    def inner(number):
+        session_on(get_conn()).add(Seat(number=number))
+        return tenants()
+
+    def outer():
+        sell(1)
+        answers = [app.test_client().get(url, buffered=True) for url in ("/2?tenant=south", "/3")]
+        return [
+            *(answer.json for answer in answers),
+            tenants(),
+            g.tenant,
+            may_have_committed(),
+        ], 400
+
+    seen = visit(app, outer, "/?tenant=north").json
+    assert seen == [["south"] * 2, [""] * 2, ["north"] * 2, "north", True]
+    assert sold(dsn) == [2, 3]
