@@ -1,0 +1,106 @@
+"""The rule for max() and min()."""
+
+from ...errors import UnsafeStatement
+from ..draft import Draft
+from ..functions import Type
+from ..rewriting import Part
+from ..tokens import STRING, quoted_name
+from ..tree import PROJECTIONS, Clause, Expression, Form
+from .common import repeatable, star_names, without_casts
+
+EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
+_ORDERED_RIGHTLY = (Type.TEXT, Type.NUMBER, Type.TIME)
+_FUNCTION_NAMES = {
+    b"starts": b"string_starts_with",
+    b"ends": b"string_ends_with",
+    b"contains": b"string_contains",
+    b"=~": b"string_regex",
+    b"stdev": b"stddev_samp",
+    b"stdevp": b"stddev_pop",
+    b"log": b"ln",
+}
+
+
+def sort_for_extremes(draft: Draft) -> None:
+    """max() of jsonb gives the first row and min() the last. So collect the values, and sort them.
+
+    An aggregate cannot stand inside an expression, so that takes a WITH before the projection.
+    """
+    for query in draft.queries():
+        for clause in query.clauses[1:]:
+            faulty = [each for each in clause.expressions if _is_faulty_extreme(draft, each)]
+            if faulty and clause.keyword in PROJECTIONS:
+                _project_twice(draft, clause, set(faulty))
+
+
+def _is_faulty_extreme(draft: Draft, call: Expression) -> bool:
+    is_extreme = call.form is Form.CALL and call.word in EXTREMES and len(call.parts) == 1
+    return is_extreme and draft.facts.types[call.parts[0]] not in _ORDERED_RIGHTLY
+
+
+def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> None:
+    first: list[Part] = []
+    second: list[Part] = []
+    for item, span in zip(clause.items, clause.item_spans, strict=True):
+        if item.form is Form.STAR:
+            for name in map(quoted_name, star_names(draft, clause)):
+                column = draft.edits.new_name(b"_column")
+                first += [b", ", name, b" AS ", column]
+                second += [b", ", column, b" AS ", name]
+            continue
+        second.append(b", ")
+        if (call := without_casts(item)[0]) in faulty:
+            faulty.remove(call)
+            first += _collect_for(draft, call)
+            second.append(span)
+        else:
+            column = draft.edits.new_name(b"_column")
+            # WITH would leave these with no type.
+            is_untyped = item.form is Form.STRING or item.word == b"null"
+            first += [b", ", span, b"::jsonb AS " if is_untyped else b" AS ", column]
+            second.append(column)
+        second += [b" AS ", quoted_name(item.alias or _column_name(item))]
+    if faulty:
+        raise UnsafeStatement(
+            "max() and min() of a property give wrong answers on this server, and can be put right "
+            "only where they stand alone. Write `WITH max(x) AS m`, and compute with `m` after it"
+        )
+    keywords = b" %b %b " % (clause.keyword.upper(), clause.modifier.upper())
+    draft.edits.replace(clause, b"WITH ", *first[1:], keywords, *second[1:])
+
+
+def _collect_for(draft: Draft, call: Expression) -> list[Part]:
+    """Make a call read from new columns, and give the items that compute those."""
+    argument, values = call.parts[0], draft.edits.new_name(b"_values")
+    kind = draft.facts.types[argument]
+    key = b"(_v #>> '{}')::graphid" if kind is Type.ID else b"_v"
+    sort = b"(SELECT _v FROM jsonb_array_elements(%b) _v WHERE _v <> 'null' ORDER BY %b %b LIMIT 1)"
+    sort %= (values, key, EXTREMES[call.word])
+    items: list[Part] = [b", ", b"collect(", argument, b") AS ", values]
+    if kind is Type.UNKNOWN:
+        # It may be one of SQL's types, whose own order is right and may not be JSON's.
+        repeatable(draft, call)
+        own = draft.edits.new_name(b"_extreme")
+        items += [b", %b(" % call.word, argument, b") AS ", own]
+        sort = b"CASE WHEN pg_typeof(%b)::text = 'jsonb' THEN %b ELSE %b END" % (own, sort, own)
+    draft.edits.replace(call, sort)
+    return items
+
+
+def _column_name(item: Expression) -> bytes:
+    """The name that the server gives a column that has no alias."""
+    fallback = None
+    while item.form in (Form.CAST, Form.INDEX, Form.SLICE) or (
+        item.form is Form.CASE and item.word
+    ):
+        if item.form in (Form.CAST, Form.CASE):
+            fallback = fallback or (item.word if item.form is Form.CAST else b"case")
+        item = item.parts[-1 if item.form is Form.CASE else 0]
+    is_key = item.form is Form.PROPERTY
+    if item.form is Form.SUBQUERY or (is_key and item.word == STRING):
+        raise UnsafeStatement("name each column beside max() or min() with AS")
+    if item.form in (Form.INFIX, Form.CALL) and item.word in _FUNCTION_NAMES:
+        return _FUNCTION_NAMES[item.word]
+    if is_key or item.form in (Form.VARIABLE, Form.CALL):
+        return item.word
+    return fallback or (b"case" if item.form is Form.CASE else b"?column?")
