@@ -26,7 +26,7 @@ from .server_faults import (
 from .settings import settings_in
 from .skimming import CHUNK
 from .statement import Checks, Command, Kind, Statement
-from .tokens import Tokens
+from .tokens import Tokens, slash_comment_hint
 from .tree import Query
 
 MAX_CYPHER_BYTES = 2**20
@@ -155,7 +155,7 @@ class Analyser:
             elif signs:
                 raise UnsafeStatement(
                     f"this Cypher cannot be read: {problem}. It was not sent, because it could not "
-                    "be checked for the server's faults"
+                    "be checked for the server's faults" + slash_comment_hint(draft.tokens)
                 )
 
     def _fits_cursor(self, tokens: Tokens, command: Effects) -> bool:

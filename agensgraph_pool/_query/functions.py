@@ -47,6 +47,9 @@ RESULT_TYPES = _types(
     ELEMENTS="nodes vertices relationships edges",
     ARRAY="split string_to_array regexp_split_to_array regexp_match",
 )
+GIVE_ARRAYS = word_set("array_agg") | {
+    name for name, kind in RESULT_TYPES.items() if kind in (Type.ELEMENTS, Type.ARRAY)
+}
 # These have one form for jsonb and others for SQL's types, and give what they are given.
 KEEP_TYPE = word_set("ltrim rtrim replace reverse tail abs ceil floor round sign max min")
 TAKE_JSON = word_set("tolower toupper trim tostring string_reverse keys head last tail")

@@ -456,6 +456,7 @@ class _Parser:
         element = Element(self._at, self._at)
         self._expect(opener)
         element.name = self._label() if self._at_name() else None
+        element.is_local = element.name in self._locals
         while self._accept(b"|" if element.labels else b":"):
             self._name()
             element.labels += 1
@@ -533,7 +534,8 @@ class _Parser:
             operator += b" " + self._take()
         elif operator == b"operator" and self._word == b"(":
             self._move_to(self._tokens.partners[self._at] + 1)
-        if precedence == _IN and self._word == b"{":
+        is_map = self._peek() == b"}" or self._peek(2) == b":"
+        if precedence == _IN and self._word == b"{" and not is_map:
             right = self._braced(self._at, b"in")
         else:
             right = self._expression(lowest=precedence + 1)

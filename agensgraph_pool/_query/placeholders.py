@@ -7,7 +7,7 @@ from typing import NamedTuple
 from psycopg import ProgrammingError
 from psycopg.adapt import PyFormat
 
-from .tokens import Tokens
+from .tokens import Tokens, slash_comment_hint
 
 _PLACEHOLDER = re.compile(rb"%(?:\(([^)]++)\))?(.?)", re.DOTALL)
 _GLUED = re.compile(rb"[\w$\x80-\xff]")
@@ -60,7 +60,7 @@ def locate(tokens: Tokens, marked: dict[int, Use]) -> dict[int, Use]:
         if not tokens.is_parameter(index):
             raise ProgrammingError(
                 f"the placeholder of {describe(use.key)} is inside quotes, where it is only text: "
-                "remove the quotes, or write %% for a percent sign"
+                "remove the quotes, or write %% for a percent sign" + slash_comment_hint(tokens)
             )
         uses[index] = use
     if marked and len(_parameters(tokens)) > len(uses):

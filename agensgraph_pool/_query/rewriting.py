@@ -1,6 +1,7 @@
 """Edits to a statement's text, made on ranges of tokens so that they nest in any order."""
 
 from bisect import bisect_left
+from dataclasses import dataclass
 from itertools import count
 
 from ..errors import UnsafeStatement
@@ -16,6 +17,12 @@ _TOO_LONG = (
     "the guards against the server's faults would make this statement too long: compute the "
     "arguments of nested functions in a WITH first"
 )
+
+
+@dataclass(slots=True, eq=False)
+class _Version(Span):
+    depth: int
+    """How many of the range's own edits it has."""
 
 
 class Edits:
@@ -38,6 +45,11 @@ class Edits:
     def wrap(self, span: Span, *parts: Part) -> None:
         """The same, but outside the range's other edits."""
         self._of(span, parts).append(parts)
+
+    def so_far(self, span: Span) -> Span:
+        """Stands for a range without what is wrapped around it from now on."""
+        layers = self._layers.get(span.start, {}).get(span.stop, [])
+        return _Version(span.start, span.stop, len(layers))
 
     def new_name(self, stem: bytes) -> bytes:
         """A name for a variable of ours."""
@@ -74,6 +86,8 @@ class Edits:
             for part in layers[depth - 1] if depth else self._inner_parts(start, stop):
                 if isinstance(part, bytes):
                     pieces += part
+                elif isinstance(part, _Version):
+                    pieces += self._render(part.start, part.stop, part.depth)
                 else:
                     is_same = depth and (part.start, part.stop) == (start, stop)
                     pieces += self._render(part.start, part.stop, depth - 1 if is_same else None)

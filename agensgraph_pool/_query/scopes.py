@@ -77,6 +77,8 @@ class Facts:
 
     Only where one is, and all are known.
     """
+    unwound: dict[Clause, list[bytes]] = field(default_factory=dict)
+    """The variables after an UNWIND of jsonb, where all are known."""
 
 
 def resolve(trees: Iterable[Tree]) -> Facts:
@@ -183,7 +185,10 @@ class _Scope:
         self._variables |= {name: _doubtful(Type.UNKNOWN) for name in clause.names}
         if clause.keyword == b"unwind":
             source = clause.items[0]
-            self._variables[clause.names[0]] = self._member(source, self._values[source].gapless)
+            member = self._member(source, self._values[source].gapless)
+            self._variables[clause.names[0]] = member
+            if member.type is Type.JSON and self._complete and len(self._variables) <= _MAX_COLUMNS:
+                self._facts.unwound[clause] = list(self._variables)
         elif clause.keyword == b"let":
             self._variables |= {item.alias or b"": self._values[item] for item in clause.items}
         elif clause.keyword == b"call":

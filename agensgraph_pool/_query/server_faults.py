@@ -10,12 +10,10 @@ from typing import NamedTuple
 import psycopg
 
 from .draft import Draft
-from .functions import TAKE_NUMBERS
-from .rules import calls, extremes, patterns, writes
+from .functions import GIVE_ARRAYS, TAKE_NUMBERS
+from .rules import after_writes, calls, extremes, lists, patterns, writes
 from .tokens import word_set
-from .tree import (
-    UPDATES,
-)
+from .tree import UPDATES, WRITES
 
 Version = tuple[int, int]
 
@@ -51,6 +49,7 @@ PREPARED_DIJKSTRA = "prepared dijkstra"
 _NOTHING = word_set("")
 _SET = word_set("set")
 _STAR = word_set("*")
+_WRITES = WRITES | word_set("insert")
 
 FAULTS = {
     ARROW_COMMENT: Fault(_NOTHING, patterns.refuse_arrow_comments),
@@ -63,10 +62,16 @@ FAULTS = {
     "MATCH of a bound variable": Fault(
         word_set("with unwind create insert merge let for next"), patterns.refuse_match_of_bound
     ),
+    "map on an outer variable": Fault(
+        word_set("optional exists size"), patterns.refuse_maps_in_subqueries
+    ),
+    "comprehension in a pattern": Fault(word_set("in"), patterns.refuse_comprehension_in_pattern),
+    "NULL from UNWIND": Fault(word_set("unwind for"), lists.unwind_nulls),
     "SET = without a map": Fault(_SET, writes.check_whole_maps(b"="), fixed_in=(2, 18)),
     "SET += without a map": Fault(word_set("+="), writes.check_whole_maps(b"+=")),
     "prepared +=": Fault(word_set("+="), writes.spell_out_additions),
     "quoted key in SET": Fault(UPDATES, writes.unquote_set_keys),
+    "rows after DELETE": Fault(word_set("delete"), after_writes.keep_rows_through_deletes),
     "adjacent deletes": Fault(word_set("detach"), writes.separate_deletes),
     "SET along a named path": Fault(UPDATES, writes.settle_named_paths),
     "MATCH sees its own writes": Fault(word_set("delete merge"), writes.match_before_writing),
@@ -81,6 +86,9 @@ FAULTS = {
     "escaping variable": Fault(word_set("in"), calls.refuse_escaping_variables),
     "list conversion": Fault(calls.CONVERT_LISTS, calls.convert_lists),
     "head or last of nothing": Fault(word_set("head last"), calls.pick_safely),
+    "NULL in a list": Fault(word_set("in head last"), lists.compare_null_members),
+    "negative place": Fault(GIVE_ARRAYS | _STAR, lists.count_from_end),
+    "length in bytes": Fault(word_set("length"), calls.count_characters),
     "range overflow": Fault(word_set("range"), calls.check_range_ends),
     "range of one": Fault(word_set("range"), calls.range_of_one, probe=b"RETURN range(1, 1) = [1]"),
     "reverse of one": Fault(
@@ -92,6 +100,11 @@ FAULTS = {
         fixed_in=(2, 18),
         probe=b"UNWIND [2, 1, 4, 3] AS x WITH max(x) AS a, min(x) AS b RETURN a = 4 AND b = 1",
     ),
+    # These copy parts of a query, with the edits that the rules above have made.
+    "write cut short": Fault(_WRITES, after_writes.run_writes_whole),
+    "write in SQL's WITH": Fault(_WRITES, after_writes.refuse_unread_writes),
+    "long edge of another row": Fault(_STAR, patterns.tie_long_edges),
+    "read misses a write": Fault(_WRITES, after_writes.show_writes_to_reads),
     LOST_UPDATE: Fault(UPDATES, writes.guard_updates, fixed_in=(2, 18)),
     # Analysed again, it has lost its weight and fails. So it is never prepared.
     PREPARED_DIJKSTRA: Fault(word_set("dijkstra"), None),

@@ -169,3 +169,9 @@ def quoted_name(name: bytes) -> bytes:
 def quoted_string(text: bytes) -> bytes:
     """A literal that means the same whatever standard_conforming_strings is."""
     return b"E'%b'" % text.replace(b"\\", b"\\\\").replace(b"'", b"''")
+
+
+def slash_comment_hint(tokens: Tokens) -> str:
+    """For the end of an error's message: other Cypher dialects begin a comment with `//`."""
+    has_slashes = any(word.startswith(b"//") for word in tokens.words)
+    return ". `//` begins no comment here: write `--` or /* */" if has_slashes else ""

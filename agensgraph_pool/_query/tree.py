@@ -86,6 +86,8 @@ class Element(Span):
     properties: Expression | None = None
     variable_length: bool = False
     parameter_as_bound: bool = False
+    is_local: bool = False
+    """Its name is that of a comprehension's variable."""
 
 
 @dataclass(slots=True, eq=False)

@@ -212,14 +212,7 @@ def test_a_statement_that_loses_no_update_is_left_alone(query):
     assert analyse(query, False).text == query.encode()
 
 
-@pytest.mark.parametrize(
-    "query",
-    [
-        "WITH t AS (MATCH (a:v) SET a.n = 1 RETURN a), u AS (CREATE (b) RETURN b) TABLE t",
-        "CREATE (a:v) RETURN a UNION MATCH (a:v) SET a.n = 1 RETURN a",
-    ],
-)
-def test_a_statement_that_cannot_be_guarded_says_how_to_write_it(query):
-    statement = analyse(query, False)
+def test_a_statement_that_cannot_be_guarded_says_how_to_write_it():
+    statement = analyse("CREATE (a:v) RETURN a UNION MATCH (a:v) SET a.n = 1 RETURN a", False)
     with pytest.raises(UnsafeStatement, match="guard_updates=False"):
         bind(statement, None, None)

@@ -212,7 +212,9 @@ CLAUSES = [
     "WITH * MATCH (c {k: 3})", "OPTIONAL MATCH (b:w)<-[]-(a)", "WITH * MATCH ()-[r {n: 1}]->()",
     "WITH * WHERE exists((c:w {k: 3})<-[]-(a {k: 2}))", "WITH * MATCH (a {k: 1})",
     "WITH *, shortestpath((a)-[*]-(b)) AS q", "MERGE (b)<-[r:e]-(a)", "REMOVE b.k", "DELETE r",
-    "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c",
+    "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c", "WITH * LIMIT 1",
+    "OPTIONAL MATCH (a {k: 1})-[]-(c)", "OPTIONAL MATCH (b {k: 2})-[s]->(c)", "WITH * MATCH (a)",
+    "WITH * WHERE exists((a {k: 1})-[*1..2]->())", "WITH * MATCH (d:v {k: 1}), (c), (d)-[]->(a)",
 ]  # fmt: skip
 LAST_CLAUSES = [
     "",
@@ -220,6 +222,7 @@ LAST_CLAUSES = [
     "RETURN a.k, labels(b)",
     "RETURN nodes(p), startNode(r)",
     "RETURN q",
+    "RETURN count(a), size((b)-[*1..2]->())",
 ]
 
 
@@ -277,6 +280,12 @@ def steps(text):
         ("", "DO 'x#';", ""),
         ("MATCH (a) WHERE true", " AND x# IS NOT NULL", " RETURN a"),
         ("MATCH (a)", " OPTIONAL MATCH (a)-[*]->(b#) WITH a, b# AS a", " SET a.x = 1"),
+        (
+            "CREATE (a)",
+            " WITH a MATCH (b# {k: 1}), (c#) WHERE c#.k = 1 DETACH DELETE b#",
+            " RETURN a",
+        ),
+        ("CREATE (a) WITH a MATCH (b {k: 1})", ", (c# {k: 1})", " RETURN a"),
         ("MATCH (a) RETURN 0", " + toLower(a.x#) + %s", ""),
         ("RETURN 1", " UNION RETURN # NEXT RETURN 1", ""),
         ("MATCH (a) SET a = ", "(", ""),

@@ -12,7 +12,7 @@ NEW = dialect("2.18.6.0", absent=["range of one", "reverse of one"])
 JSONB, INT8, GRAPHID, TEXT, UNTYPED = 3802, 20, 7002, 25, 0
 
 READS = [
-    "FOR x IN [1, 2] WITH OFFSET AS i RETURN x, i",
+    "FOR x IN [1, 2] WITH OFFSET AS i RETURN x.k, i",
     "LET a = 1, b = 2 RETURN ALL a XOR b, NULLIF(a, b), CURRENT_GRAPH",
     "CALL () { MATCH (n) RETURN n } RETURN n",
     "OPTIONAL CALL { MATCH (n) RETURN n UNION MATCH (n) RETURN n } RETURN n",
@@ -31,7 +31,7 @@ WRITES = [
     "INSERT (:city {zip: 1})",
     "MATCH (a) INSERT p = (a)-[:road]->(:city)",
     "MATCH (c) WITH ALL * SET c.n = 1",
-    "MATCH (c) LET old = c.n SET c.n = 0 RETURN old",
+    "MATCH (c) LET old = c.n SET c.n = old",
     "MATCH (u:usr {id: 1}) CALL (u) { MATCH (u)-[:owns]->(d) RETURN d } "
     "MATCH (d)-[:has]->(p) SET p.old = true",
     "(MATCH (c:a) RETURN c UNION MATCH (c:b) RETURN c) NEXT WITH c DELETE c",
@@ -52,7 +52,7 @@ def test_the_syntax_of_2_18_is_understood_and_sent_as_it_is(query):
     ("query", "value", "oid"),
     [
         ("INSERT (:city {zip: %s})", "12345", JSONB),
-        ("FOR x IN %s RETURN x", [1], JSONB),
+        ("FOR x IN %s RETURN x.k", [1], JSONB),
         ("LET a = %s RETURN a", "Ann", TEXT),
         ("CALL () { RETURN %s AS a } RETURN a", "Ann", JSONB),
         ("MATCH (c) RETURN c OFFSET %s", 1, INT8),
@@ -79,7 +79,11 @@ def test_rewrites_end_where_the_new_clauses_begin():
     text = NEW.analyse("MATCH (a)-[*]->() LET b = 1 CALL () { RETURN 2 AS c } RETURN *", False).text
     assert text.endswith(b'RETURN "a", "b", "c"')
     text = NEW.analyse("MATCH p = (a)-[r*]->(b) SET b.n = 1", False).text
-    assert text == b"MATCH p = (a)-[r*]->(b) WITH * SET b.n = 1"
+    assert text.endswith(b"IS NOT NULL) WITH * SET b.n = 1")
+    text = NEW.analyse("INSERT (a:x) RETURN a NEXT FILTER a.k = 1 RETURN *", False).text
+    assert text.endswith(b'AS _kept SKIP 0 WHERE _kept RETURN "a"')
+    text = NEW.analyse("MATCH (a) FILTER EXISTS { (a)-[r*]->(b) WHERE b.k } FINISH", False).text
+    assert b"THEN COUNT { (a)-[r*]->(b) WHERE (b.k) AND (" in text
 
 
 @pytest.mark.parametrize(

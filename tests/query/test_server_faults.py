@@ -53,6 +53,29 @@ CASES = {
     "MATCH of a bound variable": Case(
         "MATCH (a:v) WITH a AS c MATCH (c:v) RETURN c.k", Refused("give a label")
     ),
+    "map on an outer variable": Case(
+        "MATCH (a:v) OPTIONAL MATCH (a {k: 1}) RETURN a.k", Refused("Test them with WHERE")
+    ),
+    "comprehension in a pattern": Case(
+        "MATCH p = (:v)-[:f]->() RETURN [n IN nodes(p) | size((n)-[]->())]", Refused("UNWIND")
+    ),
+    "long edge of another row": Case(
+        "MATCH (a:v) WHERE exists((a)-[r*1..2]->(:w)) RETURN a.k", [1, 2]
+    ),
+    "write cut short": Case(
+        "MATCH (a:v) SET a.x = 1 WITH a WHERE a.k = 1 RETURN a",
+        [1, 2, 4],
+        "MATCH (n {x: 1}) RETURN n.k",
+    ),
+    "write in SQL's WITH": Case(
+        "WITH t AS (CREATE (a:w) RETURN a) SELECT 1", Refused("read all of it"), KEYS
+    ),
+    "read misses a write": Case("CREATE (:w {k: 5}) WITH 1 AS x MATCH (w:w) RETURN w.k", [3, 5]),
+    "rows after DELETE": Case("MATCH (a:v {k: 2}) DETACH DELETE a RETURN count(a)", [1]),
+    "NULL from UNWIND": Case("UNWIND [1, NULL] AS x WITH x WHERE x IS NOT NULL RETURN x", [1]),
+    "NULL in a list": Case("RETURN [x IN [1, NULL] WHERE x IS NOT NULL]", [[1]]),
+    "negative place": Case("MATCH p = (:v)-[:f]->() RETURN nodes(p)[-1].k", [3]),
+    "length in bytes": Case("RETURN length(['Åsa'][0])", [3]),
     "SET = without a map": Case("MATCH (v:v) SET v = v.absent", Refused("not a map")),
     "SET += without a map": Case("MATCH (v:v) SET v += v.absent", Refused("not a map")),
     "quoted key in SET": Case("MATCH (w:w) SET w['x'] = 1", [1], "MATCH (w:w) RETURN w.x"),
@@ -93,6 +116,9 @@ WITHOUT_FAULT = {
     "arrow as comment": [1, 3, 4],
     "map on a long edge": [1],
     "MATCH of a bound variable": [1, 2, 4],
+    "map on an outer variable": [1, 2, 4],
+    "comprehension in a pattern": [[1, 0]],
+    "write in SQL's WITH": [0, 1, 2, 3, 4],
     "several types on a long edge": [2, 3],
 }
 OWN_TESTS = {"lost update", "writes when read-only", "prepared +=", "prepared dijkstra"}
@@ -269,6 +295,24 @@ def test_a_fault_that_a_probe_found_absent_has_no_rule():
         ),
         ("MATCH (v:v)-[*1..2]->() WITH DISTINCT * RETURN count(*)", None, [(2,)]),
         ("MATCH (v:v) WHERE exists((v)-[*2..2]->(:w)) RETURN v.k", None, [(1,)]),
+        ("MATCH (a:v)-[]->(b) DETACH DELETE a DELETE b RETURN count(*)", None, [(2,)]),
+        ("MATCH (a)-[r:f]->() DETACH DELETE a RETURN *", None, [(None, None)]),
+        ("MATCH ()-[r]->() DELETE r RETURN count(DISTINCT r)", None, [(2,)]),
+        (
+            "MATCH (v) WITH v, v.k AS k ORDER BY k DESC DETACH DELETE v RETURN collect(k)",
+            None,
+            [([4, 3, 2, 1],)],
+        ),
+        ("UNWIND %s AS x RETURN count(x), collect(x)", [["null", None]], [(1, ["null"])]),
+        ("RETURN head([NULL]) IS NULL, [x IN [NULL] | coalesce(x, 1)]", None, [(True, [1])]),
+        (
+            "MATCH p = (:v)-[r*2..2]->() RETURN [n IN nodes(p)[1..%s] | n.k], r[%s].n, r[-9].n",
+            [-1, -2],
+            [([2], 1, None)],
+        ),
+        ("MATCH (v {k: 1}) RETURN length(v.tags), length(v.absent)", None, [(2, None)]),
+        ("MATCH (v:v) WHERE v.k IN {k: [4]}.k RETURN v.k", None, [(4,)]),
+        ("MATCH (a:v {k: 1}) OPTIONAL MATCH (a {n: 5})-[]->(b) RETURN b.k", None, [(2,)]),
         ("MATCH (v:v) -- (see above)\n--> all of them\nRETURN count(v) --(c)", None, [(3,)]),
         ("MATCH (v:v) -- (v) is any vertex\nRETURN count(v)", None, [(3,)]),
     ],
@@ -339,6 +383,11 @@ MAYBE = "MATCH (a:v) OPTIONAL MATCH (a)-[r:f]->(b) "
         ("CREATE (c:w) WITH c MATCH (c {k: 1}) RETURN c", "Test them with WHERE"),
         ("CREATE (c:w) RETURN exists((c:w)-[]->())", "give a label"),
         ("MATCH ()-[s:e]->() WITH s AS r MATCH ()-[r:e]->() RETURN r", "give a label"),
+        ("MATCH (a) WHERE exists((a {k: 1})-[]-()) RETURN a", "Test them with WHERE"),
+        ("MATCH (a) SET a.x = 1 WITH a MATCH (a {k: 1})-[*]->() RETURN a", "Test them with WHERE"),
+        ("CREATE (a) WITH a LOAD FROM t AS r RETURN r", "Put the LOAD first"),
+        ("MATCH p = ()-[]->() RETURN nodes(p)[nextval('s')]", r"call nextval\(\) again"),
+        ("MATCH (a) // all of them\nSET a.x = 1", "write `--` or"),
         ("MATCH (n) RETURN max(n.k) + 1", "stand alone"),
         ("RETURN range(1, nextval('s'))", r"call nextval\(\) again"),
         ("RETURN " + "reverse(" * 40 + "[1]" + ")" * 40, "too long"),
@@ -378,6 +427,12 @@ def test_an_edge_between_vertices_known_to_exist_is_made(db, query, made):
     db.conn.execute(GRAPH + "; CREATE ELABEL k")
     db.run(query)
     assert db.value("MATCH (a)-[r:k]->(b) WHERE id(a) <> id(b) RETURN count(r)") == made
+
+
+@pytest.mark.cypher
+def test_none_among_the_maps_of_a_bulk_load_makes_no_empty_vertex(db):
+    with pytest.raises(psycopg.errors.DatatypeMismatch):
+        db.run("UNWIND %s AS row WITH row CREATE (:v =row)", [[{"k": 1}, None]])
 
 
 def test_none_cannot_filter_a_long_edge():

@@ -8,12 +8,7 @@ from ..draft import Draft
 from ..functions import AGGREGATES, GIVE_ROWS, TAKE_NUMBERS, Type
 from ..rewriting import Part
 from ..tokens import word_set
-from ..tree import (
-    ARITHMETIC,
-    Expression,
-    Form,
-    Role,
-)
+from ..tree import ARITHMETIC, Expression, Form, Role
 from .common import repeatable
 
 TAKE_STRINGS = word_set("tolower toupper trim ltrim rtrim left right replace string_reverse")
@@ -169,6 +164,16 @@ def convert_lists(draft: Draft) -> None:
             parts = [b"[_n IN ", *parts, b" | [CASE WHEN %b THEN NULL ELSE _n END][0]]" % long]
         draft.edits.wrap(argument, b"[0, 0] + ", *parts)
         draft.edits.replace(call, call, b"[2..]")
+
+
+def count_characters(draft: Draft) -> None:
+    """length() of a string in jsonb counts its bytes."""
+    for call in draft.calls({b"length"}):
+        if len(call.parts) == 1 and draft.facts.types[text := call.parts[0]] is Type.JSON:
+            repeatable(draft, call)
+            test: list[Part] = [b"CASE WHEN jsonb_typeof(", text, b") = 'string' THEN "]
+            count: list[Part] = [b"to_jsonb(char_length((", text, b")::text))"]
+            draft.edits.replace(call, *test, *count, b" ELSE ", call, b" END")
 
 
 def reverse_one(draft: Draft) -> None:

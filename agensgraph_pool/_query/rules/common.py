@@ -6,27 +6,12 @@ from ...errors import UnsafeStatement
 from ..draft import Draft
 from ..functions import PURE, UNREPEATABLE
 from ..parser import RESERVED
-from ..tokens import quoted_name
-from ..tree import Clause, Expression, Form
+from ..tree import Expression, Form
 
+_REPEATABLE = PURE | {b"none", b"single", b"shortestpath"}
 
-def _stars(clause: Clause) -> list[Expression]:
-    return [item for item in clause.items if item.form is Form.STAR]
-
-
-def star_names(draft: Draft, clause: Clause) -> list[bytes]:
-    if not (names := draft.facts.stars.get(clause)):
-        raise UnsafeStatement(
-            "the pool must add a variable to this query to avoid a fault of the server, and cannot "
-            "tell what `*` stands for. Name the variables or values in its place"
-        )
-    return names
-
-
-def spell_out_star(draft: Draft, clause: Clause) -> None:
-    """Keep a variable of ours out of a projection."""
-    for star in _stars(clause):
-        draft.edits.replace(star, b", ".join(map(quoted_name, star_names(draft, clause))))
+TAKE_ALL_ROWS = b" WITH * ORDER BY clock_timestamp() IS NULL"
+"""A sort takes in every row first. Its key is one value, which the planner cannot know."""
 
 
 def without_casts(expression: Expression) -> tuple[Expression, list[bytes]]:
@@ -44,16 +29,24 @@ def within(expression: Expression) -> Iterator[Expression]:
         pending += each.parts
 
 
-def repeatable(draft: Draft, call: Expression) -> None:
-    """Refuse a call whose arguments a rewrite would have the server work out more than once."""
+def unrepeatable_call(draft: Draft, start: int, stop: int) -> bytes | None:
+    """The first function among these tokens that must not be called twice."""
     tokens = draft.tokens
-    for index in range(call.start + 2, call.stop):
-        word = tokens.words[index - 1]
-        if tokens.words[index] != b"(" or word in RESERVED or not tokens.is_name(index - 1):
-            continue
-        if word in UNREPEATABLE or word not in PURE | {b"none", b"single", b"shortestpath"}:
-            outer, inner = (name.decode(errors="replace") for name in (call.word, word))
-            raise UnsafeStatement(
-                f"the pool must test the argument of {outer}() to avoid a fault of the server, and "
-                f"that would call {inner}() again. Compute it first: `WITH {inner}(...) AS x`"
-            )
+    for index in range(start, stop):
+        word = tokens.words[index]
+        is_call = tokens[index + 1] == b"(" and word not in RESERVED and tokens.is_name(index)
+        if is_call and (word in UNREPEATABLE or word not in _REPEATABLE):
+            return word
+    return None
+
+
+def repeatable(draft: Draft, whole: Expression) -> None:
+    """Refuse a call or a subscript whose parts a rewrite would have worked out more than once."""
+    is_call = whole.form is Form.CALL
+    if word := unrepeatable_call(draft, whole.start + is_call, whole.stop):
+        outer, inner = (name.decode(errors="replace") for name in (whole.word, word))
+        tested = f"the argument of {outer}()" if is_call else "a place in a list"
+        raise UnsafeStatement(
+            f"the pool must test {tested} to avoid a fault of the server, and that would call "
+            f"{inner}() again. Compute it first: `WITH {inner}(...) AS x`"
+        )

@@ -6,7 +6,7 @@ from ..functions import Type
 from ..rewriting import Part
 from ..tokens import STRING, quoted_name
 from ..tree import PROJECTIONS, Clause, Expression, Form
-from .common import repeatable, star_names, without_casts
+from .common import repeatable, without_casts
 
 EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
 _ORDERED_RIGHTLY = (Type.TEXT, Type.NUMBER, Type.TIME)
@@ -43,7 +43,7 @@ def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> Non
     second: list[Part] = []
     for item, span in zip(clause.items, clause.item_spans, strict=True):
         if item.form is Form.STAR:
-            for name in map(quoted_name, star_names(draft, clause)):
+            for name in map(quoted_name, draft.star_names(clause)):
                 column = draft.edits.new_name(b"_column")
                 first += [b", ", name, b" AS ", column]
                 second += [b", ", column, b" AS ", name]

@@ -1,18 +1,17 @@
 """Rules for patterns: arrows, variables that are already bound, and variable-length edges."""
 
 import re
+from collections.abc import Container, Iterator
+from itertools import pairwise
 
 from ...errors import ParameterError, UnsafeStatement
 from ..binding import MUST_BE_MAP, MUST_BE_PRESENT
 from ..draft import Draft
 from ..parser import RESERVED
+from ..rewriting import Part
 from ..tokens import word_set
-from ..tree import (
-    PROJECTIONS,
-    Form,
-    Span,
-)
-from .common import spell_out_star, within, without_casts
+from ..tree import Clause, Element, Expression, Form, Path, Span
+from .common import within, without_casts
 
 _ARROW = re.compile(
     rb"""--+ (?: >?[(\[] | >\s*+\(
@@ -67,19 +66,100 @@ def refuse_match_of_bound(draft: Draft) -> None:
                 )
 
 
+def refuse_maps_in_subqueries(draft: Draft) -> None:
+    """The server reads an OPTIONAL MATCH, and a pattern in an expression, as a subquery."""
+    inner = [query.clauses[0] for each in draft.expressions() for query in each.queries or ()]
+    for clause in {*inner, *(each for each in draft.clauses() if each.modifier == b"optional")}:
+        refuse_map_on_outer(draft, clause.paths, ())
+
+
+def refuse_map_on_outer(draft: Draft, paths: list[Path], also_outer: Container[object]) -> None:
+    """For such a map the server looks into the subquery's first table, and crashes if it has none.
+
+    A new vertex is a table, and so is a single edge with a direction.
+    """
+    tokens = draft.tokens
+
+    def is_outer(element: Element) -> bool:
+        return element in draft.facts.bound or element.name in also_outer
+
+    if not any(each.properties and is_outer(each) for path in paths for each in path.elements):
+        return
+    joined = (each for path in paths[:1] if not path.searched for each in path.elements)
+    if first := next((each for each in joined if not is_outer(each)), None):
+        is_directed = tokens[first.start - 2] == b"<" or tokens[first.stop] == b"->"
+        if tokens[first.start] == b"(" or (is_directed and not first.variable_length):
+            return
+    raise UnsafeStatement(
+        "this pattern cannot give properties to a variable that is already bound: it can crash "
+        "the server. Test them with WHERE"
+    )
+
+
+def refuse_comprehension_in_pattern(draft: Draft) -> None:
+    if any(element.is_local for element in draft.elements()):
+        raise UnsafeStatement(
+            "the server takes a comprehension's variable in a pattern for a new one, which matches "
+            "everything. UNWIND the list instead"
+        )
+
+
+def _long_edges(clause: Clause) -> Iterator[tuple[Element, Element]]:
+    """Each variable-length edge, after the vertex that its search starts from."""
+    for path in (path for path in clause.paths if not path.searched):
+        yield from (pair for pair in pairwise(path.elements) if pair[1].variable_length)
+
+
 def name_long_edges(draft: Draft) -> None:
     """Without a name, the server drops the list of edges that it needs to tell paths apart."""
-    for query in draft.queries():
-        hidden = False
-        for clause in query.clauses:
-            for edge in (edge for path in clause.paths if not path.searched for edge in path.edges):
-                if edge.variable_length and edge.name is None:
-                    bracket = Span(edge.start, edge.start + 1)
-                    draft.edits.replace(bracket, b"[", draft.edits.new_name(b"_edges"))
-                    hidden = True
-            if hidden and clause.keyword in PROJECTIONS:
-                spell_out_star(draft, clause)
-                hidden = False
+    for clause in draft.clauses():
+        for _, edge in _long_edges(clause):
+            draft.name_of(edge, clause)
+
+
+def tie_long_edges(draft: Draft) -> None:
+    """The server does not know that a search depends on its start, and may reuse another row's.
+
+    A condition on both, though always true, tells it so.
+    """
+    in_brackets = {
+        each.queries[0].clauses[0]: each
+        for each in draft.expressions()
+        if each.queries and draft.tokens[each.start + 1] == b"("
+    }
+    for clause in draft.clauses():
+        ties = b" AND ".join(
+            b"(%b IS NULL OR id(%b) IS NOT NULL)"
+            % (draft.name_of(edge, clause), draft.name_of(start, clause))
+            for start, edge in (_long_edges(clause) if clause.keyword == b"match" else ())
+        )
+        if ties and clause in in_brackets:
+            _count_in_sql(draft, in_brackets[clause], ties)
+        elif ties:
+            draft.add_condition(clause, ties)
+    _count_in_braces(draft)
+
+
+def _count_in_sql(draft: Draft, test: Expression, condition: bytes) -> None:
+    """size() and exists() take no WHERE.
+
+    Counting also cures exists(), whose next search would go on from where the last one stopped.
+    """
+    column = b'count(*) > 0 AS "exists"' if test.word == b"exists" else b"count(*)"
+    pattern = Span(test.start + 2, test.stop - 1)
+    closing = b" WHERE %b RETURN 1) AS _paths)" % condition
+    draft.edits.replace(test, b"(SELECT %b FROM (MATCH " % column, pattern, closing)
+
+
+def _count_in_braces(draft: Draft) -> None:
+    """The same cure for `EXISTS { }`."""
+    for test in draft.expressions():
+        clauses = (clause for query in test.queries or () for clause in query.clauses)
+        is_braced = test.word == b"exists" and draft.tokens[test.start + 1] == b"{"
+        if is_braced and any(edge for clause in clauses for edge in _long_edges(clause)):
+            # The planner drops the ELSE, which only keeps the column's name.
+            count: list[Part] = [b"CASE WHEN true THEN COUNT ", Span(test.start + 1, test.stop)]
+            draft.edits.replace(test, *count, b" > 0 ELSE ", test, b" END")
 
 
 def refuse_several_types(draft: Draft) -> None:

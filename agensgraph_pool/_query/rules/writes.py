@@ -7,8 +7,8 @@ from ...errors import ParameterError, UnsafeStatement
 from ..binding import MUST_BE_MAP
 from ..draft import Draft
 from ..tokens import quoted_name, quoted_string
-from ..tree import PROJECTIONS, UPDATES, Assignment, Clause, Expression, Form, Query, Span
-from .common import spell_out_star, without_casts
+from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Span
+from .common import TAKE_ALL_ROWS, without_casts
 
 _SEVERAL_WRITERS = (
     "a statement with several writing Cypher queries cannot be guarded against lost updates. "
@@ -42,14 +42,15 @@ def _put_dead_write(draft: Draft, query: Query, write: Clause) -> None:
     head = Span(query.clauses[0].start, write.start)
     # count(*) turns no rows into the one row that the query proper starts from.
     dead = b" WITH %(v)b WHERE false SET %(v)b = {} WITH %(v)b WHERE false WITH count(*) AS %(n)b "
-    names = {b"v": draft.tokens.source(target.start), b"n": draft.edits.new_name(b"_update_guard")}
-    first = query.clauses[query.clauses[1].keyword == b"where"]
+    first = draft.where_of(query.clauses[0]) or query.clauses[0]
     # The guard's column comes from the copy, and goes again after the first clause.
-    draft.edits.wrap(head, head, dead % names, head)
     if variables := draft.facts.first_variables.get(query):
+        column = draft.edits.new_name(b"_update_guard")
         draft.edits.replace(first, first, b" WITH ", b", ".join(map(quoted_name, variables)))
-    elif projection := next((each for each in query.clauses if each.keyword in PROJECTIONS), None):
-        spell_out_star(draft, projection)
+    else:
+        column = draft.new_variable(b"_update_guard", first)
+    names = {b"v": draft.tokens.source(target.start), b"n": column}
+    draft.edits.wrap(head, head, dead % names, head)
 
 
 NO_MAP = "SET needs a map"
@@ -128,7 +129,8 @@ def refuse_missing_ends(draft: Draft) -> None:
                 raise UnsafeStatement(
                     f"an edge cannot be made to `{name}`, which may be NULL or was deleted: the "
                     "server would store a wrong edge, or crash. Use MATCH, or add "
-                    f"`WITH ... WHERE {name} IS NOT NULL`"
+                    f"`WITH ... WHERE {name} IS NOT NULL`. To gather vertices for UNWIND, use "
+                    "array_agg(), since collect() makes maps of them"
                 )
 
 
@@ -156,10 +158,7 @@ def settle_named_paths(draft: Draft) -> None:
 
 
 def match_before_writing(draft: Draft) -> None:
-    """A MATCH runs on while DELETE or MERGE writes, sees those writes, and misses or invents rows.
-
-    A sort takes in every row first. Its key is one value, which the planner cannot know.
-    """
+    """A MATCH runs on while DELETE or MERGE writes, sees that, and misses or invents rows."""
     for query in draft.queries():
         vertices, edges = 0, False
         for before, clause in pairwise(query.clauses):
@@ -170,7 +169,7 @@ def match_before_writing(draft: Draft) -> None:
             if before.keyword in UPDATES:  # These take in every row themselves.
                 vertices, edges = 0, False
             if _disturbs_match(draft, clause, vertices, edges):
-                draft.edits.wrap(before, before, b" WITH * ORDER BY clock_timestamp() IS NULL")
+                draft.edits.wrap(before, before, TAKE_ALL_ROWS)
                 vertices, edges = 0, False
 
 

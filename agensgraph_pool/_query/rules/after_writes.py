@@ -1,0 +1,298 @@
+"""Rules for the clauses that follow a write.
+
+The server plans a write as a subquery, which runs only as far as later clauses read from it. They
+also see the graph as it was before the statement, unless another write follows them.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from ...errors import UnsafeStatement
+from ..draft import Draft
+from ..functions import Type
+from ..rewriting import Part
+from ..tokens import quoted_name, word_set
+from ..tree import PROJECTIONS, WRITES, Clause, Expression, Form, Path, Query, Span, operands_of
+from .common import TAKE_ALL_ROWS, unrepeatable_call
+from .patterns import refuse_map_on_outer
+
+# No condition is pushed through a SKIP. The function is never called, but it rules out a parallel
+# plan, which would leave the write out.
+_FENCE = b" SKIP coalesce(0, txid_current())"
+_HARMLESS = word_set("create unwind with return")
+_MOST_LOOKUPS = 8
+
+
+def _from_first_write(draft: Draft) -> Iterator[tuple[Query, list[Clause]]]:
+    """Each query's clauses from its first write on, or all if one before its NEXT has written."""
+    written: set[Query] = set()
+    for query in draft.queries():
+        if query.follows and query.follows[-1] in written:
+            start = 0
+        elif write := query.first_write:
+            start = query.clauses.index(write)
+        else:
+            continue
+        written.add(query)
+        yield query, query.clauses[start:]
+
+
+def _patterns_in(clause: Clause) -> list[Expression]:
+    return [each for each in clause.expressions if each.queries]
+
+
+def _reads_graph(clause: Clause) -> bool:
+    return clause.keyword in (b"match", b"call") or bool(_patterns_in(clause))
+
+
+# Writes that are cut short
+
+
+def run_writes_whole(draft: Draft) -> None:
+    """A WHERE would limit the write itself, and a MATCH or a LIMIT could skip it."""
+    for query, clauses in _from_first_write(draft):
+        has_subquery = any(e.form is Form.SUBQUERY for c in query.clauses for e in c.expressions)
+        if has_subquery or any(clause.keyword not in _HARMLESS for clause in query.clauses):
+            _fence_writes(draft, clauses)
+        for before, clause in zip([None, *clauses], clauses, strict=False):
+            _read_all_rows(draft, before, clause)
+
+
+def _fence_writes(draft: Draft, clauses: list[Clause]) -> None:
+    must_end_first = False
+    for clause, after in reversed([*pairwise(clauses)]):
+        must_end_first |= after.keyword == b"limit" or _reads_graph(after)
+        if clause.keyword in WRITES and (must_end_first or after.keyword not in WRITES):
+            # SET and DELETE take in every row by themselves.
+            sorts = must_end_first and clause.keyword in (b"create", b"merge")
+            if after.keyword != b"finish":
+                draft.edits.wrap(clause, clause, TAKE_ALL_ROWS if sorts else b" WITH *", _FENCE)
+            must_end_first = False
+
+
+def _read_all_rows(draft: Draft, before: Clause | None, clause: Clause) -> None:
+    """Make a clause read every row that comes before it."""
+    match clause.keyword:
+        case b"match":
+            _join_after_write(draft, clause)
+        case b"where" | b"filter" if not (before and before.paths and clause.keyword == b"where"):
+            # As a column, the condition cannot be found false before any row is read.
+            kept = draft.new_variable(b"_kept", clause)
+            closing = b" THEN true END AS %b SKIP 0 WHERE %b" % (kept, kept)
+            draft.edits.replace(clause, b"WITH *, CASE WHEN ", clause.items[0], closing)
+        case b"limit":
+            _skip_for_limit_zero(draft, before, clause)
+        case b"load":
+            raise UnsafeStatement(
+                "the server skips a write when a LOAD after it finds no rows. Put the LOAD first"
+            )
+
+
+def _join_after_write(draft: Draft, match: Clause) -> None:
+    """An outer join reads its left side whatever its right side holds. Then drop what it missed.
+
+    With a condition on the left side alone, every plan for it also reads that side first.
+    """
+    written = draft.new_variable(b"_written", match)
+    opening = b"WITH *, true AS %b SKIP 0 " % written
+    if not match.modifier:
+        paths, found = _split_off_lookups(draft, match, written)
+        refuse_map_on_outer(draft, paths, found)
+        last = draft.where_of(match) or match
+        draft.edits.replace(last, last, _only_matched(_proof_of_match(draft, match, paths, found)))
+        opening += b"OPTIONAL "
+    keyword = Span(match.start, match.start + 1)
+    draft.edits.wrap(keyword, opening, keyword)
+    draft.add_condition(match, written)
+
+
+def _split_off_lookups(
+    draft: Draft, match: Clause, written: bytes
+) -> tuple[list[Path], set[bytes | None]]:
+    """Give each leading vertex that is looked up a join of its own. Gives what is left, and them.
+
+    An outer join's right side is joined as a whole, so two of them could be multiplied.
+    """
+    where = draft.where_of(match)
+    conditions = [*operands_of(where.items[0], b"and")] if where else []
+    paths = match.paths
+    found: set[bytes | None] = set()
+    while len(found) < _MOST_LOOKUPS and (own := _lookup(draft, paths, conditions)) is not None:
+        vertex, paths = paths[0].elements[0], paths[1:]
+        found.add(vertex.name)
+        tests = [part for each in own for part in (b" AND (", draft.edits.so_far(each), b")")]
+        matched = _only_matched(b"id(%b)" % draft.name_of(vertex, match))
+        comma = Span(vertex.stop, vertex.stop + 1)
+        draft.edits.replace(comma, b" WHERE ", written, *tests, matched, b"OPTIONAL MATCH ")
+    return paths, found
+
+
+def _lookup(
+    draft: Draft, paths: list[Path], conditions: list[Expression]
+) -> list[Expression] | None:
+    """The first path's own conditions, if it is a new vertex that can be looked up by itself."""
+    tokens, vertex = draft.tokens, paths[0].elements[0]
+    is_lone = len(paths) > 1 and not paths[0].names and tokens[vertex.stop] == b","
+    if not (is_lone and vertex.name) or paths[0].edges or vertex in draft.facts.bound:
+        return None
+    others = [element for path in paths[1:] for element in path.elements]
+    if any(each.name == vertex.name and (each.labels or each.properties) for each in others):
+        return None
+    later = {each.name for each in others if each not in draft.facts.bound} - {vertex.name}
+    later.update(name for path in paths for name in path.names)
+
+    def is_own(span: Span) -> bool:
+        names = {tokens.name(index) for index in range(span.start, span.stop)}
+        is_alone = vertex.name in names and names.isdisjoint(later)
+        return is_alone and not unrepeatable_call(draft, span.start, span.stop)
+
+    own = [*filter(is_own, conditions)]
+    return own if (own or vertex.properties) and is_own(vertex) else None
+
+
+def _proof_of_match(
+    draft: Draft, match: Clause, paths: list[Path], found: set[bytes | None]
+) -> bytes:
+    """What is NULL when the paths are not found."""
+    for element in (each for path in paths if not path.searched for each in path.elements):
+        if not (element.variable_length or element in draft.facts.bound or element.name in found):
+            return b"id(%b)" % draft.name_of(element, match)
+    if paths[0].names:
+        return quoted_name(paths[0].names[0])
+    name, before = draft.new_variable(b"_path", match), paths[0].elements[0].start - 1
+    while draft.tokens[before] not in (b"match", b","):
+        before -= 1
+    draft.edits.wrap(Span(before, before + 1), Span(before, before + 1), b" %b =" % name)
+    return name
+
+
+def _only_matched(test: bytes) -> bytes:
+    return b" WITH * SKIP 0 WHERE %b IS NOT NULL " % test
+
+
+def _skip_for_limit_zero(draft: Draft, before: Clause | None, limit: Clause) -> None:
+    """LIMIT 0 reads no row at all. Skipping every row gives the same, and reads them."""
+    if limit.items[0].form is Form.NUMBER and limit.items[0].word.strip(b"0"):
+        return
+    count = Span(limit.start + 1, limit.stop)
+    if_zero: list[Part] = [b" CASE WHEN (", count, b") = 0 THEN "]
+    skip = [b"SKIP", *if_zero, b"99999999999999 ELSE "]
+    if before and before.keyword in (b"skip", b"offset"):
+        draft.edits.replace(before, *skip, Span(before.start + 1, before.stop), b" END")
+        skip = []
+    else:
+        skip.append(b"0 END ")
+    draft.edits.replace(limit, *skip, b"LIMIT", *if_zero, b"1 ELSE ", count, b" END")
+
+
+_READS_WHOLE = re.compile(
+    rb"(insert into .*)?(table|select( (?!from ).*)? from) @( (as )?\w+)?"
+    rb"( (order by|group by|on conflict|returning)\b.*)?"
+)
+_MAY_STOP_EARLY = word_set("where having limit fetch join union intersect except )")
+
+
+def refuse_unread_writes(draft: Draft) -> None:
+    """Unlike SQL's own writes, one in SQL's WITH runs only as far as its rows are read."""
+    tokens = draft.tokens
+    for command in draft.commands:
+        for query in command.tree.roots:
+            opener = query.clauses[0].start - 1
+            if tokens[opener] != b"(" or not query.first_write:
+                continue
+            while tokens[opener - 1] == b"(":
+                opener -= 1
+            if b"with" in tokens.words[command.start : opener]:
+                rest = tokens.level(tokens.partners[opener] + 1, command.stop)
+                _require_whole_read(draft, _name_in_with(draft, opener), [*rest])
+
+
+def _name_in_with(draft: Draft, opener: int) -> bytes:
+    tokens, index = draft.tokens, opener - 1
+    while tokens[index] in (b"as", b"not", b"materialized"):
+        index -= 1
+    return tokens.name(tokens.partners[index] - 1 if tokens[index] == b")" else index)
+
+
+def _require_whole_read(draft: Draft, name: bytes, indexes: list[int]) -> None:
+    tokens = draft.tokens
+    words = [
+        b"@" if tokens[n - 1] in (b"from", b"table") and tokens.name(n) == name else tokens[n]
+        for n in indexes
+    ]
+    query = words[: words.index(b"conflict")] if b"conflict" in words else words
+    is_plain = _MAY_STOP_EARLY.isdisjoint(query) and query.count(b"from") < 2
+    if not (is_plain and query.count(b"select") < 2 and _READS_WHOLE.fullmatch(b" ".join(words))):
+        raise UnsafeStatement(
+            "a Cypher write in SQL's WITH runs only as far as its rows are read. Make it the last "
+            "query of the WITH, and read all of it: `[INSERT INTO ...] SELECT ... FROM name`"
+        )
+
+
+# Reads that miss a write
+
+
+def show_writes_to_reads(draft: Draft) -> None:
+    """Put a write that does nothing after the reads, since only a write sees earlier ones."""
+    for _, clauses in _from_first_write(draft):
+        reads, final = False, None
+        for clause in clauses:
+            reads = clause.keyword not in WRITES and (reads or _reads_graph(clause))
+            if reads and clause.keyword == b"return":
+                final = clause
+        if final:
+            _delete_nothing_before(draft, final)
+
+
+def _delete_nothing_before(draft: Draft, final: Clause) -> None:
+    columns: list[Part] = []
+    for pattern in _patterns_in(final):
+        column = draft.edits.new_name(b"_pattern")
+        columns += [b", ", draft.edits.so_far(pattern), b" AS ", column]
+        # The planner drops the ELSE, which only keeps the column's name.
+        draft.edits.wrap(pattern, b"CASE WHEN true THEN ", column, b" ELSE ", pattern, b" END")
+    nothing = draft.new_variable(b"_nothing", final)
+    delete = b" OPTIONAL MATCH ()-[%b]->() WHERE false DELETE %b " % (nothing, nothing)
+    draft.edits.wrap(final, b"WITH *", *columns, delete, final)
+
+
+# What follows a DELETE
+
+
+def keep_rows_through_deletes(draft: Draft) -> None:
+    """DETACH DELETE repeats a row for each edge that it removes, and count() finds only NULL."""
+    for query in draft.queries():
+        deletes: list[Clause] = []
+        for clause in query.clauses:
+            if clause.keyword == b"delete":
+                deletes.append(clause)
+            elif deletes and clause.keyword != b"finish":
+                for each in (each for each in deletes if each.modifier):
+                    _number_rows(draft, each)
+                _count_by_id(draft, deletes[0], clause)
+                deletes = []
+
+
+def _number_rows(draft: Draft, delete: Clause) -> None:
+    """The time keeps the rows in their order, and the UUID keeps equal ones apart.
+
+    Without a new column, the sort would copy each row as it was before DELETE put NULL in it.
+    """
+    time, row, new = (draft.new_variable(stem, delete) for stem in (b"_time", b"_row", b"_new"))
+    opening = b"WITH *, clock_timestamp() AS %b, gen_random_uuid() AS %b " % (time, row)
+    closing = b" WITH DISTINCT *, %b IS NULL AS %b ORDER BY %b" % (row, new, time)
+    draft.edits.wrap(delete, opening, delete, closing)
+
+
+def _count_by_id(draft: Draft, delete: Clause, projection: Clause) -> None:
+    columns: list[Part] = []
+    for call in projection.expressions if projection.keyword in PROJECTIONS else ():
+        if call.form is Form.CALL and call.word == b"count" and len(call.parts) == 1:
+            counted = call.parts[0]
+            if counted.form is Form.VARIABLE and draft.facts.types[counted] is Type.ELEMENT:
+                column = draft.new_variable(b"_id", delete)
+                columns += [b", id(%b) AS " % quoted_name(counted.word), column]
+                draft.edits.replace(counted, column)
+    if columns:
+        draft.edits.wrap(delete, b"WITH *", *columns, b" ", delete)

@@ -1,0 +1,62 @@
+"""Rules for the members of lists: NULL, and places that are counted from the end."""
+
+from ..draft import Draft
+from ..functions import Type
+from ..rewriting import Part
+from ..tokens import quoted_name
+from ..tree import COMPARISONS, Expression, Form, Role
+from .common import repeatable
+
+_HAVE_NO_NULL = (b"range", b"keys", b"labels")
+
+
+def unwind_nulls(draft: Draft) -> None:
+    """UNWIND gives JSON's null, which is not NULL. A property of it is, and needs no help."""
+    expressions = [*draft.expressions()]
+    owners = {each.parts[0] for each in expressions if each.form in (Form.PROPERTY, Form.INDEX)}
+    used_whole = {it.word for it in expressions if it.form is Form.VARIABLE and it not in owners}
+    # As a property map it is refused, where NULL would make an empty vertex.
+    used_whole -= {it.word for it in expressions if it.role is Role.PROPERTIES}
+    for clause, variables in draft.facts.unwound.items():
+        name, source = clause.names[0], clause.items[0]
+        if name in used_whole and not (source.form is Form.CALL and source.word in _HAVE_NO_NULL):
+            tested = b"CASE WHEN jsonb_typeof(%(x)b) <> 'null' THEN %(x)b END AS %(x)b"
+            items = (
+                (tested if each == name else b"%(x)b") % {b"x": quoted_name(each)}
+                for each in variables
+            )
+            draft.edits.wrap(clause, clause, b" WITH ", b", ".join(items))
+
+
+def compare_null_members(draft: Draft) -> None:
+    """So do a comprehension, head() and last(). A subscript turns it into NULL."""
+    for test in draft.expressions():
+        is_comparison = test.form is Form.INFIX and test.word in COMPARISONS
+        is_choice = test.form is Form.CALL and test.word == b"coalesce"
+        for part in test.parts if test.form is Form.NULL_TEST or is_comparison or is_choice else ():
+            is_picked = part.form is Form.CALL and part.word in (b"head", b"last")
+            if part.form is Form.LOCAL or (is_picked and draft.facts.types[part] is Type.JSON):
+                draft.edits.wrap(part, b"[", part, b"][0]")
+
+
+def count_from_end(draft: Draft) -> None:
+    """In a list of vertices or edges, and in SQL's arrays, a negative place finds nothing."""
+    for each in draft.expressions():
+        if each.form not in (Form.INDEX, Form.SLICE):
+            continue
+        items, *places = each.parts
+        if (kind := draft.facts.types[items]) not in (Type.ELEMENTS, Type.ARRAY):
+            continue
+        for place in (place for place in places if place.form is not Form.NUMBER):
+            repeatable(draft, each)
+            _add_length(
+                draft, items, place, b"length(" if kind is Type.ELEMENTS else b"array_size("
+            )
+
+
+def _add_length(draft: Draft, items: Expression, place: Expression, size: bytes) -> None:
+    number: list[Part] = [b"(", place, b")::int4"]
+    from_end = [size, items, b")::int4 + ", *number]
+    draft.edits.wrap(
+        place, b"CASE WHEN ", *number, b" < 0 THEN ", *from_end, b" ELSE ", *number, b" END"
+    )
