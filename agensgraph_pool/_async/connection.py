@@ -1,6 +1,6 @@
 """What a borrower can do: the handle, which is a psycopg connection that holds a borrow."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
 from time import monotonic
@@ -22,7 +22,7 @@ from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
 from .._runtime import tasks as runtime
 from .._session.health import Health
-from .._session.transaction import IDLE, NO_OPENING
+from .._session.transaction import ABORTED, IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
 from ..errors import DeadlineExceeded, GraphNotFound
@@ -214,11 +214,35 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     async def commit(self) -> None:
         commits.check_may_end(self.borrow, "commit")
-        await commits.end_transaction(self.borrow, commit=True)
+        await _end(self.borrow, commits.end_transaction, commit=True)
 
     async def rollback(self) -> None:
         commits.check_may_end(self.borrow, "rollback")
-        await commits.end_transaction(self.borrow, commit=False)
+        await _end(self.borrow, commits.end_transaction, commit=False)
+
+    async def undo_work(self) -> None:
+        """Roll back, but keep the role and the settings that the transaction has set."""
+        await self.borrow.wait_for_others()
+        if not self.changed_settings:
+            await self.rollback()
+        elif self.borrow.status != ABORTED:  # They cannot be read, and nothing can be committed.
+            autocommit = self.autocommit
+            await self.detach(commit=False)
+            await self.set_autocommit(autocommit)
+
+    @property
+    def follower(self) -> Any:
+        """An adapter's object that hears of each block, commit, rollback and `detach()`."""
+        return self.borrow.follower
+
+    @follower.setter
+    def follower(self, follower: Any) -> None:
+        self.borrow.set_follower(follower)
+
+    @property
+    def is_in_others_block(self) -> bool:
+        """Whether another task has a `transaction()` open, whose end a statement would wait for."""
+        return self.borrow.turns.excludes_caller()
 
     @property
     def managed(self) -> bool:
@@ -313,8 +337,9 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         From here on each statement, stream or `transaction()` is a borrow of its own, with the
         settings and the role that the borrower has set.
         """
-        if not commits.try_detach(self.borrow, commit):
-            await commits.detach(self.borrow, commit)
+        if self.borrow.follower:
+            commits.check_may_end(self.borrow, "detach")
+        await _end(self.borrow, _detach, commit)
 
     def try_detach(self, *, commit: bool = True) -> bool:
         """Like `detach()`, but does nothing and gives False if that would have to wait."""
@@ -355,6 +380,32 @@ def new_handle(
     if client.attributes or client.is_brought:
         client.initialise(conn)
     return conn
+
+
+async def _end(
+    borrow: AsyncBorrow, end: Callable[[AsyncBorrow, bool], runtime.Outcome[None]], commit: bool
+) -> None:
+    """End the transaction by `end`, and with it the work that its follower holds."""
+    if not (follower := borrow.follower):
+        return await end(borrow, commit)
+    await borrow.wait_for_others()
+    if commit:
+        try:
+            await follower.flush()
+        except Exception:
+            await _end(borrow, end, commit=False)
+            raise
+    kept = False
+    try:
+        await end(borrow, commit)
+        kept = commit
+    finally:
+        await follower.ended(None, kept)
+
+
+async def _detach(borrow: AsyncBorrow, commit: bool) -> None:
+    if not commits.try_detach(borrow, commit):
+        await commits.detach(borrow, commit)
 
 
 async def give_back(borrow: AsyncBorrow) -> None:

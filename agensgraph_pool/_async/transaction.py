@@ -1,11 +1,14 @@
 """`conn.transaction()`: its BEGIN and SAVEPOINT travel with the block's first statement."""
 
+from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 import psycopg
 from psycopg import sql
 
+from .._runtime import tasks as runtime
 from .._session.transaction import ABORTED, IDLE
 from ..errors import TransactionAborted
 from . import commits, statements
@@ -27,6 +30,9 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         borrow = self._borrow
         if self.status is not self.Status.NOT_STARTED:
             raise TypeError("transaction blocks can be used only once")
+        if follower := borrow.follower:
+            await borrow.wait_for_others()
+            await follower.flush()
         backend = await borrow.enter_turn()
         try:
             await commits.finish_other_work(borrow, backend)
@@ -39,6 +45,8 @@ class AsyncTransaction(psycopg.AsyncTransaction):
                 await self._begin_now(backend)
         finally:
             borrow.leave_turn()
+        if follower:
+            await self._leave_if_fails(partial(follower.began, self))
         return self
 
     def _open(self) -> None:
@@ -69,6 +77,26 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
+        if not (follower := self._borrow.follower):
+            return await self._leave(error)
+        if not (error or self.force_rollback):
+            await self._leave_if_fails(follower.flush)
+        try:
+            return await self._leave(error)
+        finally:
+            kept = self.status is self.Status.COMMITTED
+            await follower.ended(self, kept)
+            if kept and self._is_outermost:
+                await follower.ended(None, kept)
+
+    async def _leave_if_fails(self, step: Callable[[], runtime.Outcome[None]]) -> None:
+        try:
+            await step()
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+
+    async def _leave(self, error: BaseException | None) -> bool:
         borrow = self._borrow
         self.status = self.Status.FAILED
         if error and borrow.has_ended:

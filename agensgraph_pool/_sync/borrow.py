@@ -59,6 +59,18 @@ class Owner(Protocol):
         """Take one back without suspending. Gives what to wait on for `reset=` to finish."""
 
 
+class Follower(Protocol):
+    """Work that is held in memory, as by an ORM, and has to share the transaction's fate."""
+
+    def flush(self) -> runtime.Outcome[None]:
+        """A block is about to begin, or a block or the transaction is about to commit."""
+
+    def began(self, block: object) -> runtime.Outcome[None]: ...
+
+    def ended(self, block: object, kept: bool) -> runtime.Outcome[None]:
+        """`block` is None for the whole transaction."""
+
+
 HOOK, ACTIVE, DETACHED, ENDED = Phase
 _GRACE = 0.05
 _LIVENESS_LASTS = 0.002
@@ -85,6 +97,7 @@ class Borrow:
     """Blocks and streams that need the backend to stay."""
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
     before_statement: Callable[[Any], runtime.Outcome[None]] | None = None
+    follower: Follower | None = None
     _ended_by: tuple[type[Exception], str] | None = None
     _sent_by_hook: list[bytes]
     extras = NO_EXTRAS
@@ -128,6 +141,9 @@ class Borrow:
 
     def set_before_statement(self, hook: Callable[[Any], runtime.Outcome[None]] | None) -> None:
         self.before_statement = hook
+
+    def set_follower(self, follower: Follower | None) -> None:
+        self.follower = follower
 
     def wind_up_by(self) -> float:
         """Tidying gets a moment past the deadline, since giving up would cost the connection."""
@@ -268,6 +284,11 @@ class Borrow:
         if not ((past_blocks or self.turns.block is None) and self.turns.try_acquire()):
             self._wait_for_turn(past_blocks)
         self.current_deadline()
+
+    def wait_for_others(self) -> None:
+        """Until other tasks' statements and blocks have ended."""
+        self.take_turn(past_blocks=False)
+        self.turns.release()
 
     def _wait_for_turn(self, past_blocks: bool = False) -> None:
         self.check_live()

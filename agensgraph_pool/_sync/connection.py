@@ -1,7 +1,7 @@
 # Generated from _async/connection.py by `make sync`. Edit that file, not this one.
 """What a borrower can do: the handle, which is a psycopg connection that holds a borrow."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from time import monotonic
@@ -23,7 +23,7 @@ from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
 from .._runtime import threads as runtime
 from .._session.health import Health
-from .._session.transaction import IDLE, NO_OPENING
+from .._session.transaction import ABORTED, IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
 from ..errors import DeadlineExceeded, GraphNotFound
@@ -213,11 +213,35 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
     def commit(self) -> None:
         commits.check_may_end(self.borrow, "commit")
-        commits.end_transaction(self.borrow, commit=True)
+        _end(self.borrow, commits.end_transaction, commit=True)
 
     def rollback(self) -> None:
         commits.check_may_end(self.borrow, "rollback")
-        commits.end_transaction(self.borrow, commit=False)
+        _end(self.borrow, commits.end_transaction, commit=False)
+
+    def undo_work(self) -> None:
+        """Roll back, but keep the role and the settings that the transaction has set."""
+        self.borrow.wait_for_others()
+        if not self.changed_settings:
+            self.rollback()
+        elif self.borrow.status != ABORTED:  # They cannot be read, and nothing can be committed.
+            autocommit = self.autocommit
+            self.detach(commit=False)
+            self.set_autocommit(autocommit)
+
+    @property
+    def follower(self) -> Any:
+        """An adapter's object that hears of each block, commit, rollback and `detach()`."""
+        return self.borrow.follower
+
+    @follower.setter
+    def follower(self, follower: Any) -> None:
+        self.borrow.set_follower(follower)
+
+    @property
+    def is_in_others_block(self) -> bool:
+        """Whether another task has a `transaction()` open, whose end a statement would wait for."""
+        return self.borrow.turns.excludes_caller()
 
     @property
     def managed(self) -> bool:
@@ -312,8 +336,9 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
         From here on each statement, stream or `transaction()` is a borrow of its own, with the
         settings and the role that the borrower has set.
         """
-        if not commits.try_detach(self.borrow, commit):
-            commits.detach(self.borrow, commit)
+        if self.borrow.follower:
+            commits.check_may_end(self.borrow, "detach")
+        _end(self.borrow, _detach, commit)
 
     def try_detach(self, *, commit: bool = True) -> bool:
         """Like `detach()`, but does nothing and gives False if that would have to wait."""
@@ -354,6 +379,32 @@ def new_handle(
     if client.attributes or client.is_brought:
         client.initialise(conn)
     return conn
+
+
+def _end(
+    borrow: Borrow, end: Callable[[Borrow, bool], runtime.Outcome[None]], commit: bool
+) -> None:
+    """End the transaction by `end`, and with it the work that its follower holds."""
+    if not (follower := borrow.follower):
+        return end(borrow, commit)
+    borrow.wait_for_others()
+    if commit:
+        try:
+            follower.flush()
+        except Exception:
+            _end(borrow, end, commit=False)
+            raise
+    kept = False
+    try:
+        end(borrow, commit)
+        kept = commit
+    finally:
+        follower.ended(None, kept)
+
+
+def _detach(borrow: Borrow, commit: bool) -> None:
+    if not commits.try_detach(borrow, commit):
+        commits.detach(borrow, commit)
 
 
 def give_back(borrow: Borrow) -> None:

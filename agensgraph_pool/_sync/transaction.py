@@ -1,12 +1,15 @@
 # Generated from _async/transaction.py by `make sync`. Edit that file, not this one.
 """`conn.transaction()`: its BEGIN and SAVEPOINT travel with the block's first statement."""
 
+from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 import psycopg
 from psycopg import sql
 
+from .._runtime import threads as runtime
 from .._session.transaction import ABORTED, IDLE
 from ..errors import TransactionAborted
 from . import commits, statements
@@ -28,6 +31,9 @@ class Transaction(psycopg.Transaction):
         borrow = self._borrow
         if self.status is not self.Status.NOT_STARTED:
             raise TypeError("transaction blocks can be used only once")
+        if follower := borrow.follower:
+            borrow.wait_for_others()
+            follower.flush()
         backend = borrow.enter_turn()
         try:
             commits.finish_other_work(borrow, backend)
@@ -40,6 +46,8 @@ class Transaction(psycopg.Transaction):
                 self._begin_now(backend)
         finally:
             borrow.leave_turn()
+        if follower:
+            self._leave_if_fails(partial(follower.began, self))
         return self
 
     def _open(self) -> None:
@@ -70,6 +78,26 @@ class Transaction(psycopg.Transaction):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
+        if not (follower := self._borrow.follower):
+            return self._leave(error)
+        if not (error or self.force_rollback):
+            self._leave_if_fails(follower.flush)
+        try:
+            return self._leave(error)
+        finally:
+            kept = self.status is self.Status.COMMITTED
+            follower.ended(self, kept)
+            if kept and self._is_outermost:
+                follower.ended(None, kept)
+
+    def _leave_if_fails(self, step: Callable[[], runtime.Outcome[None]]) -> None:
+        try:
+            step()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def _leave(self, error: BaseException | None) -> bool:
         borrow = self._borrow
         self.status = self.Status.FAILED
         if error and borrow.has_ended:

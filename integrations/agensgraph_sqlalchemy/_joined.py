@@ -1,6 +1,6 @@
 """A SQLAlchemy connection on a borrow that someone else made, and will end."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -44,6 +44,9 @@ class Joined:
     _began = False
     """Whether it has taken the borrow out of autocommit, for a transaction of its own."""
     _is_first = False
+    is_leading = False
+    """Whether its session is the one that is beginning a block, or ending something."""
+    is_ending_read = False
 
     def __init__(self, conn: Any, engine: Engine) -> None:
         self.driver_connection, self.engine = conn, engine
@@ -72,13 +75,28 @@ class Joined:
         """A session that has only read holds no connection, unless it wants one snapshot."""
         conn = self.driver_connection
         if self._is_first and conn.last_was_read and conn.isolation_level is None:
-            self.end_own(commit=True)
+            self.is_ending_read = True
+            try:
+                self.end_own(commit=True)
+            finally:
+                self.is_ending_read = False
+
+    def _lead(self, method: Callable[..., Any], *args: Any) -> None:
+        self.is_leading = True
+        try:
+            self._finish(method(*args))
+        finally:
+            self.is_leading = False
+
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self._blocks)
 
     def end_own(self, *, commit: bool) -> None:
         conn, began, self._began = self.driver_connection, self._began, False
         if began and not (conn.closed and not commit) and not conn.autocommit:
             try:
-                self._finish(conn.commit() if commit else conn.rollback())
+                self._lead(conn.commit if commit else conn.rollback)
             finally:
                 with suppress(psycopg.Error):
                     self._finish(conn.set_autocommit(True))
@@ -86,7 +104,7 @@ class Joined:
     def commit(self) -> None:
         self.end_own(commit=True)
         if not self.driver_connection.autocommit or not self.driver_connection.idle:
-            self._finish(self.driver_connection.commit())
+            self._lead(self.driver_connection.commit)
 
     def rollback(self) -> None:
         """SQLAlchemy's own rollback, after a failed flush.
@@ -103,7 +121,7 @@ class Joined:
 
     @contextmanager
     def keeping_work(self) -> Iterator[None]:
-        """A block in which SQLAlchemy's rollback leaves the transaction as it is."""
+        """A block in which SQLAlchemy's rollback and savepoints leave the transaction as it is."""
         self._keeps_work = True
         try:
             yield
@@ -112,21 +130,25 @@ class Joined:
 
     def roll_back_borrow(self) -> None:
         with wrapping_errors():
-            self._finish(self.driver_connection.rollback())
+            self._lead(self.driver_connection.rollback)
             self.end_own(commit=False)
 
     # A savepoint is the borrow's transaction() block, which also works once it is detached.
 
     def enter_block(self, name: str) -> None:
+        if self._keeps_work:
+            return  # It stands for a block that the borrower has begun.
         block = self.driver_connection.transaction()
-        self._finish(block.__aenter__() if self._is_async else block.__enter__())
+        self._lead(block.__aenter__ if self._is_async else block.__enter__)
         self._blocks[name] = block
 
     def leave_block(self, name: str, *, keep: bool) -> None:
         if block := self._blocks.pop(name, None):
             leave = block.__aexit__ if self._is_async else block.__exit__
             error = None if keep else psycopg.Rollback()
-            self._finish(leave(error and type(error), error, None))
+            self._lead(leave, error and type(error), error, None)
+        elif not keep:
+            self.rollback()
 
 
 class JoinedDialect(Dialect, StartsWithoutSnapshot):

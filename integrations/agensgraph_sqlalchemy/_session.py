@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeVar, overload
 
 import sqlalchemy
+from sqlalchemy import event, exc
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import greenlet_spawn
@@ -15,11 +16,17 @@ from agensgraph_pool import AsyncConnection, Connection
 from agensgraph_pool.scope import current_scope
 
 from ._dialect import wrapping_errors
+from ._following import Sessions
 from ._joined import Joined, joined_engine
-from .sqlalchemy_hooks import is_clean
+from .sqlalchemy_hooks import is_clean, settle
 
 S = TypeVar("S", bound=Session)
 A = TypeVar("A", bound=AsyncSession)
+
+_OTHERS_BLOCK = (
+    "another task has a transaction() block open on this session's connection, and its rollback "
+    "would undo this change too: use the session from one task at a time"
+)
 
 
 @overload
@@ -44,7 +51,8 @@ def session_on(conn: Any, class_: Any = None, **options: Any) -> Any:
     joined = Joined(conn, joined_engine(is_async))
     session = _session_class(class_, is_async)(**options)
     sync_session = session.sync_session if is_async else session
-    sync_session.join(joined)
+    conn.follower = conn.follower or Sessions(is_async)
+    sync_session.join(joined, conn.follower)
     if scope := current_scope():
         scope.enlist(_Flush(sync_session, is_async))
     return session
@@ -66,12 +74,49 @@ def _session_class(given: Any, is_async: bool) -> Any:
 
 
 class _JoinedSession(Session):
-    _joined: Joined
+    joined: Joined
     block_context: Context | None = None
     """That of the task which entered the last begin() block."""
 
-    def join(self, joined: Any) -> None:
-        self._joined, self.bind = joined, sqlalchemy.Connection(joined.engine, joined)
+    def join(self, joined: Any, sessions: Sessions) -> None:
+        self.joined, self.bind = joined, sqlalchemy.Connection(joined.engine, joined)
+        self._sessions = sessions
+        self._mirrors: dict[object, SessionTransaction] = {}
+        """For each open `conn.transaction()`, a savepoint of the session's that sends nothing."""
+        sessions.add(self)
+
+    def before_attach(self, _: object) -> None:
+        if self.joined.driver_connection.is_in_others_block:
+            raise exc.InvalidRequestError(_OTHERS_BLOCK)
+        self._sessions.hold(self)
+
+    def follow_into(self, block: object) -> None:
+        if not is_clean(self):  # Since the flush, while the block waited for its turn.
+            raise exc.InvalidRequestError(_OTHERS_BLOCK)
+        with self.joined.keeping_work():
+            self._mirrors[block] = super().begin(nested=True)
+            self.connection()
+
+    def follow_out_of(self, block: object, kept: bool) -> None:
+        mirror = self._mirrors.pop(block, None)
+        if mirror and mirror is self.get_nested_transaction():
+            with self.joined.keeping_work():
+                (mirror.commit if kept else mirror.rollback)()
+        elif not (kept and block):  # With no mirror, all its work was inside the block.
+            self.settle(kept)
+        if block is None:
+            self._sessions.release(self)
+            self.joined.end_own(commit=kept)
+
+    def settle(self, kept: bool) -> None:
+        """The borrow has stored, or undone, all that the session has done."""
+        with self.joined.keeping_work():
+            while savepoint := self.get_nested_transaction():
+                savepoint.rollback()
+            if not self.is_active:
+                super().rollback()
+            elif transaction := self.get_transaction():
+                settle(transaction, kept)
 
     def begin(self, nested: bool = False) -> SessionTransaction:
         """A savepoint, as `conn.transaction()` is: the borrow's transaction is under way."""
@@ -89,37 +134,41 @@ class _JoinedSession(Session):
         super().commit()
 
     def rollback(self) -> None:
-        with self._joined.keeping_work():
+        with self.joined.keeping_work():
             super().rollback()
-        self._joined.roll_back_borrow()
+        self.joined.roll_back_borrow()
 
     def close(self) -> None:
         """Flush, and leave the transaction to the borrow. One of its own is committed."""
         try:
-            if not self.in_nested_transaction():
+            if not self.joined.has_blocks:
                 if self.is_active:
                     self.flush()
                 with wrapping_errors():
-                    self._joined.end_own(commit=True)
+                    self.joined.end_own(commit=True)
         finally:
             self.discard()
 
     def discard(self) -> None:
         """Forget what has not been flushed, and roll back a transaction of its own."""
-        with self._joined.keeping_work():
+        with self.joined.keeping_work():
             super().close()
-        self._joined.end_own(commit=False)
+        self._sessions.release(self)
+        self.joined.end_own(commit=False)
 
     def reset(self) -> None:
-        with self._joined.keeping_work():
+        with self.joined.keeping_work():
             super().reset()
-        self._joined.end_own(commit=False)
+        self.joined.end_own(commit=False)
 
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         if error_type:
             self.discard()
         else:
             self.close()
+
+
+event.listen(_JoinedSession, "before_attach", _JoinedSession.before_attach)
 
 
 class _JoinedAsyncSession(AsyncSession):
@@ -150,7 +199,8 @@ class _Flush:
     def _end(self, commit: bool) -> None:
         session = self._session
         if not commit:
-            return session.discard()
+            session.settle(kept=False)
+            return session.joined.end_own(commit=False)
         try:
             while savepoint := session.get_nested_transaction():
                 savepoint.commit()

@@ -42,6 +42,16 @@ def is_clean(session: Session) -> bool:
     return session._is_clean()
 
 
+def settle(transaction: SessionTransaction, kept: bool) -> None:
+    """Bring a session's objects in line with a commit or a rollback that it did not make.
+
+    Its own would fire events and expire every object, which an async session cannot load again.
+    """
+    if not kept:
+        transaction._restore_snapshot(dirty_only=True)
+    transaction._take_snapshot()
+
+
 class StartsWithoutSnapshot(PGDialect_psycopg):
     """Learns of the server by SHOW alone, so a transaction can still choose its isolation."""
 
@@ -58,6 +68,7 @@ def _check() -> None:
     dialect = PGDialect_psycopg()  # type: ignore[no-untyped-call]
     needs = [
         (Session().begin().__enter__(), "_trans_subject _connections"),
+        (SessionTransaction, "_restore_snapshot _take_snapshot"),
         (Session, "_is_clean"),
         (dialect, "_get_server_version_info _get_default_schema_name"),
         (dialect, "_json_serializer _json_deserializer _native_inet_types"),

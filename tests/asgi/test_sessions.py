@@ -478,3 +478,26 @@ async def test_a_deadline_spent_just_before_the_commit_answers_504(service, dsn,
             answer = await client.post("/")
             proxy.resume()
     assert (answer.status_code, sold(dsn)) == (504, [])
+
+
+async def test_an_add_that_another_task_s_block_could_undo_is_refused(dsn):
+    s, entered, added = Service(AsyncConnectionPool, dsn), asyncio.Event(), asyncio.Event()
+
+    @s.app.post("/")
+    async def route(conn: Conn):
+        async def roll_back():
+            async with conn.transaction(force_rollback=True):
+                entered.set()
+                await added.wait()
+
+        (session := session_on(conn)).add(Seat(number=1))
+        task = asyncio.create_task(roll_back())
+        await entered.wait()
+        with pytest.raises(exc.InvalidRequestError, match="another task"):
+            session.add(Seat(number=2))
+        added.set()
+        await task
+
+    async with s.serving() as client:
+        assert (await client.post("/")).status_code == 200
+    assert sold(dsn) == [1]

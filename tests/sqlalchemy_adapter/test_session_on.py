@@ -1,3 +1,4 @@
+import gc
 from contextlib import contextmanager, suppress
 
 import psycopg
@@ -184,3 +185,103 @@ def test_what_cannot_work_is_refused(stack, dsn):
             session.connection(execution_options={"graph": "north"})
         with pytest.raises(exc.SQLAlchemyError, match="not on a statement"):
             session.execute(select(1), execution_options={"deadline": 1})
+
+
+@contextmanager
+def block(stack, conn):
+    manager = conn.transaction()
+    enter, leave = ("__aenter__", "__aexit__") if stack.awaits else ("__enter__", "__exit__")
+    stack.finish(getattr(manager, enter)())
+    try:
+        yield
+    except Exception as error:
+        stack.finish(getattr(manager, leave)(type(error), error, None))
+        raise
+    stack.finish(getattr(manager, leave)(None, None, None))
+
+
+def another_session(conn):
+    return getattr(session := session_on(conn), "sync_session", session)
+
+
+@pytest.mark.parametrize("whose", ["the connection's", "another session's"])
+@pytest.mark.parametrize("failure", ["a statement", "a flush", "the last flush", "Python"])
+def test_a_block_undoes_what_a_session_did_in_it_and_nothing_else(stack, dsn, whose, failure):
+    with borrowed(stack, dsn) as (conn, session), session:
+        sell(stack, conn, 1)
+        changed, again = session.get(Seat, 1), Seat(number=3)
+        session.add(Seat(number=2))
+        begun = block(stack, conn) if whose == "the connection's" else another_session(conn).begin()
+        with pytest.raises((exc.DBAPIError, KeyError)), begun:
+            session.add(again)
+            session.flush()
+            changed.number = 4
+            session.add(Seat(number=2**40 if "flush" in failure else 5))
+            if failure == "a statement":
+                execute_query(session, "SELECT 1 / 0")
+            elif failure == "a flush":
+                session.flush()
+            elif failure == "Python":
+                raise KeyError
+        assert changed.number == 1
+        session.add(again)
+    assert sold(dsn) == [1, 2, 3]
+
+
+def test_a_session_that_begins_or_closes_inside_blocks_follows_them(stack, dsn):
+    with borrowed(stack, dsn) as (conn, session), session:
+        with suppress(KeyError), block(stack, conn):
+            with block(stack, conn):
+                session.add(again := Seat(number=1))
+            session.add(Seat(number=2))
+            raise KeyError
+        session.add(again)
+        with block(stack, conn), session:
+            session.add(Seat(number=3))
+    assert sold(dsn) == [1, 3]
+
+
+def test_a_flush_that_is_swallowed_in_a_block_fails_the_block(stack, dsn):
+    with borrowed(stack, dsn) as (conn, session), session:
+        session.add(Seat(number=1))
+        with pytest.raises(errors.TransactionAborted), block(stack, conn):
+            sell(stack, conn, 2)
+            with suppress(exc.SQLAlchemyError):
+                session.add(Seat(number=object()))
+                session.flush()
+    assert sold(dsn) == [1]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("end", ["commit", "detach"])
+def test_a_session_follows_the_connection_s_commit_and_rollback(stack, dsn, end, autocommit):
+    with borrowed(stack, dsn, kwargs={"autocommit": autocommit}) as (conn, session), session:
+        session.add(stored := Seat(number=1))
+        another_session(conn).add(Seat(number=2))
+        gc.collect()
+        stack.finish(getattr(conn, end)())
+        assert (sold(dsn), conn.autocommit) == ([1, 2], autocommit or end == "detach")
+        session.add(again := Seat(number=3))
+        session.flush()
+        session.add(Seat(number=4))
+        stack.finish(conn.rollback())
+        stored.number = 5
+        session.add(again)
+    assert sold(dsn) == [2, 3, 5]
+
+
+def test_a_commit_whose_flush_fails_stores_nothing(stack, dsn):
+    with borrowed(stack, dsn) as (conn, session), session:
+        sell(stack, conn, 1)
+        session.add(Seat(number=1))
+        with pytest.raises(exc.IntegrityError):
+            stack.finish(conn.commit())
+        session.add(Seat(number=2))
+    assert sold(dsn) == [2]
+
+
+def test_one_session_s_read_does_not_commit_another_s_work(stack, dsn):
+    with borrowed(stack, dsn, kwargs={"autocommit": True}) as (conn, session):
+        session.add(Seat(number=1))
+        assert another_session(conn).get(Seat, 1) is None
+        assert sold(dsn) == []
