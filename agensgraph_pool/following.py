@@ -1,15 +1,24 @@
-"""For adapters: keeping a request's connection on the tenant that its scope gives."""
+"""For adapters: keeping a request's connection on its tenant, and from a route that has failed."""
 
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+from .errors import ReleasedConnection
 from .scope import Phase, Scope, Tenant
 
-__all__ = ["HeldTenant"]
+__all__ = ["Gate", "HeldTenant"]
 
 _OTHER_TENANT = (
     "the request's connection already has another {} than this pool.scope() gives. Open the scope "
     "before anything asks for the connection, or use pool.connection() inside it"
 )
+_SHUT_OUT = (
+    "the route that started this task has raised, and its work was rolled back. "
+    "For work that should go on, borrow from the pool itself"
+)
+
+_passed: ContextVar["Gate"] = ContextVar("agensgraph_pool_gate")
 
 
 class HeldTenant:
@@ -64,3 +73,19 @@ class HeldTenant:
         self._scope, self._is_settled = scope, scope.known_tenant(self._pool) is not None
         if not (self._is_settled or conn.before_statement):
             conn.before_statement = self.catch_up
+
+
+class Gate:
+    """Made when a route raises. The tasks that it had started would write after the rollback."""
+
+    def admit_caller(self) -> None:
+        """Let the running task through, and those that it starts from now on."""
+        _passed.set(self)
+
+    def guard(self, conn: Any, tenant: HeldTenant) -> None:
+        conn.before_statement = partial(self._check, tenant)
+
+    def _check(self, tenant: HeldTenant, conn: Any) -> Any:
+        if _passed.get(None) is not self:
+            raise ReleasedConnection(_SHUT_OUT)
+        return tenant.catch_up(conn)

@@ -25,7 +25,7 @@ from .._session.health import Health
 from .._session.transaction import ABORTED, IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
-from ..errors import DeadlineExceeded, GraphNotFound
+from ..errors import DeadlineExceeded, GraphNotFound, TransactionAborted
 from . import carrying, commits, statements
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow, Owner
@@ -41,6 +41,10 @@ _SCRIPT = Kind.SCRIPT
 _DECODED_AT_ONCE = 2000
 _LONGEST_STALL = 0.01
 _RESET_PATIENCE = 1.0
+_NOT_UNDONE = (
+    "nothing was committed: the route raised while a transaction() block or a statement kept its "
+    "work from being rolled back. Call rollback() before you write anything that should be stored"
+)
 _GRAPH_EXISTS = Statement(
     b"SELECT FROM pg_catalog.ag_graph WHERE graphname = $1", Kind.QUERY, reads_only=True
 )
@@ -221,14 +225,21 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         await _end(self.borrow, commits.end_transaction, commit=False)
 
     async def undo_work(self) -> None:
-        """Roll back, but keep the role and the settings that the transaction has set."""
-        await self.borrow.wait_for_others()
-        if not self.changed_settings:
-            await self.rollback()
-        elif self.borrow.status != ABORTED:  # They cannot be read, and nothing can be committed.
-            autocommit = self.autocommit
-            await self.detach(commit=False)
-            await self.set_autocommit(autocommit)
+        """Roll back, but keep the role and the settings that the transaction has set.
+
+        Where that cannot be done now, it makes sure that the work is never committed.
+        """
+        borrow = self.borrow
+        try:
+            await borrow.wait_for_others()
+            if not self.changed_settings:
+                await self.rollback()
+            elif borrow.status != ABORTED:  # Else they cannot be read, and nothing can commit.
+                autocommit = self.autocommit
+                await self.detach(commit=False)
+                await self.set_autocommit(autocommit)
+        except psycopg.Error:
+            borrow.transaction.report_at_commit(TransactionAborted(_NOT_UNDONE))
 
     @property
     def follower(self) -> Any:

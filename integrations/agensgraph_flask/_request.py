@@ -11,8 +11,8 @@ import flask
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline
 from agensgraph_pool.errors import ReleasedConnection
-from agensgraph_pool.following import HeldTenant
-from agensgraph_pool.scope import Phase, Scope, current_scope
+from agensgraph_pool.following import Gate, HeldTenant
+from agensgraph_pool.scope import Participant, Phase, Scope, current_scope
 
 from ._stalls import StallWatch
 
@@ -25,8 +25,7 @@ class Request:
     ) -> None:
         self.scope = Scope(Deadline(deadline), name=self, inherit=False)
         self.scope.assign(pool, self._bound(graph), self._bound(settings))
-        self.failed = False
-        """Whether the response comes from an exception, whatever its status."""
+        self._gate: Gate | None = None
         self._pool, self._route = pool, "a request"
         self._conn: Connection | None = None
         self._tenant: HeldTenant
@@ -57,7 +56,25 @@ class Request:
         return context
 
     def note_failure(self) -> None:
-        self.failed = True
+        """Roll back at once, or a handler that commits would store the view's half-done work."""
+        self._gate = gate = self._gate or Gate()
+        gate.admit_caller()
+        if self.scope.phase is not Phase.OPEN or not (conn := self._conn):
+            return
+        gate.guard(conn, self._tenant)
+        for session in self._take_participants():
+            with suppress(Exception):
+                session.finish(False)
+        conn.undo_work()
+
+    @property
+    def failed(self) -> bool:
+        """Whether the response comes from an exception, whatever its status."""
+        return self._gate is not None
+
+    def _take_participants(self) -> list[Participant]:
+        # An async session is on some other borrow, which has ended with its view's event loop.
+        return [each for each in self.scope.take_participants() if not each.is_async]
 
     def _bound(self, choice: Any) -> Any:
         return partial(self._ask, choice) if callable(choice) else choice
@@ -84,6 +101,8 @@ class Request:
             if self._conn is None:
                 self._conn = self._pool.getconn(holder=holder)
                 self._tenant = HeldTenant(self._conn, self._pool, holder, is_sync=True)
+                if self._gate:
+                    self._gate.guard(self._conn, self._tenant)
                 if self.scope.phase is Phase.STREAMING:
                     self._conn.detach()
             elif self._tenant.may_differ_in(holder):
@@ -101,8 +120,7 @@ class Request:
         """End the transaction, once. From here on each statement borrows for itself."""
         if self.scope.phase is not Phase.OPEN:
             return
-        # An async session is on some other borrow, which has ended with its view's event loop.
-        participants = [each for each in self.scope.take_participants() if not each.is_async]
+        participants = self._take_participants()
         try:
             while participants:
                 participants[0].finish(commit)

@@ -65,7 +65,7 @@ class AnswerErrors:
             if begun:
                 request.note_cut_short()
             else:
-                request.note_exception(handled=is_handled(error, asgi))
+                await request.note_exception(handled=is_handled(error, asgi))
             if request.failure or not await _answer(error, asgi, send, begun):
                 raise
 

@@ -17,6 +17,6 @@ def watch_litestar(app: Any) -> None:
 
 async def _note_exception(error: Exception, asgi: ASGIScope) -> None:
     if request := asgi.get(REQUEST_KEY):
-        request.note_exception(handled=is_handled(error, asgi))
+        await request.note_exception(handled=is_handled(error, asgi))
         if answer_for(error, request):
             request.replace_500_for(error)

@@ -32,7 +32,10 @@ class Relay:
 
     async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         async def call_watched(request: Request) -> Response:
-            response: Any = await call_next(request)
+            try:
+                response: Any = await call_next(request)
+            finally:
+                self._request.admit_caller()
             response.body_iterator = self._release_for(response.body_iterator)
             return response  # type: ignore[no-any-return]
 

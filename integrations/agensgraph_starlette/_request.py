@@ -10,9 +10,7 @@ Invariants:
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
-from contextvars import ContextVar
 from enum import Enum
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -22,7 +20,7 @@ from starlette.types import Message, Receive, Send
 from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline, errors
-from agensgraph_pool.following import HeldTenant
+from agensgraph_pool.following import Gate, HeldTenant
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_pool.scope import Scope
 
@@ -37,9 +35,6 @@ BEGINNINGS = frozenset(
 )
 _CANCEL_TIMEOUT, _LONGEST_TIMER = 2.0, 1e9
 _NOT_READING = "the client read nothing for a whole budget, while its request held a connection"
-
-_answering: ContextVar[object] = ContextVar("agensgraph_pool_answering")
-"""Set in the tasks that answer for an exception. Those that the route had started lack it."""
 
 
 class Phase(Enum):
@@ -77,7 +72,7 @@ class RequestState:
     """The last that was seen on its way out. A middleware may still change it."""
     _deciding = _is_cut_short = False
     _decided: asyncio.Event | None = None
-    _answer_key: object = None
+    _gate: Gate | None = None
 
     def __init__(self, asgi: ASGIScope, receive: Receive, send: Send, budget: float) -> None:
         self.deadline = deadline = Deadline(budget)
@@ -126,7 +121,7 @@ class RequestState:
                 await source.open(min(max(holder.deadline.remaining(), 0.001), DEFAULT_TIMEOUT))
             conn = await source.borrow(holder)
             self._tenants[source] = HeldTenant(conn, source.pool, holder, source.is_sync)
-            if self.phase is not _RUNNING or self.client.gone:
+            if self.phase is not _RUNNING or self.client.gone or self._gate:
                 return await self._adopt_late(source, conn)
             self._conns[source] = conn
             return conn
@@ -146,8 +141,7 @@ class RequestState:
         self._conns[source] = conn
         if not (before_status or conn.try_detach()):
             await source.call(conn.detach)
-        if self._answer_key and not before_status:
-            self._shut_out_route(source, conn)
+        self._shut_out_route(source, conn)
         return conn
 
     async def _stop_statements(self) -> None:
@@ -170,11 +164,30 @@ class RequestState:
         if self.phase is _RUNNING:
             self.phase = _ROLLBACK_ONLY
 
-    def note_exception(self, *, handled: bool) -> None:
-        if self.phase in _BEFORE_STATUS and self.phase is not _UNWOUND:
+    async def note_exception(self, *, handled: bool) -> None:
+        """Roll back at once, or a handler that commits would store the route's half-done work."""
+        if self.phase not in _BEFORE_STATUS:
+            return
+        if self.phase not in AFTER_EXCEPTION:
+            self._gate = Gate()
+        if self.phase is not _UNWOUND:
             self.phase = _RAISED if handled else _UNWOUND
-            self._answer_key = self._answer_key or object()
-            _answering.set(self._answer_key)
+        self.admit_caller()
+        await self._undo_work()
+
+    async def _undo_work(self) -> None:
+        for source, conn in self._conns.items():
+            self._shut_out_route(source, conn)
+        for session in self.scope.take_participants():
+            self.scope.enlist(session)  # A handler, or the next try, may use it again.
+            await Ending(commit=False).finish(session)
+        for source, conn in [*self._conns.items()]:
+            await source.call(conn.undo_work)
+
+    def admit_caller(self) -> None:
+        """The running task answers the request, and is none that a failed route left behind."""
+        if self._gate:
+            self._gate.admit_caller()
 
     def note_cut_short(self) -> None:
         self._is_cut_short = True
@@ -185,15 +198,15 @@ class RequestState:
 
     async def start_over(self) -> None:
         """A middleware is trying the route again after an exception."""
-        for session in self.scope.take_participants():
-            await Ending(commit=False).finish(session)
+        self.admit_caller()
+        await self._undo_work()
         for source, conn in [*self._conns.items()]:
-            await source.call(conn.rollback)
-        self.phase, self._answer_key = _RUNNING, None
+            await source.call(conn.rollback)  # An aborted transaction may be left.
+        self.phase = _RUNNING
 
     def _shut_out_route(self, source: Source, conn: Any) -> None:
-        """What is left of a gather() would otherwise carry on in autocommit."""
-        conn.before_statement = partial(_admit, self._answer_key, self._tenants[source])
+        if self._gate:
+            self._gate.guard(conn, self._tenants[source])
 
     # Responding.
 
@@ -236,8 +249,8 @@ class RequestState:
 
     def note_status(self, status: int) -> None:
         self._status = status
-        if self._answer_key:
-            _answering.set(self._answer_key)
+        if self._gate:
+            self._gate.admit_caller()
 
     async def begin_stream(self, start: Message, send: Send) -> None:
         """Send a status from inside the middleware, which may want some of the body first."""
@@ -256,7 +269,7 @@ class RequestState:
         if self._deciding:
             self._decided = self._decided or asyncio.Event()
             await self._decided.wait()
-        if self._answer_key:
+        if self._gate:
             self.note_status(status)
         if self.phase in _BEFORE_STATUS:
             self._deciding = True
@@ -284,8 +297,6 @@ class RequestState:
             # A commit that is bound to fail goes first, so that it takes the others with it.
             borrows.sort(key=lambda borrow: can_commit(borrow[1]))
         for source, conn in borrows:
-            if self._answer_key:
-                self._shut_out_route(source, conn)
             await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
             if (ending.failure or before is _UNWOUND) and not conn.closed:
                 await source.give_back(conn)
@@ -321,12 +332,3 @@ class RequestState:
                 interruption = error
         if interruption:
             raise interruption
-
-
-def _admit(answer_key: object, tenant: HeldTenant, conn: Any) -> Any:
-    if _answering.get(None) is not answer_key:
-        raise errors.ReleasedConnection(
-            "the route that started this task has raised, and its work was rolled back. "
-            "For work that should go on, borrow from the pool itself"
-        )
-    return tenant.catch_up(conn)

@@ -1,5 +1,6 @@
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from datetime import date
 
 import psycopg
@@ -367,3 +368,44 @@ def test_a_request_made_inside_another_starts_clean_and_commits_for_itself(make_
     seen = visit(app, outer, "/?tenant=north").json
     assert seen == [["south"] * 2, [""] * 2, ["north"] * 2, "north", True]
     assert sold(dsn) == [2, 3]
+
+
+@pytest.mark.parametrize("handled", [KeyError, 500])
+def test_an_error_handler_commits_only_its_own_work(make_app, dsn, handled):
+    app, _ = make_app()
+
+    @app.errorhandler(handled)
+    def audit(error):
+        with pytest.raises(errors.ReleasedConnection):
+            g.thread_s_context.run(sell, 3)
+        sell(9)
+        get_conn().commit()
+        return value(get_conn(), TENANT), 409
+
+    def view():
+        get_conn().execute("SET LOCAL app.tenant = 'north'")
+        sell(1)
+        session_on(get_conn()).add(Seat(number=2))
+        g.thread_s_context = copy_context()
+        raise KeyError
+
+    assert (visit(app, view).text, sold(dsn)) == ("north", [9])
+
+
+def test_a_view_s_work_that_an_open_block_kept_is_not_committed_later(make_app, dsn):
+    app, _ = make_app()
+
+    @app.errorhandler(KeyError)
+    def audit(error):
+        g.blocks.close()
+        with pytest.raises(errors.TransactionAborted, match="the route raised"):
+            get_conn().commit()
+        return "", 409
+
+    def view():
+        sell(1)
+        g.blocks = ExitStack()
+        g.blocks.enter_context(get_conn().transaction())
+        raise KeyError
+
+    assert (visit(app, view).status_code, sold(dsn)) == (409, [])
