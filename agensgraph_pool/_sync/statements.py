@@ -68,6 +68,8 @@ def run(
         alone = first and transaction.autocommit and not transaction.depth
         extras = borrow.extras
         if not is_plain or borrow.phase is HOOK:
+            if alone and not (untouched or session.state.shared) and backend.watcher.readable():
+                borrow.exchange(backend, session.ask(b""))  # A loss now leaves no doubt.
             admit(borrow, session, statement, execution.values, not alone)
             extras = _extras_for(borrow, session, statement)
         tenant = borrow.tenant_in_force() if borrow.carried else borrow.tenant

@@ -222,10 +222,13 @@ def test_a_half_read_export_is_in_no_doubt(keeping, dsn, options):
 
 
 @pytest.mark.parametrize("door", ["execute", "script", "executemany"])
-def test_a_write_to_a_session_that_was_ended_as_idle_is_in_no_doubt(pools, dsn, stored, door):
+@pytest.mark.parametrize("ending", ["idle", "killed"])
+def test_a_write_to_a_session_that_had_ended_is_in_no_doubt(pools, dsn, stored, door, ending):
     with pytest.raises(psycopg.OperationalError) as caught:
         with pools.open(dsn, autocommit=True).connection() as conn:
-            conn.execute("SET idle_session_timeout = 20")
+            conn.execute(f"SET idle_session_timeout = {20 if ending == 'idle' else 0}")
+            if ending == "killed":
+                ask(dsn, "SELECT pg_terminate_backend(%s)", [conn.info.backend_pid])
             eventually(lambda: not backends(dsn, f"pid = {conn.info.backend_pid}"))
             if door == "executemany":
                 conn.cursor().executemany(INSERT, [(1,)])
