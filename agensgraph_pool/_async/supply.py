@@ -349,7 +349,7 @@ class AsyncNullSupply(AsyncSupply):
 
     async def start(self, first: AsyncBackend | None, seconds: float) -> None:
         self._connecting = 0
-        self._counting = threading.Lock()
+        self._counting = threading.RLock()
         await super().start(first, seconds)
 
     @property
@@ -358,7 +358,8 @@ class AsyncNullSupply(AsyncSupply):
 
     @property
     def size(self) -> int:
-        return len(self.slots) + self._connecting
+        with self._counting:  # A new connection is in both counts for a moment.
+            return len(self.slots) + self._connecting
 
     @property
     def on_the_way(self) -> int:

@@ -348,7 +348,7 @@ class NullSupply(Supply):
 
     def start(self, first: Backend | None, seconds: float) -> None:
         self._connecting = 0
-        self._counting = threading.Lock()
+        self._counting = threading.RLock()
         super().start(first, seconds)
 
     @property
@@ -357,7 +357,8 @@ class NullSupply(Supply):
 
     @property
     def size(self) -> int:
-        return len(self.slots) + self._connecting
+        with self._counting:  # A new connection is in both counts for a moment.
+            return len(self.slots) + self._connecting
 
     @property
     def on_the_way(self) -> int:
