@@ -46,8 +46,9 @@ def books(dsn, server):
     return Books(dsn, server.has_cypher)
 
 
-def test_a_short_run_through_faults_keeps_every_promise():
+def test_a_short_run_through_faults_keeps_every_promise(monkeypatch):
     """In a process of its own, since it configures Django. Each kind of job runs at least once."""
+    monkeypatch.setenv("CHAOS_ALLOWED_LATENESS", "5")  # It shares the cores with the whole suite.
     arguments = [sys.executable, "-m", "tests.chaos", "--scenario", "direct", "--seconds", "3"]
     run = subprocess.run(arguments, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

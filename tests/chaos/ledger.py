@@ -1,5 +1,6 @@
 """What the borrowers were told, and whether the database agrees with it."""
 
+import os
 import traceback
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import sqlalchemy.exc
 from agensgraph_pool import errors, http
 
 # Wide, for a busy machine. The longest silences outlast a budget by more, so a hang still shows.
-ALLOWED_LATENESS = 1.0
+ALLOWED_LATENESS = float(os.environ.get("CHAOS_ALLOWED_LATENESS", 1))
 
 
 class Fault(Enum):

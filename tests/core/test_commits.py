@@ -293,7 +293,7 @@ def test_the_guard_has_an_off_switch(keeping, counters, dsn, guards):
         sent = value(
             conn, "SELECT statement FROM pg_prepared_statements WHERE statement ~ 'c[o]unter'"
         )
-    assert (sent == INCREMENT.replace("%s", "$1")) is not guards
+    assert ("_update_guard" in sent) is guards
 
 
 @pytest.mark.cypher

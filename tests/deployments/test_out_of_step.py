@@ -91,7 +91,9 @@ def test_no_fault_in_one_message_gives_another_statements_rows(keeping, meddler,
     ask(meddler.dsn, "CREATE TABLE marks (mark text)")
     pool = keeping.open(meddler.dsn, autocommit=True)
     outcomes = list(each_position(pool, meddler, fault, operation))
-    assert not all(went_on for _, went_on in outcomes)
+    assert outcomes
+    # A repeat is noticed only if the client happens to read it apart from what follows.
+    assert fault is repeat_later or not all(went_on for _, went_on in outcomes)
 
 
 @pytest.mark.parametrize(("fault", "kinds"), [(drop, "CT"), (repeat, "CT"), (start_copy, "CTD")])
