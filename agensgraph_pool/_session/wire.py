@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count
 from operator import attrgetter
 from os import dup
+from threading import get_native_id
 from typing import Any
 
 import psycopg
@@ -16,6 +17,7 @@ from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Ready, Wait
 
 from .._query import Kind, Statement
+from .libpq_hooks import Calls, keeping_the_lock
 
 
 class Execution(Struct, gc=False):
@@ -66,10 +68,16 @@ def sever(pgconn: PGconn) -> None:
             pgconn.consume_input()
 
 
+_last_reader = [0]
+"""The thread that last read from any connection."""
+
+
 class Wire:
     def __init__(self, pgconn: PGconn) -> None:
         self.pgconn = pgconn
         self.start = pgconn.enter_pipeline_mode
+        self._among_threads = keeping_the_lock(pgconn)
+        self._calls: Calls = pgconn
         self.unread = 0
         """Commands sent whose results have not been read."""
         self.failed_at = -1
@@ -100,14 +108,14 @@ class Wire:
         if not self.prepares:
             return self.send_once(text, values)
         name = self._own.get(text) or self._prepare(self._own, text, text, ())
-        self.pgconn.send_query_prepared(name, values)
+        self._calls.send_query_prepared(name, values)
         self.unread += 1
         return None
 
     def send_series(self, series: tuple[bytes, ...], values: Sequence[list[bytes] | None]) -> None:
         """Send several of the pool's commands, each with its values."""
         if self.prepares and (names := self._series.get(series)):
-            self.unread += len([*map(self.pgconn.send_query_prepared, names, values)])
+            self.unread += len([*map(self._calls.send_query_prepared, names, values)])
             return
         for text, its_values in zip(series, values, strict=False):
             self.send_own(text, its_values)
@@ -176,8 +184,10 @@ class Wire:
 
     def read(self) -> PQGen[list[PGresult]]:
         """Give one result for each command of the batch. The server skips those after an error."""
-        pgconn = self.pgconn
-        is_busy, get_result = pgconn.is_busy, pgconn.get_result
+        pgconn, reader = self.pgconn, get_native_id()
+        self._calls = pgconn if reader == _last_reader[0] else self._among_threads
+        _last_reader[0] = reader
+        is_busy, get_result = self._calls.is_busy, pgconn.get_result
         results: list[Any] = []
         try:
             if self._synced_after is None:
