@@ -37,7 +37,7 @@ _BATCH = 500
 _BATCH_CELLS = 4 * _BATCH
 _BATCH_BYTES = 2**18
 _MANY_CELLS = 50_000
-_FEW_FROZEN = 1000  # Python 3.12 freezes some hundreds of objects by itself.
+_NEVER = 2**30
 
 
 def load(pgresult: PGresult, context: AdaptContext | None) -> Result:
@@ -74,17 +74,18 @@ def load_batches(pgresult: PGresult, context: AdaptContext | None) -> Iterator[R
         return
     keys = [(pgresult.fname(column) or b"").decode() for column in columns]
     parsers = _parsers([*map(pgresult.ftype, columns)], context)
-    # A full collection would visit every row made so far, and stop everything for as long. So the
-    # rows are frozen until the end, unless the program has frozen objects that must stay so.
-    freezes = pgresult.ntuples * len(columns) > _MANY_CELLS and gc.get_freeze_count() < _FEW_FROZEN
+    # A full collection would visit every row made so far, and stop everything for as long. So those
+    # are put off until the end. Another result's end may allow them again, hence each time.
+    is_large, usual = pgresult.ntuples * len(columns) > _MANY_CELLS, None
     try:
         for batch in _batches(pgresult, parsers):
+            if is_large and (thresholds := gc.get_threshold())[2] != _NEVER:
+                usual = thresholds
+                gc.set_threshold(*usual[:2], _NEVER)
             yield Result(batch, keys)
-            if freezes:
-                gc.freeze()
     finally:
-        if freezes:
-            gc.unfreeze()
+        if usual:
+            gc.set_threshold(*usual)
 
 
 def _parsers(oids: list[int], context: AdaptContext | None) -> list[Parser]:

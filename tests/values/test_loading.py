@@ -188,10 +188,15 @@ def test_large_rows_come_in_smaller_batches(db):
     assert (sum(sizes), max(sizes) <= 16) == (200, True)
 
 
-def test_nothing_stays_frozen_after_a_large_result_even_if_it_is_abandoned(db):
-    before = gc.get_freeze_count()
-    batches = load_batches(db.conn.pgconn.exec_(b"SELECT generate_series(1, 60000)"), db.conn)
-    next(batches), next(batches)
-    assert gc.get_freeze_count() > before
-    del batches
-    assert gc.get_freeze_count() <= before
+def test_full_collections_wait_for_large_results_even_if_they_overlap_and_are_abandoned(db):
+    before = gc.get_threshold()
+    if not before[2]:
+        pytest.skip("this Python collects in small steps")
+    pgresult = db.conn.pgconn.exec_(b"SELECT generate_series(1, 60000)")
+    first, second = (load_batches(pgresult, db.conn) for _ in range(2))
+    next(first), next(second)
+    del first
+    next(second)
+    assert gc.get_threshold()[2] > 10**6
+    del second
+    assert gc.get_threshold() == before
