@@ -98,6 +98,9 @@ class Scope:
         self._participants.clear()
         if _current.get() is self:
             _current.set(self._outer)
+        if not self._inherits:
+            # A server may start a request in a copy of the last one's context, without end.
+            self._outer = None
 
     def __enter__(self) -> Self:
         if self._token or self.phase is _ENDED:

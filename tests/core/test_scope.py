@@ -273,3 +273,18 @@ def test_scopes_left_out_of_order_lend_nothing_until_all_have_ended(pools, dsn, 
         blocks[2].close()
         assert one(pool, TENANT) == outer
         assert task.run(one, pool, TENANT) == "c"
+
+
+def test_requests_that_each_start_in_the_last_ones_context_make_no_chain():
+    def serve():
+        scope = Scope(inherit=False)
+        scope.open(as_root=True)
+        scope.note_commit()
+        carried = contextvars.copy_context()  # As a server does that resumes reading its socket.
+        scope.close()
+        return scope, carried
+
+    context = contextvars.Context()
+    for _ in range(3000):
+        scope, context = context.run(serve)
+    assert scope.outer is None
