@@ -80,11 +80,11 @@ def notice_running_request() -> None:
             asgi_thread.request = request
 
 
-def _open(name: object) -> Request | None:
+def _open(name: object, caller: Request | None = None) -> Request | None:
     if not (alias := _scopes.main_alias()):
         return None
-    request = Request(alias, name, threading.get_ident())
-    request.open()
+    request = Request(alias, name, threading.get_ident(), caller)
+    request.open(as_root=caller is not None)
     request_of_context.set(request)
     return request
 
@@ -92,16 +92,21 @@ def _open(name: object) -> Request | None:
 def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
     if threading.local.__module__ != "_thread":
         django_hooks.keep_connections_per_greenlet()
-    if earlier := request_of_context.get():  # Its tenant must not reach this one.
+    # One that has its response was never finished. Any other has called us, and goes on later.
+    while (earlier := request_of_context.get()) and _has_responded(earlier):
         if earlier.thread == threading.get_ident():
             _close(earlier)
         _leave(earlier)
-    if not (request := _open(_Route(environ or scope or {}))):
+    if not (request := _open(_Route(environ or scope or {}), earlier)):
         return
     if scope:
         scope[_ASGI_KEY] = asgi_thread.request = request
     elif environ and environ.get("CONTENT_LENGTH"):
         environ["wsgi.input"] = _Upload(environ["wsgi.input"], request)
+
+
+def _has_responded(request: Request) -> bool:
+    return request.phase is not Phase.OPEN or request.has_streamed_body
 
 
 def _enter_task(http_request: HttpRequest) -> None:
@@ -138,8 +143,11 @@ def _close(request: Request) -> None:
 
 
 def _leave(request: Request) -> None:
-    request_of_context.set(None)
+    request_of_context.set(request.caller)
     _scopes.switch_to(request.outside)
+    if request.caller and request.caller.thread == request.thread and asgi_thread.request is request:
+        asgi_thread.request = request.caller
+    request.forget_caller()
 
 
 def _expect_streamed_body() -> None:

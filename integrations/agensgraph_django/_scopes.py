@@ -44,8 +44,10 @@ class Choice:
 class AliasScope(Scope):
     """A scope with a `Choice` for each alias."""
 
-    def __init__(self, deadline: Deadline | None = None, name: object = None) -> None:
-        super().__init__(deadline, name=name)
+    def __init__(
+        self, deadline: Deadline | None = None, name: object = None, inherit: bool = True
+    ) -> None:
+        super().__init__(deadline, name=name, inherit=inherit)
         self.choices: dict[str, Choice] = {}
         self.outside = current_scope()
 
@@ -63,11 +65,12 @@ class AliasScope(Scope):
 class Request(AliasScope):
     """One HTTP request. Django keeps its connections in one thread, under ASGI too."""
 
-    def __init__(self, alias: str, name: object, thread: int) -> None:
+    def __init__(self, alias: str, name: object, thread: int, caller: "Request | None") -> None:
+        """`caller` is the request whose view has made this one, in-process."""
         self._main_alias, self._began = alias, monotonic()
         self._defaults = {alias: Deadline(_settings.deadline_of(alias))}
-        super().__init__(self._defaults[alias], name)
-        self.thread = thread
+        super().__init__(self._defaults[alias], name, inherit=caller is None)
+        self.thread, self.caller = thread, caller
         self.changes = 0
         """How often a choice or the phase has changed, by which its borrows notice."""
         self.has_streamed_body = False
@@ -98,6 +101,10 @@ class Request(AliasScope):
         chosen = [choice.deadline for choice in self.choices.values() if choice.deadline]
         for deadline in (*self._defaults.values(), *chosen):
             deadline.extend(seconds)
+
+    def forget_caller(self) -> None:
+        if self.caller:
+            self.caller = self.outside = None
 
     def return_at_end(self, return_connection: Callable[[], None]) -> None:
         self._returns.append(return_connection)

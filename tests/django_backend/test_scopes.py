@@ -250,3 +250,46 @@ def test_a_request_s_task_keeps_what_it_chose_itself(migrated, name):
             answer = asyncio.run(client.get("http://test/own"))
         assert answer.json() == [["north"], ["south"], ["east"]], answer.text
     """)
+
+
+def test_a_request_made_inside_another_starts_clean_and_leaves_the_outer_its_tenant(migrated):
+    migrated.script("""
+        import asyncio, sys
+        from asgiref.sync import sync_to_async
+        from django.conf import settings
+        from django.http import JsonResponse
+        from django.test import AsyncClient, Client
+        from django.urls import path
+
+        def who():
+            query = "SELECT coalesce(current_setting('app.tenant', true), '')"
+            [tenant] = {way.execute_query(query).scalar() for way in (connection, connection.pool)}
+            return tenant
+
+        def inner(request, tenant=""):
+            if tenant:
+                connection.set_settings({"app.tenant": tenant})
+            return JsonResponse([who()], safe=False)
+
+        def outer(request):
+            connection.set_settings({"app.tenant": "north"})
+            with transaction.atomic():
+                Ticket.objects.create(seat=1)
+                seen = [*Client().get("/inner").json(), who()]
+            return JsonResponse([*seen, *Client().get("/inner/south").json(), who()], safe=False)
+
+        async def async_outer(request):
+            await connection.aset_settings({"app.tenant": "north"})
+            seen = []
+            for url in "/inner", "/inner/south":
+                seen += [*(await AsyncClient().get(url)).json(), await sync_to_async(who)()]
+            return JsonResponse(seen, safe=False)
+
+        views = {"inner": inner, "inner/<tenant>": inner, "outer": outer, "async": async_outer}
+        urlpatterns = [path(url, view) for url, view in views.items()]
+        settings.ROOT_URLCONF, settings.ALLOWED_HOSTS = "__main__", ["*"]
+        right = ["", "north", "south", "north"]
+        assert Client().get("/outer").json() == Client().get("/async").json() == right
+        assert asyncio.run(AsyncClient().get("/async")).json() == right
+        assert (who(), Ticket.objects.count()) == ("", 1)
+    """)
