@@ -145,7 +145,11 @@ def _close(request: Request) -> None:
 def _leave(request: Request) -> None:
     request_of_context.set(request.caller)
     _scopes.switch_to(request.outside)
-    if request.caller and request.caller.thread == request.thread and asgi_thread.request is request:
+    if (
+        request.caller
+        and request.caller.thread == request.thread
+        and asgi_thread.request is request
+    ):
         asgi_thread.request = request.caller
     request.forget_caller()
 

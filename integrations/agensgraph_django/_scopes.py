@@ -6,17 +6,17 @@ A request's task puts its graph and settings on both, so that it keeps them when
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, wraps
 from time import monotonic
 from typing import Any, Self
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from agensgraph_pool import ConnectionPool, Deadline
-from agensgraph_pool.scope import Phase, Scope, current_scope
+from agensgraph_pool.scope import Phase, Scope, Tenant, current_scope
 
 from . import _settings, _threads, asgiref_hooks
 from .django_hooks import PooledBackend
@@ -77,12 +77,25 @@ class Request(AliasScope):
         self._body_choices: dict[str, Choice] = {}
         """The tenant under which the streamed response was made, for each alias."""
         self._returns: list[Callable[[], None]] = []
+        self._pinned: dict[tuple[str, str], Any] = {}
+        """What its sync code chose, by alias and field. That code has no context to keep it in."""
 
     def choose(self, alias: str, choice: Choice) -> None:
         super().choose(alias, choice)
         self.changes += 1
         if alias == self._main_alias:
             self.deadline = choice.deadline or self._defaults[alias]
+
+    def pin(self, alias: str, name: str, value: Any) -> None:
+        self._pinned[alias, name] = _merged(self._pinned.get((alias, name)), value)
+
+    def unless_pinned(self, alias: str, name: str, had: Any, value: Any) -> Any:
+        """What a task's choice makes of `had`, for the other tasks and for its parent."""
+        pinned = self._pinned.get((alias, name))
+        if name != "settings":
+            return had if had and had == pinned else value
+        kept = {key: it for key, it in had.items() if pinned and pinned.get(key) == it}
+        return {**had, **value, **kept}
 
     def deadline_of(self, alias: str) -> Deadline:
         if self.phase is Phase.ENDED:
@@ -234,10 +247,15 @@ class Change:
 
     def apply(self, name: str, value: Any) -> Self:
         self._name, self._value = name, value
-        self._in_context |= name != "deadline" and asgiref_hooks.runs_for_a_task()
-        if self._request:
-            self._request_had = getattr(self._choice(self._request.choices), name)
-            self._set_on_request(self._request, _merged(self._request_had, value))
+        is_a_tasks = name != "deadline" and asgiref_hooks.runs_for_a_task()
+        self._in_context |= is_a_tasks
+        if request := self._request:
+            had = self._request_had = getattr(self._choice(request.choices), name)
+            if is_a_tasks:
+                self._set_on_request(request, request.unless_pinned(self._alias, name, had, value))
+            else:
+                self._set_on_request(request, _merged(had, value))
+                request.pin(self._alias, name, value)
         if self._in_context:
             self._context_had = getattr(self._choice(_context_choices()), name)
             self._set_in_context(_merged(self._context_had, value))
@@ -251,6 +269,8 @@ class Change:
         if self._request:
             undone = self._undone(self._request.choices, self._request_had)
             self._set_on_request(self._request, undone)
+            if not asgiref_hooks.runs_for_a_task():
+                self._request.pin(self._alias, self._name, undone)
         if self in (blocks := _open_blocks.get()):  # The collector ends a block in any context.
             _open_blocks.set(tuple(block for block in blocks if block is not self))
             self._set_in_context(self._undone(_context_choices(), self._context_had))
@@ -294,6 +314,33 @@ def _replace_context_choices(choices: Mapping[str, Choice]) -> None:
     except BaseException:  # A refused setting must not cost the tenant that was in force.
         switch_to(old)
         raise
+
+
+def under_present_tenant(
+    callback: Callable[[], object], pools: Collection[ConnectionPool]
+) -> Callable[[], object]:
+    """For a callback that runs later, when another graph or role may be in force."""
+
+    def tenants() -> dict[ConnectionPool, Tenant | None]:
+        scope = current_scope() or _NO_SCOPE
+        return {pool: scope.known_tenant(pool) for pool in pools}
+
+    wanted = tenants()
+    if all(tenant in (None, Tenant()) for tenant in wanted.values()):
+        return callback
+
+    @wraps(callback)
+    def run() -> object:
+        if tenants() == wanted:
+            return callback()
+        scope = Scope((current_scope() or _NO_SCOPE).deadline, inherit=False)
+        for pool, tenant in wanted.items():
+            if tenant:
+                scope.assign(pool, tenant.graph, dict(tenant.settings))
+        with scope:
+            return callback()
+
+    return run
 
 
 def end_job(alias: str) -> None:

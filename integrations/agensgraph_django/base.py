@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, cast
@@ -306,6 +306,11 @@ class DatabaseWrapper(PooledBackend):
         super().rollback()
         if self.borrow:
             self.borrow.after_rollback()
+
+    def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
+        if self.in_atomic_block and callable(func):
+            func = _scopes.under_present_tenant(func, _sources.pools().values())
+        super().on_commit(func, robust)
 
     # Cursors.
 

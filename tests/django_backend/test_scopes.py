@@ -293,3 +293,41 @@ def test_a_request_made_inside_another_starts_clean_and_leaves_the_outer_its_ten
         assert asyncio.run(AsyncClient().get("/async")).json() == right
         assert (who(), Ticket.objects.count()) == ("", 1)
     """)
+
+
+def test_neither_a_child_task_nor_a_later_choice_takes_the_tenant_from_earlier_code(migrated):
+    migrated.script("""
+        import asyncio
+        from asgiref.sync import async_to_sync, sync_to_async
+        from django.conf import settings
+        from django.http import JsonResponse
+        from django.test import Client
+        from django.urls import path
+
+        def who():
+            query = "SELECT coalesce(current_setting('app.tenant', true), '')"
+            [tenant] = {way.execute_query(query).scalar() for way in (connection, connection.pool)}
+            return tenant
+
+        async def child(tenant):
+            await connection.aset_settings({"app.tenant": "first"})
+            await connection.aset_settings({"app.tenant": tenant})
+            return await sync_to_async(who)()
+
+        async def parent():
+            children = await asyncio.gather(child("south"), child("west"))
+            return [*children, await sync_to_async(who)()]
+
+        def view(request):
+            connection.set_settings({"app.tenant": "north"})
+            seen = []
+            with transaction.atomic():
+                with connection.set_settings({"app.tenant": "east"}):
+                    transaction.on_commit(lambda: seen.append(who()))
+                transaction.on_commit(lambda: seen.append(who()))
+            return JsonResponse([*seen, *async_to_sync(parent)(), who()], safe=False)
+
+        urlpatterns = [path("", view)]
+        settings.ROOT_URLCONF, settings.ALLOWED_HOSTS = "__main__", ["*"]
+        assert Client().get("/").json() == ["east", "north", "south", "west", "north", "north"]
+    """)
