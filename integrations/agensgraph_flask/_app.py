@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import Context
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -28,7 +29,8 @@ def init_app(
         raise TypeError(f"Flask needs a sync ConnectionPool, got {type(pool).__name__}")
     if "agensgraph" in app.extensions:
         raise RuntimeError("this app has its pool: borrow from others with pool.connection()")
-    Request(pool, deadline, graph, settings)  # Refuses bad values now, not at the first request.
+    new_request = partial(Request, pool, deadline, graph, settings)
+    new_request()  # Refuses bad values now, not at the first request.
     pool.open(wait=True)  # So that no thread is still connecting when a server forks.
     app.extensions["agensgraph"], inner = pool, app.wsgi_app
 
@@ -38,7 +40,7 @@ def init_app(
             return start_response(*args)
 
         # In a context of its own, the scope cannot stay behind for the thread's next request.
-        request, context = Request(pool, deadline, graph, settings), new_context()
+        request, context = new_request(), new_context()
         context.run(request.open)
         try:
             return _Body(context.run(inner, environ, start), request, context)
@@ -47,7 +49,7 @@ def init_app(
             raise
 
     app.wsgi_app = wsgi_app  # type: ignore[method-assign]
-    flask_hooks.install(app)
+    flask_hooks.install(app, new_request)
     _values.install(app)
 
 

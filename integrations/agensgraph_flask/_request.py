@@ -8,6 +8,7 @@ from threading import Lock
 from typing import Any
 
 import flask
+import psycopg
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline
 from agensgraph_pool.errors import ReleasedConnection
@@ -44,6 +45,10 @@ class Request:
     def note_route(self) -> None:
         """Logs get the route's pattern, since the URL itself holds parameters."""
         self._route = f"{flask.request.method} {flask.request.url_rule or '(no route)'}"
+
+    @property
+    def is_dispatched(self) -> bool:
+        return bool(self._flask_contexts) or self.scope.phase is Phase.ENDED
 
     def note_flask_contexts(self, contexts: Mapping[ContextVar[Any], Any]) -> None:
         self._flask_contexts = contexts
@@ -131,12 +136,17 @@ class Request:
             for participant in participants:
                 with suppress(Exception):
                     participant.finish(False)
-            self._give_back()
-            if commit:
+            if commit:  # The request stays open for the error's handler, and is finished again.
+                self._begin_anew()
                 raise
-        finally:
-            self._view_context = copy_context()
-            self.scope.start_streaming()
+            self._give_back()
+        self._view_context = copy_context()
+        self.scope.start_streaming()
+
+    def _begin_anew(self) -> None:
+        if self._conn:
+            with suppress(psycopg.Error):
+                self._conn.set_autocommit(False)
 
     def commit_rest(self) -> None:
         """What a session has flushed since the status line, once the whole body is made."""
@@ -162,6 +172,11 @@ class Request:
 def new_context() -> Context:
     """For a request. One that another makes in-process would otherwise share that one's `g`."""
     return outer.context_without_flask() if (outer := _current.get()) else copy_context()
+
+
+def undispatched_request() -> Request | None:
+    request = _current.get()
+    return None if request is None or request.is_dispatched else request
 
 
 def current_request() -> Request:

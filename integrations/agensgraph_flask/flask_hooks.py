@@ -4,7 +4,8 @@ So three methods that it leaves to subclasses are wrapped. `args` are passed on 
 """
 
 import logging
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import flask
 
 from agensgraph_pool import http
 
-from ._request import current_request
+from ._request import Request, current_request, undispatched_request
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -21,9 +22,26 @@ _CONTEXT_VARIABLES = [each for each in vars(flask.globals).values() if type(each
 """Those behind `g`, `request` and `current_app`."""
 
 
-def install(app: flask.Flask) -> None:
+def install(app: Any, new_request: Callable[[], Request]) -> None:
     for name, wrapper in _WRAPPERS.items():
         setattr(app, name, partial(wrapper, app, getattr(app, name)))
+    app.full_dispatch_request = partial(_in_own_request, new_request, app.full_dispatch_request)
+
+
+def _in_own_request(new_request: Callable[[], Request], dispatch: Any, *args: Any) -> Any:
+    """A batch view dispatches requests by itself, which must not share its tenant or its commit."""
+    if undispatched_request():
+        return dispatch(*args)
+    request, context = new_request(), copy_context()
+    context.run(request.open)
+    try:
+        response = context.run(dispatch, *args)
+        context.run(request.finish, commit=False)  # Unless it has committed.
+        context.run(response.make_sequence)
+        context.run(request.commit_rest)
+        return response
+    finally:
+        context.run(request.close)
 
 
 def _dispatch(app: Any, dispatch: Any, *args: Any) -> Any:

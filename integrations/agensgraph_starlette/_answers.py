@@ -40,7 +40,7 @@ class AnswerErrors:
         request: RequestState = asgi[REQUEST_KEY]
         if request.location.asgi is not asgi:
             request.location.move_to(asgi)
-        if request.phase in AFTER_EXCEPTION:
+        if request.route_status or request.phase in AFTER_EXCEPTION:
             await request.start_over()
         request.scope.note_host()
         begun, unfinished = "", False
@@ -50,7 +50,7 @@ class AnswerErrors:
             unfinished = message.get("more_body", False)
             if message["type"] in BEGINNINGS:
                 begun = message["type"]
-                request.scope.stop_taking_blocks()
+                request.note_answer(message.get("status", 0))
                 if begun == "http.response.start" and _is_streamed(message):
                     unfinished = True
                     return request.begin_stream(message, send)
@@ -128,6 +128,7 @@ async def answer_failure(request: RequestState, send: Send) -> None:
     (error, withheld), asgi = request.failure, request.location.asgi
     answer, response = answer_for(error, request), None
     if not request.client.gone and (handler := _handler_for(error, asgi, answer is None)):
+        await request.admit_handler()
         response = await _call(handler, error, asgi, send)
     if response is None or response.status_code < 400:
         response = _render(answer or _NOT_COMMITTED)

@@ -35,6 +35,10 @@ BEGINNINGS = frozenset(
 )
 _CANCEL_TIMEOUT, _LONGEST_TIMER = 2.0, 1e9
 _NOT_READING = "the client read nothing for a whole budget, while its request held a connection"
+_SUCCESS_UNDONE = (
+    "a middleware called the app several times for one request, which is one transaction, and a "
+    "failed call has undone an earlier one. Give each call an ASGI scope of its own"
+)
 
 
 class Phase(Enum):
@@ -67,6 +71,10 @@ class RequestState:
     """The type of the message that last accepted, refused or closed a WebSocket."""
     stalled = False
     """Whether the response was broken off because its client had stopped reading."""
+    route_status = 0
+    """What the route last answered, before any middleware saw it."""
+    _has_succeeded = False
+    """Whether a middleware has called the app again after a success, whose work must stay."""
     _behind_500: Exception | None = None
     _status = 0
     """The last that was seen on its way out. A middleware may still change it."""
@@ -196,8 +204,20 @@ class RequestState:
         """For a framework that answers every exception itself, and raises none to middleware."""
         self._behind_500 = error
 
+    def note_answer(self, status: int) -> None:
+        self.route_status = status
+        self.scope.stop_taking_blocks()
+
     async def start_over(self) -> None:
-        """A middleware is trying the route again after an exception."""
+        """A middleware is calling the app again. What a failed try has done must not be stored."""
+        status, self.route_status = self.route_status, 0
+        if self.phase not in _BEFORE_STATUS:
+            return
+        if self.phase not in AFTER_EXCEPTION and status < 400:
+            self._has_succeeded = True
+            return
+        if self._has_succeeded:
+            raise RuntimeError(_SUCCESS_UNDONE)
         self.admit_caller()
         await self._undo_work()
         for source, conn in [*self._conns.items()]:
@@ -298,17 +318,28 @@ class RequestState:
             borrows.sort(key=lambda borrow: can_commit(borrow[1]))
         for source, conn in borrows:
             await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
-            if (ending.failure or before is _UNWOUND) and not conn.closed:
+            if (before is _UNWOUND or (ending.failure and not conn.autocommit)) and not conn.closed:
                 await source.give_back(conn)
             elif not (commit or conn.autocommit):  # An open block kept it from rolling back.
                 self.note_cut_short()
         blocks = self.scope.take_blocks()
         for block in blocks if succeeded or before is _ROLLBACK_ONLY else ():
             await ending.finish(block)
+        if ending.failure:
+            self._gate = Gate()
+            for source, conn in borrows:
+                self._shut_out_route(source, conn)
         self.scope.start_streaming()
         if self.phase is _COMMITTING:
             self.phase = _RESPONDING
         return ending.failure
+
+    async def admit_handler(self) -> None:
+        """The handler of a failed commit gets a transaction, as that of any other error does."""
+        self.admit_caller()
+        for source, conn in [*self._conns.items()]:
+            with suppress(psycopg.Error):
+                await source.call(conn.set_autocommit, False)
 
     async def commit_rest(self) -> None:
         """What a session has flushed since the status line, if all has gone well to the end."""

@@ -5,6 +5,7 @@ import asyncio
 import threading
 from contextlib import suppress
 
+import psycopg
 import pytest
 from fastapi import BackgroundTasks, Depends, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -18,6 +19,7 @@ from agensgraph_pool.testing import Proxy
 from agensgraph_sqlalchemy import session_on
 from agensgraph_starlette import set_deadline
 from tests.asgi.serving import Service, call, run, sell, sold, until
+from tests.driving import ask
 
 pytestmark = pytest.mark.anyio
 
@@ -582,3 +584,62 @@ async def test_a_second_try_has_the_middleware_s_session_and_none_of_the_first_s
     async with s.serving() as client:
         assert (await client.post("/")).status_code == 200
     assert sold(dsn) == [2]
+
+
+@pytest.mark.parametrize("commits", [False, True])
+async def test_the_handler_of_a_failed_commit_has_a_new_transaction(service, dsn, commits):
+    s, seen = service(), []
+    ask(dsn, "CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+
+    async def audit(request, _):
+        conn = await s.get_conn(request)
+        seen.append(await run(conn, "SELECT current_setting('app.tenant')"))
+        await sell(conn, 9)
+        if commits:
+            await call(conn.commit)
+        return Response(status_code=409)
+
+    s.app.add_exception_handler(psycopg.IntegrityError, audit)
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        await run(conn, "SET LOCAL app.tenant = 'north'")
+        await sell(conn, 1)
+        await run(conn, "INSERT INTO once VALUES (1), (1)")
+
+    async with s.serving() as client:
+        assert (await client.post("/")).status_code == 409
+    assert (seen, sold(dsn)) == (["north"], [9] * commits)
+
+
+@pytest.mark.parametrize(
+    ("answers", "status", "stored"),
+    [((503, 404, 200), 200, [3]), ((200, 200), 200, [1, 2]), ((200, 503, 200), 500, [])],
+)
+async def test_of_several_calls_of_the_app_a_failed_one_is_not_stored(
+    service, dsn, answers, status, stored
+):
+    s, tries = service(), enumerate(answers, 1)
+
+    def repeating(app):
+        async def discard(message):
+            pass
+
+        async def repeat(scope, receive, send):
+            for _ in answers[1:] if scope["type"] == "http" else ():
+                await app(scope, receive, discard)
+            await app(scope, receive, send)
+
+        return repeat
+
+    s.app.add_middleware(repeating)
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        number, answer = next(tries)
+        await sell(conn, number)
+        return Response(status_code=answer)
+
+    async with s.serving(raises=False) as client:
+        assert (await client.post("/")).status_code == status
+    assert sold(dsn) == stored

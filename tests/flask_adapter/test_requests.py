@@ -409,3 +409,42 @@ def test_a_view_s_work_that_an_open_block_kept_is_not_committed_later(make_app, 
         raise KeyError
 
     assert (visit(app, view).status_code, sold(dsn)) == (409, [])
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_the_handler_of_a_failed_commit_has_a_new_transaction(make_app, dsn, commits):
+    app, _ = make_app()
+    ask(dsn, "CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+
+    @app.errorhandler(psycopg.IntegrityError)
+    def audit(error):
+        tenant = value(get_conn(), TENANT)
+        sell(9)
+        if commits:
+            get_conn().commit()
+        return tenant, 409
+
+    def view():
+        get_conn().execute("SET LOCAL app.tenant = 'north'")
+        sell(1)
+        get_conn().execute("INSERT INTO once VALUES (1), (1)")
+        return ""
+
+    assert (visit(app, view).text, sold(dsn)) == ("north", [9] * commits)
+
+
+def test_a_request_that_a_view_dispatches_has_its_own_tenant_and_transaction(make_app, dsn):
+    app, _ = make_app(settings=lambda request: {"app.tenant": request.args["t"]})
+
+    @app.get("/inner")
+    def inner():
+        sell(2)
+        return stream_with_context(value(get_conn(), TENANT) for _ in range(1))
+
+    def view():
+        sell(1)
+        with app.app_context(), app.test_request_context("/inner?t=south"):
+            answer = app.full_dispatch_request()
+        return f"{answer.data.decode()} {value(get_conn(), TENANT)}", 400
+
+    assert (visit(app, view, "/?t=north").text, sold(dsn)) == ("south north", [2])
