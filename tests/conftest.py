@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -34,6 +35,12 @@ def pytest_collection_modifyitems(items):
     keep_module_fixtures_on_one_worker(items)
     # The longest tests go first, so that no core idles while the last of them ends.
     items.sort(key=lambda item: not item.get_closest_marker("tooling"))
+
+
+def pytest_collection_finish():
+    """A full collection of all that was imported can outlast a test's deadline under load."""
+    gc.collect()
+    gc.freeze()
 
 
 def keep_module_fixtures_on_one_worker(items):
