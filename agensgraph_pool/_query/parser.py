@@ -431,7 +431,7 @@ class _Parser:
             names = self._series(self._label, b")")
         if names:
             self._expect(b"=")
-        searched = bool(self._accept(*_PATH_FINDERS))
+        searched = self._accept(*_PATH_FINDERS)
         if not searched and self._peek() != b"(":
             return Path(names, self._chain(), searched)
         self._expect(b"(")

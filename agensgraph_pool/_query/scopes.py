@@ -77,8 +77,8 @@ class Facts:
 
     Only where one is, and all are known.
     """
-    unwound: dict[Clause, list[bytes]] = field(default_factory=dict)
-    """The variables after an UNWIND of jsonb, where all are known."""
+    variables_after: dict[Clause, list[bytes]] = field(default_factory=dict)
+    """Those after an UNWIND of jsonb or a MATCH with dijkstra(), where all are known."""
 
 
 def resolve(trees: Iterable[Tree]) -> Facts:
@@ -159,6 +159,10 @@ class _Scope:
         for expression in clause.expressions:
             self._values[expression] = value = self._evaluate(expression)
             self._facts.types[expression] = value.type
+        for path in (path for path in clause.paths if path.searched == b"dijkstra"):
+            for edge in (edge for edge in path.edges if edge not in self._facts.bound):
+                self._variables.pop(edge.name or b"", None)  # Only its own weight can use it.
+            self._note_variables(clause)
         if keyword in PROJECTIONS:
             self._project(clause)
         elif keyword == b"filter" or (keyword == b"where" and filters):
@@ -170,6 +174,10 @@ class _Scope:
                 self._deleted.update([value, *value.members])
         else:
             self._add_variables(clause)
+
+    def _note_variables(self, clause: Clause) -> None:
+        if self._complete and len(self._variables) <= _MAX_COLUMNS:
+            self._facts.variables_after[clause] = list(self._variables)
 
     def _note_update(self, clause: Clause) -> None:
         if self._complete and len(self._variables) <= _MAX_COLUMNS:
@@ -187,8 +195,8 @@ class _Scope:
             source = clause.items[0]
             member = self._member(source, self._values[source].gapless)
             self._variables[clause.names[0]] = member
-            if member.type is Type.JSON and self._complete and len(self._variables) <= _MAX_COLUMNS:
-                self._facts.unwound[clause] = list(self._variables)
+            if member.type is Type.JSON:
+                self._note_variables(clause)
         elif clause.keyword == b"let":
             self._variables |= {item.alias or b"": self._values[item] for item in clause.items}
         elif clause.keyword == b"call":

@@ -66,6 +66,7 @@ FAULTS = {
         word_set("optional exists size"), patterns.refuse_maps_in_subqueries
     ),
     "comprehension in a pattern": Fault(word_set("in"), patterns.refuse_comprehension_in_pattern),
+    "condition on a weight": Fault(word_set("dijkstra"), patterns.tie_weights),
     "NULL from UNWIND": Fault(word_set("unwind for"), lists.unwind_nulls),
     "SET = without a map": Fault(_SET, writes.check_whole_maps(b"="), fixed_in=(2, 18)),
     "SET += without a map": Fault(word_set("+="), writes.check_whole_maps(b"+=")),

@@ -95,8 +95,8 @@ class Path:
     names: list[bytes]
     """The path's variable, and then that of its weight."""
     elements: list[Element]
-    searched: bool
-    """It is a shortest path."""
+    searched: bytes
+    """For a shortest path, the function that finds it."""
 
     @property
     def vertices(self) -> list[Element]:

@@ -62,6 +62,7 @@ ENDS = [
     "RETURN a.k, b.k, i",
     "RETURN i, size((a)-[]->()), exists((a)-[*2..2]->())",
     "RETURN count(*)",
+    "WITH DISTINCT a RETURN count(*)",
     "RETURN i LIMIT 1",
     "RETURN i SKIP 1 LIMIT 0",
 ]
@@ -95,7 +96,7 @@ def step_by_step(db, start, steps, end):
         else:
             return None
     if "count" in end:
-        return [(len(rows),)]
+        return [(len({a for a, _, _ in rows} if "DISTINCT" in end else rows),)]
     return rows[: int(end[-1])] if "LIMIT" in end else for_each(db, rows, end)
 
 

@@ -167,6 +167,7 @@ def test_the_pool_gives_what_the_bare_server_gives_where_that_is_right(graph_db)
     db, rng, compared = graph_db, random.Random(2), 0
     faulty = re.compile(
         r"max\(|range\(|reverse\(|\[\*|\| coalesce|\]-.*(DELETE|MERGE)|OPTIONAL.*(SET|REMOVE)"
+        r"|\]-.*SET.*RETURN \*"
     )
     for _ in range(400):
         query, params = generate(rng)

@@ -62,6 +62,9 @@ CASES = {
     "long edge of another row": Case(
         "MATCH (a:v) WHERE exists((a)-[r*1..2]->(:w)) RETURN a.k", [1, 2]
     ),
+    "condition on a weight": Case(
+        "MATCH (a:v {k: 1}), (b:w), (p, x) = dijkstra((a)-[r]->(b), r.n) WHERE x = 3 RETURN x", [3]
+    ),
     "write cut short": Case(
         "MATCH (a:v) SET a.x = 1 WITH a WHERE a.k = 1 RETURN a",
         [1, 2, 4],
@@ -297,6 +300,18 @@ def test_a_fault_that_a_probe_found_absent_has_no_rule():
         ("MATCH (v:v) WHERE exists((v)-[*2..2]->(:w)) RETURN v.k", None, [(1,)]),
         ("MATCH (a:v)-[]->(b) DETACH DELETE a DELETE b RETURN count(*)", None, [(2,)]),
         ("MATCH (a)-[r:f]->() DETACH DELETE a RETURN *", None, [(None, None)]),
+        ("MATCH (a {k: 2})-[]-(b) SET a.x = 1 WITH a, count(b) AS n RETURN n", None, [(2,)]),
+        (
+            "MATCH (a:v), (b:w) OPTIONAL MATCH (p, x) = dijkstra((a)-[r]->(b), r.n) WHERE x > 1 "
+            "WITH a, x AS y WHERE y > 2 RETURN a.k",
+            None,
+            [(1,)],
+        ),
+        (
+            "MATCH (a:v {k: 1}), (b:w), p = dijkstra((a)-[r]->(b), r.n) SET b.n = 0 RETURN b.n",
+            None,
+            [(0,)],
+        ),
         ("MATCH ()-[r]->() DELETE r RETURN count(DISTINCT r)", None, [(2,)]),
         (
             "MATCH (v) WITH v, v.k AS k ORDER BY k DESC DETACH DELETE v RETURN collect(k)",

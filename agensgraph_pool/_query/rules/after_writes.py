@@ -64,11 +64,20 @@ def _fence_writes(draft: Draft, clauses: list[Clause]) -> None:
     for clause, after in reversed([*pairwise(clauses)]):
         must_end_first |= after.keyword == b"limit" or _reads_graph(after)
         if clause.keyword in WRITES and (must_end_first or after.keyword not in WRITES):
-            # SET and DELETE take in every row by themselves.
-            sorts = must_end_first and clause.keyword in (b"create", b"merge")
             if after.keyword != b"finish":
-                draft.edits.wrap(clause, clause, TAKE_ALL_ROWS if sorts else b" WITH *", _FENCE)
+                draft.edits.wrap(clause, clause, _pass_on(draft, clause, must_end_first), _FENCE)
             must_end_first = False
+
+
+def _pass_on(draft: Draft, write: Clause, must_end_first: bool) -> bytes:
+    if write.keyword in (b"create", b"merge") and not write.assignments:
+        return TAKE_ALL_ROWS if must_end_first else b" WITH *"
+    return b" WITH *, " + _fresh_rows(draft, write)  # The others take in every row by themselves.
+
+
+def _fresh_rows(draft: Draft, write: Clause) -> bytes:
+    """Without a new column, a sort would copy each row as it was before the write changed it."""
+    return b"clock_timestamp() IS NULL AS " + draft.new_variable(b"_new", write)
 
 
 def _read_all_rows(draft: Draft, before: Clause | None, clause: Clause) -> None:
@@ -275,13 +284,10 @@ def keep_rows_through_deletes(draft: Draft) -> None:
 
 
 def _number_rows(draft: Draft, delete: Clause) -> None:
-    """The time keeps the rows in their order, and the UUID keeps equal ones apart.
-
-    Without a new column, the sort would copy each row as it was before DELETE put NULL in it.
-    """
-    time, row, new = (draft.new_variable(stem, delete) for stem in (b"_time", b"_row", b"_new"))
+    """The time keeps the rows in their order, and the UUID keeps equal ones apart."""
+    time, row = (draft.new_variable(stem, delete) for stem in (b"_time", b"_row"))
     opening = b"WITH *, clock_timestamp() AS %b, gen_random_uuid() AS %b " % (time, row)
-    closing = b" WITH DISTINCT *, %b IS NULL AS %b ORDER BY %b" % (row, new, time)
+    closing = b" WITH DISTINCT *, %b ORDER BY %b" % (_fresh_rows(draft, delete), time)
     draft.edits.wrap(delete, opening, delete, closing)
 
 

@@ -1,17 +1,27 @@
 """What the rules share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
 from ..functions import PURE, UNREPEATABLE
 from ..parser import RESERVED
+from ..tokens import quoted_name
 from ..tree import Expression, Form
 
 _REPEATABLE = PURE | {b"none", b"single", b"shortestpath"}
 
 TAKE_ALL_ROWS = b" WITH * ORDER BY clock_timestamp() IS NULL"
 """A sort takes in every row first. Its key is one value, which the planner cannot know."""
+
+
+def redefine(variables: Iterable[bytes], values: Mapping[bytes, bytes]) -> bytes:
+    """A WITH that keeps the variables, and gives some of them other values."""
+    items = (
+        (values[name] + b" AS " if name in values else b"") + quoted_name(name)
+        for name in variables
+    )
+    return b" WITH " + b", ".join(items)
 
 
 def without_casts(expression: Expression) -> tuple[Expression, list[bytes]]:

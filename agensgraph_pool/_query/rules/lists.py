@@ -5,7 +5,7 @@ from ..functions import Type
 from ..rewriting import Part
 from ..tokens import quoted_name
 from ..tree import COMPARISONS, Expression, Form, Role
-from .common import repeatable
+from .common import redefine, repeatable
 
 _HAVE_NO_NULL = (b"range", b"keys", b"labels")
 
@@ -17,15 +17,12 @@ def unwind_nulls(draft: Draft) -> None:
     used_whole = {it.word for it in expressions if it.form is Form.VARIABLE and it not in owners}
     # As a property map it is refused, where NULL would make an empty vertex.
     used_whole -= {it.word for it in expressions if it.role is Role.PROPERTIES}
-    for clause, variables in draft.facts.unwound.items():
-        name, source = clause.names[0], clause.items[0]
-        if name in used_whole and not (source.form is Form.CALL and source.word in _HAVE_NO_NULL):
-            tested = b"CASE WHEN jsonb_typeof(%(x)b) <> 'null' THEN %(x)b END AS %(x)b"
-            items = (
-                (tested if each == name else b"%(x)b") % {b"x": quoted_name(each)}
-                for each in variables
-            )
-            draft.edits.wrap(clause, clause, b" WITH ", b", ".join(items))
+    for clause, variables in draft.facts.variables_after.items():
+        if clause.keyword != b"unwind" or (name := clause.names[0]) not in used_whole:
+            continue
+        if not (clause.items[0].form is Form.CALL and clause.items[0].word in _HAVE_NO_NULL):
+            value = b"CASE WHEN jsonb_typeof(%b) <> 'null' THEN %b END" % ((quoted_name(name),) * 2)
+            draft.edits.wrap(clause, clause, redefine(variables, {name: value}))
 
 
 def compare_null_members(draft: Draft) -> None:

@@ -9,9 +9,9 @@ from ..binding import MUST_BE_MAP, MUST_BE_PRESENT
 from ..draft import Draft
 from ..parser import RESERVED
 from ..rewriting import Part
-from ..tokens import word_set
+from ..tokens import quoted_name, word_set
 from ..tree import Clause, Element, Expression, Form, Path, Span
-from .common import within, without_casts
+from .common import redefine, within, without_casts
 
 _ARROW = re.compile(
     rb"""--+ (?: >?[(\[] | >\s*+\(
@@ -160,6 +160,24 @@ def _count_in_braces(draft: Draft) -> None:
             # The planner drops the ELSE, which only keeps the column's name.
             count: list[Part] = [b"CASE WHEN true THEN COUNT ", Span(test.start + 1, test.stop)]
             draft.edits.replace(test, *count, b" > 0 ELSE ", test, b" END")
+
+
+def tie_weights(draft: Draft) -> None:
+    """A condition on dijkstra()'s total weight alone is applied to the weight of each edge."""
+    for clause in draft.clauses():
+        weights = {
+            weight: b"CASE WHEN %b IS NOT NULL THEN %b END"
+            % (quoted_name(path), quoted_name(weight))
+            for path, weight in (each.names for each in clause.paths if len(each.names) == 2)
+        }
+        if not weights:
+            continue
+        where = draft.where_of(clause)
+        for each in where.expressions if where else ():
+            if each.form is Form.VARIABLE and each.word in weights:
+                draft.edits.replace(each, weights[each.word])
+        if variables := draft.facts.variables_after.get(clause):
+            draft.edits.wrap(where or clause, where or clause, redefine(variables, weights))
 
 
 def refuse_several_types(draft: Draft) -> None:

@@ -8,7 +8,7 @@ from ..binding import MUST_BE_MAP
 from ..draft import Draft
 from ..tokens import quoted_name, quoted_string
 from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Span
-from .common import TAKE_ALL_ROWS, without_casts
+from .common import TAKE_ALL_ROWS, redefine, without_casts
 
 _SEVERAL_WRITERS = (
     "a statement with several writing Cypher queries cannot be guarded against lost updates. "
@@ -46,7 +46,7 @@ def _put_dead_write(draft: Draft, query: Query, write: Clause) -> None:
     # The guard's column comes from the copy, and goes again after the first clause.
     if variables := draft.facts.first_variables.get(query):
         column = draft.edits.new_name(b"_update_guard")
-        draft.edits.replace(first, first, b" WITH ", b", ".join(map(quoted_name, variables)))
+        draft.edits.replace(first, first, redefine(variables, {}))
     else:
         column = draft.new_variable(b"_update_guard", first)
     names = {b"v": draft.tokens.source(target.start), b"n": column}
@@ -184,16 +184,16 @@ def _disturbs_match(draft: Draft, write: Clause, vertices: int, edges: bool) -> 
 
 def restore_nulls(draft: Draft) -> None:
     """SET turns a NULL vertex or edge into one of NULL fields, which is not NULL and can crash."""
-    restored = b"CASE WHEN id(%(name)b) IS NOT NULL THEN %(name)b END AS %(name)b"
     for query in draft.queries():
         for clause, following in pairwise(query.clauses):
             variables = draft.facts.updated.get(clause)
             if variables and following.keyword not in (clause.keyword, b"finish"):
-                items = (
-                    (restored if nullable else b"%(name)b") % {b"name": quoted_name(name)}
+                restored = {
+                    name: b"CASE WHEN id(%b) IS NOT NULL THEN %b END" % ((quoted_name(name),) * 2)
                     for name, nullable in variables.items()
-                )
-                draft.edits.wrap(clause, clause, b" WITH ", b", ".join(items))
+                    if nullable
+                }
+                draft.edits.wrap(clause, clause, redefine(variables, restored))
 
 
 def check_graph_is_no_schema(draft: Draft) -> None:
