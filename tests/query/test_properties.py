@@ -148,6 +148,7 @@ def comparable(row):
 @pytest.fixture
 def graph_db(db):
     db.conn.execute(GRAPH + "; SET max_parallel_workers_per_gather = 0; SET jit = off; ANALYZE")
+    db.conn.execute("SET statement_timeout = 10000")  # A generated search can be endless.
     return db
 
 
