@@ -11,7 +11,7 @@ import psycopg
 
 from .draft import Draft
 from .functions import GIVE_ARRAYS, TAKE_NUMBERS
-from .rules import after_writes, calls, extremes, lists, patterns, writes
+from .rules import after_writes, calls, deletes, extremes, lists, patterns, sql_with, writes
 from .tokens import word_set
 from .tree import UPDATES, WRITES
 
@@ -72,7 +72,7 @@ FAULTS = {
     "SET += without a map": Fault(word_set("+="), writes.check_whole_maps(b"+=")),
     "prepared +=": Fault(word_set("+="), writes.spell_out_additions),
     "quoted key in SET": Fault(UPDATES, writes.unquote_set_keys),
-    "rows after DELETE": Fault(word_set("delete"), after_writes.keep_rows_through_deletes),
+    "rows after DELETE": Fault(word_set("delete"), deletes.keep_rows_through_deletes),
     "adjacent deletes": Fault(word_set("detach"), writes.separate_deletes),
     "SET along a named path": Fault(UPDATES, writes.settle_named_paths),
     "MATCH sees its own writes": Fault(word_set("delete merge"), writes.match_before_writing),
@@ -103,7 +103,7 @@ FAULTS = {
     ),
     # These copy parts of a query, with the edits that the rules above have made.
     "write cut short": Fault(_WRITES, after_writes.run_writes_whole),
-    "write in SQL's WITH": Fault(_WRITES, after_writes.refuse_unread_writes),
+    "write in SQL's WITH": Fault(_WRITES, sql_with.refuse_unread_writes),
     "long edge of another row": Fault(_STAR, patterns.tie_long_edges),
     "read misses a write": Fault(_WRITES, after_writes.show_writes_to_reads),
     LOST_UPDATE: Fault(UPDATES, writes.guard_updates, fixed_in=(2, 18)),

@@ -178,7 +178,14 @@ WRITING = "WITH u AS (MATCH (a:v) SET a.x = 1 RETURN a.k) "
 
 @pytest.mark.cypher
 @pytest.mark.parametrize(
-    "rest", ["TABLE u", "SELECT count(*) FROM u", "INSERT INTO t SELECT k FROM u AS v ORDER BY k"]
+    "rest",
+    [
+        "TABLE u",
+        "SELECT count(*) FROM u",
+        'SELECT k FROM u "Other" GROUP BY k',
+        "INSERT INTO t SELECT k FROM u AS v ORDER BY k",
+        "INSERT INTO t TABLE u ON CONFLICT DO NOTHING RETURNING k",
+    ],
 )
 def test_sql_may_read_all_of_a_write(db, rest):
     db.conn.execute(GRAPH + "; CREATE TABLE t (k jsonb)")
@@ -194,6 +201,14 @@ def test_sql_may_read_all_of_a_write(db, rest):
         WRITING + "SELECT * FROM u, t",
         WRITING + "SELECT * FROM t JOIN u USING (k)",
         WRITING + "SELECT * FROM t",
+        WRITING + "SELECT * FROM u.t",
+        WRITING + "SELECT * FROM u(1)",
+        WRITING + "DELETE FROM u",
+        WRITING + "SELECT conflict FROM u LIMIT 1",
+        WRITING + "SELECT * FROM u conflict LIMIT 1",
+        WRITING + "SELECT * FROM u ORDER BY conflict LIMIT 1",
+        WRITING,
+        "WITH ) AS (CREATE (a) RETURN a) SELECT 1",
         WRITING + ", w AS (SELECT 1) SELECT * FROM u",
         f"SELECT * FROM ({WRITING} SELECT * FROM u) s LIMIT 0",
     ],

@@ -4,17 +4,15 @@ The server plans a write as a subquery, which runs only as far as later clauses 
 also see the graph as it was before the statement, unless another write follows them.
 """
 
-import re
 from collections.abc import Iterator
 from itertools import pairwise
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
-from ..functions import Type
 from ..rewriting import Part
 from ..tokens import quoted_name, word_set
-from ..tree import PROJECTIONS, WRITES, Clause, Expression, Form, Path, Query, Span, operands_of
-from .common import TAKE_ALL_ROWS, unrepeatable_call
+from ..tree import WRITES, Clause, Expression, Form, Path, Query, Span, operands_of
+from .common import TAKE_ALL_ROWS, fresh_rows, unrepeatable_call
 from .patterns import refuse_map_on_outer
 
 # No condition is pushed through a SKIP. The function is never called, but it rules out a parallel
@@ -72,12 +70,7 @@ def _fence_writes(draft: Draft, clauses: list[Clause]) -> None:
 def _pass_on(draft: Draft, write: Clause, must_end_first: bool) -> bytes:
     if write.keyword in (b"create", b"merge") and not write.assignments:
         return TAKE_ALL_ROWS if must_end_first else b" WITH *"
-    return b" WITH *, " + _fresh_rows(draft, write)  # The others take in every row by themselves.
-
-
-def _fresh_rows(draft: Draft, write: Clause) -> bytes:
-    """Without a new column, a sort would copy each row as it was before the write changed it."""
-    return b"clock_timestamp() IS NULL AS " + draft.new_variable(b"_new", write)
+    return b" WITH *, " + fresh_rows(draft, write)  # The others take in every row by themselves.
 
 
 def _read_all_rows(draft: Draft, before: Clause | None, clause: Clause) -> None:
@@ -195,50 +188,6 @@ def _skip_for_limit_zero(draft: Draft, before: Clause | None, limit: Clause) -> 
     draft.edits.replace(limit, *skip, b"LIMIT", *if_zero, b"1 ELSE ", count, b" END")
 
 
-_READS_WHOLE = re.compile(
-    rb"(insert into .*)?(table|select( (?!from ).*)? from) @( (as )?\w+)?"
-    rb"( (order by|group by|on conflict|returning)\b.*)?"
-)
-_MAY_STOP_EARLY = word_set("where having limit fetch join union intersect except )")
-
-
-def refuse_unread_writes(draft: Draft) -> None:
-    """Unlike SQL's own writes, one in SQL's WITH runs only as far as its rows are read."""
-    tokens = draft.tokens
-    for command in draft.commands:
-        for query in command.tree.roots:
-            opener = query.clauses[0].start - 1
-            if tokens[opener] != b"(" or not query.first_write:
-                continue
-            while tokens[opener - 1] == b"(":
-                opener -= 1
-            if b"with" in tokens.words[command.start : opener]:
-                rest = tokens.level(tokens.partners[opener] + 1, command.stop)
-                _require_whole_read(draft, _name_in_with(draft, opener), [*rest])
-
-
-def _name_in_with(draft: Draft, opener: int) -> bytes:
-    tokens, index = draft.tokens, opener - 1
-    while tokens[index] in (b"as", b"not", b"materialized"):
-        index -= 1
-    return tokens.name(tokens.partners[index] - 1 if tokens[index] == b")" else index)
-
-
-def _require_whole_read(draft: Draft, name: bytes, indexes: list[int]) -> None:
-    tokens = draft.tokens
-    words = [
-        b"@" if tokens[n - 1] in (b"from", b"table") and tokens.name(n) == name else tokens[n]
-        for n in indexes
-    ]
-    query = words[: words.index(b"conflict")] if b"conflict" in words else words
-    is_plain = _MAY_STOP_EARLY.isdisjoint(query) and query.count(b"from") < 2
-    if not (is_plain and query.count(b"select") < 2 and _READS_WHOLE.fullmatch(b" ".join(words))):
-        raise UnsafeStatement(
-            "a Cypher write in SQL's WITH runs only as far as its rows are read. Make it the last "
-            "query of the WITH, and read all of it: `[INSERT INTO ...] SELECT ... FROM name`"
-        )
-
-
 # Reads that miss a write
 
 
@@ -264,41 +213,3 @@ def _delete_nothing_before(draft: Draft, final: Clause) -> None:
     nothing = draft.new_variable(b"_nothing", final)
     delete = b" OPTIONAL MATCH ()-[%b]->() WHERE false DELETE %b " % (nothing, nothing)
     draft.edits.wrap(final, b"WITH *", *columns, delete, final)
-
-
-# What follows a DELETE
-
-
-def keep_rows_through_deletes(draft: Draft) -> None:
-    """DETACH DELETE repeats a row for each edge that it removes, and count() finds only NULL."""
-    for query in draft.queries():
-        deletes: list[Clause] = []
-        for clause in query.clauses:
-            if clause.keyword == b"delete":
-                deletes.append(clause)
-            elif deletes and clause.keyword != b"finish":
-                for each in (each for each in deletes if each.modifier):
-                    _number_rows(draft, each)
-                _count_by_id(draft, deletes[0], clause)
-                deletes = []
-
-
-def _number_rows(draft: Draft, delete: Clause) -> None:
-    """The time keeps the rows in their order, and the UUID keeps equal ones apart."""
-    time, row = (draft.new_variable(stem, delete) for stem in (b"_time", b"_row"))
-    opening = b"WITH *, clock_timestamp() AS %b, gen_random_uuid() AS %b " % (time, row)
-    closing = b" WITH DISTINCT *, %b ORDER BY %b" % (_fresh_rows(draft, delete), time)
-    draft.edits.wrap(delete, opening, delete, closing)
-
-
-def _count_by_id(draft: Draft, delete: Clause, projection: Clause) -> None:
-    columns: list[Part] = []
-    for call in projection.expressions if projection.keyword in PROJECTIONS else ():
-        if call.form is Form.CALL and call.word == b"count" and len(call.parts) == 1:
-            counted = call.parts[0]
-            if counted.form is Form.VARIABLE and draft.facts.types[counted] is Type.ELEMENT:
-                column = draft.new_variable(b"_id", delete)
-                columns += [b", id(%b) AS " % quoted_name(counted.word), column]
-                draft.edits.replace(counted, column)
-    if columns:
-        draft.edits.wrap(delete, b"WITH *", *columns, b" ", delete)

@@ -7,12 +7,17 @@ from ..draft import Draft
 from ..functions import PURE, UNREPEATABLE
 from ..parser import RESERVED
 from ..tokens import quoted_name
-from ..tree import Expression, Form
+from ..tree import Clause, Expression, Form
 
 _REPEATABLE = PURE | {b"none", b"single", b"shortestpath"}
 
 TAKE_ALL_ROWS = b" WITH * ORDER BY clock_timestamp() IS NULL"
 """A sort takes in every row first. Its key is one value, which the planner cannot know."""
+
+
+def fresh_rows(draft: Draft, write: Clause) -> bytes:
+    """Without a new column, a sort would copy each row as it was before the write changed it."""
+    return b"clock_timestamp() IS NULL AS " + draft.new_variable(b"_new", write)
 
 
 def redefine(variables: Iterable[bytes], values: Mapping[bytes, bytes]) -> bytes:
