@@ -180,13 +180,20 @@ def test_on_query_and_the_spans_leave_each_other_alone(pool, traces):
     assert [event.query for event in early + late] == ["SELECT 1", "SELECT 2", "SELECT 3"]
 
 
-@pytest.mark.parametrize("callback", [lambda event: 1 / 0, asyncio.Queue().put])
-def test_a_broken_on_query_is_logged_and_fails_no_statement(pool, callback, caplog):
+@pytest.mark.parametrize(
+    ("callback", "logged"),
+    [
+        (lambda event: 1 / 0, "on_query raised ZeroDivisionError"),
+        (lambda event: {}[str(event.error)], "on_query raised KeyError"),
+        (asyncio.Queue().put, "on_query is not awaited"),
+    ],
+)
+def test_a_broken_on_query_is_logged_and_fails_no_statement(pool, callback, logged, caplog):
     pool.on_query = callback
     assert pool.execute_query("SELECT 1").records == [(1,)]
     with pytest.raises(psycopg.DataError):
         pool.execute_query("SELECT %s::text::int", [SECRET])
-    assert caplog.text.count("on_query raised") == 2 and SECRET not in caplog.text
+    assert sum(logged in line for line in caplog.messages) == 2 and SECRET not in caplog.text
 
 
 def test_a_slow_statement_is_logged_with_its_route(dsn, caplog):

@@ -206,8 +206,10 @@ class AsyncConnector:
         except Exception as error:
             if is_connection_loss(error) or isinstance(error, PoolerLimit):
                 raise
-            reason = error.diag.message_primary if isinstance(error, psycopg.Error) else None
-            message = f"configure= failed with {describe(error)} {reason or ''}".rstrip()
+            message = f"configure= failed with {describe(error)}"
+            # This is logged. Class 42 names objects and rights; others can quote a parameter.
+            if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith("42"):
+                message += f" {error.diag.message_primary}"
             raise ConfigurationError(target.redact(message)) from error
         backend.slot.take_back()
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from inspect import iscoroutine
+from traceback import format_tb
 from typing import Protocol
 
 from msgspec import Struct
@@ -55,11 +56,11 @@ def tell(callback: Callable[[QueryEvent], object], event: QueryEvent) -> None:
     try:
         if iscoroutine(result := callback(event)):
             result.close()
-            raise TypeError("on_query is not awaited: define it with plain `def`")
+            logger.error("pool %r: on_query is not awaited: define it with plain `def`", event.pool)
     except Exception as error:
-        # The statement's own error may be its context, and quote a parameter.
-        error.__suppress_context__ = True
-        logger.exception("pool %r: on_query raised", event.pool)
+        # Its text could repeat the statement's error, which can quote a parameter.
+        frames = "".join(format_tb(error.__traceback__)).rstrip()
+        logger.error("pool %r: on_query raised %s\n%s", event.pool, type(error).__name__, frames)
 
 
 def log_slow(event: QueryEvent) -> None:

@@ -54,6 +54,13 @@ def test_open_reports_a_failing_configure(pools, dsn):
     assert "nonsense" in str(error)
 
 
+def test_a_failing_configure_gives_no_parameter_away(pools, dsn):
+    cast = "SELECT %s::text::int"
+    error = failure_of_open(pools, dsn, configure=lambda conn: conn.execute(cast, ["k3y"]))
+    assert "InvalidTextRepresentation" in str(error) and "k3y" not in str(error)
+    assert "k3y" in str(error.__cause__)
+
+
 def test_a_missing_graph_on_a_borrow_runs_nothing_and_keeps_the_connection(pools, dsn, stored):
     pool = pools.open(dsn, autocommit=True)
     with pytest.raises(errors.GraphNotFound, match="nowhere"):
