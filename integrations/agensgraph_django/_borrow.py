@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from typing import NamedTuple
 from weakref import ref
 
 import psycopg
@@ -16,6 +15,7 @@ from agensgraph_pool.scope import Phase, Scope, Tenant, current_scope
 from . import _scopes, _threads
 from ._errors import graph_is_missing
 from ._requests import served_here
+from ._scopes import Stage, ViewTenant
 from ._sources import Source
 
 _NOT_THE_CALLER = ("django.", "agensgraph_django.", "asgiref.", "contextlib")
@@ -27,26 +27,6 @@ _NOT_READ = (
 )
 
 
-class _ViewTenant(NamedTuple):
-    """What a view ran under when it committed, for its streamed body."""
-
-    chosen: Tenant
-    seen: Tenant | None
-    """With what its statements set. None if that could not be read."""
-
-    def applied_to(self, now: Tenant) -> Tenant:
-        """What has been chosen anew since then wins."""
-        if self.seen is None:
-            return now
-        before, values = dict(self.chosen.settings), dict(self.seen.settings)
-        for name in before.keys() - dict(now.settings).keys():
-            values.pop(name, None)
-        values.update(it for it in now.settings if it not in self.chosen.settings)
-        graph = self.seen.graph if now.graph == self.chosen.graph else now.graph
-        # A role may lack the right to set the others, so it stays last.
-        return Tenant(graph, tuple(sorted(values.items(), key=lambda item: item[0] == "role")))
-
-
 class Borrow:
     """A request's own lasts to its end. Any other ends once nothing on the connection is needed."""
 
@@ -54,7 +34,6 @@ class Borrow:
     _keeps_state = False
     """Whether something ran that may have left state on the session, such as a `SET`."""
     _kept_state_before_transaction = _last_is_trusted = False
-    _view: _ViewTenant | None = None
     _job: "ref[_threads.Job] | None" = None
     _default_graph: str | None = None
     """The configured graph, where the connection may not start on it."""
@@ -79,6 +58,8 @@ class Borrow:
         self.lacks_graph = source.lacks_graph
         if source.found_graph_late:
             self._default_graph, self._followed = source.graph, _UNKNOWN
+        if request and request.view_tenants:
+            self._followed = _UNKNOWN
         if request is None:
             self.conn.managed = True
             self.trust_last_statement()
@@ -112,7 +93,7 @@ class Borrow:
     def _use(self, tenant: Tenant) -> None:
         """Change as little as will do, so that a graph that the program has `SET` can stay."""
         old = self._tenant
-        if view := self._view if self._streams else None:
+        if view := self._view_tenant():
             tenant = view.applied_to(tenant)
         if tenant != old:
             settings = dict(tenant.settings)
@@ -127,19 +108,37 @@ class Borrow:
 
     def before_commit(self) -> None:
         """The commit ends a view's local role and settings, and its streamed body is yet to run."""
-        request = self.request
-        if request and request.has_streamed_body and not (self._streams or self._view):
-            self._view = _ViewTenant(self._tenant, None)
+        request = served_here()
+        if request and request.has_streamed_body and request.phase is Phase.OPEN:
+            self._note_view_tenant(request)
+
+    def _note_view_tenant(self, request: _scopes.Request) -> None:
+        if (alias := self.source.alias) not in request.view_tenants:
+            request.view_tenants[alias] = ViewTenant(self._tenant, None)
             with suppress(psycopg.ProgrammingError):
-                self._view = _ViewTenant(self._tenant, self.conn.read_tenant())
+                request.view_tenants[alias] = ViewTenant(self._tenant, self.conn.read_tenant())
+
+    def _view_tenant(self) -> ViewTenant | None:
+        """What the view ran under, if the running code is its streamed body."""
+        request = served_here()
+        if request and request.phase is Phase.STREAMING:
+            return request.view_tenants.get(self.source.alias)
+        return None
 
     def refuse_unknown_tenant(self) -> None:
-        if self._view and self._view.seen is None and self._streams:
+        if (view := self._view_tenant()) and view.seen is None:
             raise psycopg.ProgrammingError(_NOT_READ)
 
-    @property
-    def _streams(self) -> bool:
-        return self.request is not None and self.request.phase is Phase.STREAMING
+    def hand_over(self) -> bool:
+        """Whether to end for a new request, while its own has a body that may never be read."""
+        request = self.request
+        if not request or request.stage is not Stage.PAUSED:
+            return False
+        if served_here() in (None, request.caller):
+            return False
+        with suppress(psycopg.Error):  # Then its body is refused.
+            self._note_view_tenant(request)
+        return True
 
     def require_graph(self, graph: str | None) -> None:
         """Raises GraphNotFound, and then changes nothing."""

@@ -8,16 +8,17 @@ from typing import Any
 
 from django.apps import apps
 from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.base import BaseHandler
 from django.core.signals import request_finished, request_started
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.urls import Resolver404, get_urlconf, resolve
 
 from agensgraph_pool.scope import Phase
 
-from . import _scopes, _sources, asgiref_hooks, django_hooks
-from ._scopes import Request, asgi_thread, current_request, request_of_context
+from . import _bodies, _scopes, _sources, asgiref_hooks, django_hooks
+from ._scopes import Request, Stage, asgi_thread, current_request, request_of_context
 
-_ASGI_KEY = "agensgraph.request"
+_REQUEST_KEY = "agensgraph.request"
 _TASK_KEY = "agensgraph.task"
 _LOADED_LATE = apps.ready
 
@@ -92,29 +93,49 @@ def _open(name: object, caller: Request | None = None) -> Request | None:
 def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
     if threading.local.__module__ != "_thread":
         django_hooks.keep_connections_per_greenlet()
-    # One that has its response was never finished. Any other has called us, and goes on later.
-    while (earlier := request_of_context.get()) and _has_responded(earlier):
+    while (earlier := request_of_context.get()) and _is_over(earlier):
         if earlier.thread == threading.get_ident():
-            _close(earlier)
-        _leave(earlier)
-    if not (request := _open(_Route(environ or scope or {}), earlier)):
+            earlier.finish()
+        earlier.leave()
+    description = environ or scope or {}
+    if not (request := _open(_Route(description), earlier)):
         return
-    if scope:
-        scope[_ASGI_KEY] = asgi_thread.request = request
+    description[_REQUEST_KEY] = request
+    if scope and not asgi_thread.running():
+        asgi_thread.request = request
     elif environ and environ.get("CONTENT_LENGTH"):
         environ["wsgi.input"] = _Upload(environ["wsgi.input"], request)
 
 
-def _has_responded(request: Request) -> bool:
-    return request.phase is not Phase.OPEN or request.has_streamed_body
+def _is_over(request: Request) -> bool:
+    """One that has its response was never finished. Any other has called us, and goes on later."""
+    has_responded = request.phase is Phase.STREAMING or request.has_streamed_body
+    return request.phase is Phase.ENDED or (has_responded and request.stage is Stage.NONE)
 
 
-def _enter_task(http_request: HttpRequest) -> None:
-    """Django 5.2 drops what an ASGI signal does to the context."""
-    scope = getattr(http_request, "scope", {})
-    if request := scope.get(_ASGI_KEY):
+def _before_view(http_request: HttpRequest) -> Request | None:
+    """Gives None where a view calls a handler by itself, as for a preview: that is no request."""
+    scope = getattr(http_request, "scope", None)
+    if scope is None:
+        request: Request | None = http_request.META.pop(_REQUEST_KEY, None)
+    elif request := None if _TASK_KEY in scope else scope.get(_REQUEST_KEY):
         scope[_TASK_KEY] = asyncio.current_task()
-        _scopes.activate(request)
+        _scopes.activate(request)  # Django 5.2 drops what an ASGI signal does to the context.
+    if request:
+        request.stage = Stage.VIEW
+    return request
+
+
+def _after_view(request: Request, handler: BaseHandler, response: HttpResponseBase | None) -> None:
+    streams = isinstance(response, StreamingHttpResponse)
+    request.stage = Stage.BODY if streams else Stage.NONE
+    if isinstance(handler, ASGIHandler):
+        return  # It sends the response and finishes before its caller goes on.
+    if streams:
+        _bodies.pause(request, response)
+    elif response is None:
+        request.finish()
+        request.leave()
 
 
 async def _finish_if_abandoned(scope: dict[str, Any]) -> None:
@@ -122,50 +143,39 @@ async def _finish_if_abandoned(scope: dict[str, Any]) -> None:
 
     That view would keep its connection, or go on in another thread without what it had set there.
     """
-    request, task = scope.pop(_ASGI_KEY, None), scope.pop(_TASK_KEY, None)
+    request, task = scope.pop(_REQUEST_KEY, None), scope.pop(_TASK_KEY, None)
     if request is None or request.phase is Phase.ENDED:
         return
     if task and task is not asyncio.current_task() and task.cancel():
         await asyncio.wait([task])
-    await request_finished.asend(sender=ASGIHandler)
+    caller, outside = request.caller, request.outside
+    _scopes.activate(request)
+    try:
+        await request_finished.asend(sender=ASGIHandler)
+    finally:
+        request_of_context.set(caller)
+        _scopes.switch_to(outside)
 
 
-def finish(**_: object) -> None:
-    if request := current_request():
-        _close(request)
-        _leave(request)
+def _finish(**_: object) -> None:
+    """Closing any response sends this signal, also one that a view got from another request."""
+    if (request := current_request()) and request.stage is not Stage.VIEW:
+        request.finish()
+        request.leave()
 
 
-def _close(request: Request) -> None:
-    request.close()
-    if request.thread == threading.get_ident():  # AsyncClient finishes in another.
-        request.return_connections()
-
-
-def _leave(request: Request) -> None:
-    request_of_context.set(request.caller)
-    _scopes.switch_to(request.outside)
-    if (
-        request.caller
-        and request.caller.thread == request.thread
-        and asgi_thread.request is request
-    ):
-        asgi_thread.request = request.caller
-    request.forget_caller()
-
-
-def _expect_streamed_body() -> None:
-    if request := current_request():
+def _expect_streamed_body(response: StreamingHttpResponse) -> None:
+    if not _bodies.was_paused(response) and (request := current_request()):
         request.expect_streamed_body(_sources.pools())
 
 
-def _start_streaming() -> None:
-    if request := current_request():
+def _start_streaming(response: StreamingHttpResponse) -> None:
+    if not _bodies.was_paused(response) and (request := current_request()):
         request.start_streaming()
 
 
 request_started.connect(_start, weak=False)
-request_finished.connect(finish, weak=False)
-django_hooks.before_async_response(_enter_task)
+request_finished.connect(_finish, weak=False)
+django_hooks.around_views(_before_view, _after_view)
 django_hooks.after_asgi_request(_finish_if_abandoned)
-django_hooks.on_streamed_body(made=_expect_streamed_body, read=_start_streaming)
+django_hooks.on_streamed_body(_expect_streamed_body, _start_streaming, _bodies.close)

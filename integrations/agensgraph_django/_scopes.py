@@ -6,12 +6,13 @@ A request's task puts its graph and settings on both, so that it keeps them when
 """
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, wraps
+from enum import Enum
+from functools import cache
 from time import monotonic
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
@@ -62,6 +63,35 @@ class AliasScope(Scope):
         return self.choices[alias].deadline if alias in self.choices else None
 
 
+class ViewTenant(NamedTuple):
+    """What a view ran under when it committed, for its streamed body."""
+
+    chosen: Tenant
+    seen: Tenant | None
+    """With what its statements set. None if that could not be read."""
+
+    def applied_to(self, now: Tenant) -> Tenant:
+        """What has been chosen anew since then wins."""
+        if self.seen is None:
+            return now
+        before, values = dict(self.chosen.settings), dict(self.seen.settings)
+        for name in before.keys() - dict(now.settings).keys():
+            values.pop(name, None)
+        values.update(it for it in now.settings if it not in self.chosen.settings)
+        graph = self.seen.graph if now.graph == self.chosen.graph else now.graph
+        # A role may lack the right to set the others, so it stays last.
+        return Tenant(graph, tuple(sorted(values.items(), key=lambda item: item[0] == "role")))
+
+
+class Stage(Enum):
+    """Which of a request's own code is running."""
+
+    NONE = "it has yet to reach its view, or has a whole response"
+    VIEW = "its middleware or its view"
+    BODY = "its streamed body"
+    PAUSED = "its streamed body waits to be read, and other code runs meanwhile"
+
+
 class Request(AliasScope):
     """One HTTP request. Django keeps its connections in one thread, under ASGI too."""
 
@@ -73,7 +103,8 @@ class Request(AliasScope):
         self.thread, self.caller = thread, caller
         self.changes = 0
         """How often a choice or the phase has changed, by which its borrows notice."""
-        self.has_streamed_body = False
+        self.stage, self.has_streamed_body = Stage.NONE, False
+        self.view_tenants: dict[str, ViewTenant] = {}
         self._body_choices: dict[str, Choice] = {}
         """The tenant under which the streamed response was made, for each alias."""
         self._returns: list[Callable[[], None]] = []
@@ -115,17 +146,21 @@ class Request(AliasScope):
         for deadline in (*self._defaults.values(), *chosen):
             deadline.extend(seconds)
 
-    def forget_caller(self) -> None:
-        if self.caller:
-            self.caller = self.outside = None
-
     def return_at_end(self, return_connection: Callable[[], None]) -> None:
         self._returns.append(return_connection)
 
-    def return_connections(self) -> None:
-        """Django's own receiver does this too, but not under its test client."""
-        while self._returns:
+    def finish(self) -> None:
+        """Django's own receiver returns connections too, but not under its test client."""
+        self.close()
+        while self._returns and self.thread == threading.get_ident():  # AsyncClient ends elsewhere.
             self._returns.pop()()
+
+    def leave(self) -> None:
+        """Give the running context back to whoever made the request."""
+        request_of_context.set(self.caller)
+        switch_to(self.outside)
+        if self.caller:
+            self.caller = self.outside = None
 
     def expect_streamed_body(self, pools: Mapping[str, ConnectionPool]) -> None:
         self.has_streamed_body = True
@@ -204,6 +239,12 @@ class _AsgiThread(threading.local):
 
     request: Request | None = None
 
+    def running(self) -> Request | None:
+        request = self.request
+        if request and request.phase is not Phase.ENDED and request.stage is not Stage.PAUSED:
+            return request
+        return None
+
 
 request_of_context: ContextVar[Request | None] = ContextVar("agensgraph_request", default=None)
 asgi_thread = _AsgiThread()
@@ -215,10 +256,9 @@ def current_request() -> Request | None:
     """The request that this code runs for, in whichever thread. It may have ended."""
     if request := request_of_context.get():
         return request
-    if (request := asgi_thread.request) and request.phase is not Phase.ENDED:
+    if request := asgi_thread.running():
         activate(request)
-        return request
-    return None
+    return request
 
 
 def activate(request: Request) -> None:
@@ -314,33 +354,6 @@ def _replace_context_choices(choices: Mapping[str, Choice]) -> None:
     except BaseException:  # A refused setting must not cost the tenant that was in force.
         switch_to(old)
         raise
-
-
-def under_present_tenant(
-    callback: Callable[[], object], pools: Collection[ConnectionPool]
-) -> Callable[[], object]:
-    """For a callback that runs later, when another graph or role may be in force."""
-
-    def tenants() -> dict[ConnectionPool, Tenant | None]:
-        scope = current_scope() or _NO_SCOPE
-        return {pool: scope.known_tenant(pool) for pool in pools}
-
-    wanted = tenants()
-    if all(tenant in (None, Tenant()) for tenant in wanted.values()):
-        return callback
-
-    @wraps(callback)
-    def run() -> object:
-        if tenants() == wanted:
-            return callback()
-        scope = Scope((current_scope() or _NO_SCOPE).deadline, inherit=False)
-        for pool, tenant in wanted.items():
-            if tenant:
-                scope.assign(pool, tenant.graph, dict(tenant.settings))
-        with scope:
-            return callback()
-
-    return run
 
 
 def end_job(alias: str) -> None:

@@ -5,7 +5,7 @@ from functools import cache
 
 from agensgraph_pool.scope import Scope, current_scope
 
-from . import _requests, _scopes, django_hooks
+from . import _scopes, django_hooks
 
 
 def undo_after_each_test() -> None:
@@ -19,7 +19,6 @@ def _hook_test_cases() -> None:
 
 
 def _restore(scope: Scope | None) -> None:
-    _requests.finish()  # A test may never read a streamed body, and so never end its request.
     now = current_scope()
     if isinstance(now, _scopes.ContextChoices):
         _scopes.switch_to(scope or now.outside)

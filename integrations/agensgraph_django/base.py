@@ -22,6 +22,7 @@ from psycopg.abc import Params
 from agensgraph_pool import Connection, ConnectionPool, Deadline, Result
 
 from . import (
+    _callbacks,
     _checks,  # noqa: F401 (it registers them)
     _cursors,
     _graphs,
@@ -191,8 +192,10 @@ class DatabaseWrapper(PooledBackend):
     def _must_return(self, borrow: Borrow) -> bool:
         if borrow.process != os.getpid():
             return True
-        if self.in_atomic_block or borrow.serves_request:
+        if self.in_atomic_block:
             return False
+        if borrow.serves_request:
+            return borrow.hand_over()
         return not borrow.is_needed or borrow.source.settings["NAME"] != self.settings_dict["NAME"]
 
     def connect(self) -> None:
@@ -309,8 +312,15 @@ class DatabaseWrapper(PooledBackend):
 
     def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
         if self.in_atomic_block and callable(func):
-            func = _scopes.under_present_tenant(func, _sources.pools().values())
+            func = _callbacks.under_present_tenant(func)
         super().on_commit(func, robust)
+
+    def run_and_clear_commit_hooks(self) -> None:
+        self.run_on_commit = [
+            (savepoints, _callbacks.ready_to_run(func), robust)
+            for savepoints, func, robust in self.run_on_commit
+        ]
+        super().run_and_clear_commit_hooks()
 
     # Cursors.
 

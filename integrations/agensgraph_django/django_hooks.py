@@ -6,7 +6,7 @@ A name that is gone fails the import, since an override that Django no longer ca
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import django
 from asgiref.local import Local
@@ -14,9 +14,11 @@ from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.base import BaseHandler
 from django.db import connections
 from django.db.backends.postgresql import base as postgresql
-from django.http import HttpRequest, StreamingHttpResponse
+from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 
 from . import _settings, asgiref_hooks
+
+T = TypeVar("T")
 
 
 def _require(owner: object, *names: str) -> None:
@@ -28,8 +30,9 @@ def _require(owner: object, *names: str) -> None:
 
 
 _require(postgresql.DatabaseWrapper, "_nodb_cursor", "_close", "close_if_health_check_failed")
+_require(postgresql.DatabaseWrapper, "run_and_clear_commit_hooks")
 _require(ASGIHandler, "handle")
-_require(BaseHandler, "get_response_async")
+_require(BaseHandler, "get_response", "get_response_async")
 _require(StreamingHttpResponse, "streaming_content")
 _require(connections, "_connections")
 
@@ -53,16 +56,33 @@ class PooledBackend(postgresql.DatabaseWrapper):
         return cursor
 
 
-def before_async_response(callback: Callable[[HttpRequest], None]) -> None:
-    """Call it in the request's own task, before any middleware."""
-    original = BaseHandler.get_response_async
+def around_views(
+    before: Callable[[HttpRequest], T | None],
+    after: Callable[[T, BaseHandler, HttpResponseBase | None], None],
+) -> None:
+    """Call them in the request's own task, outside all middleware. No response means it raised."""
+    handlers: Any = BaseHandler
+    respond, respond_async = handlers.get_response, handlers.get_response_async
 
-    @wraps(original)
+    @wraps(respond)
+    def get_response(handler: BaseHandler, request: HttpRequest) -> Any:
+        begun, response = before(request), None
+        try:
+            return (response := respond(handler, request))
+        finally:
+            if begun:
+                after(begun, handler, response)
+
+    @wraps(respond_async)
     async def get_response_async(handler: BaseHandler, request: HttpRequest) -> Any:
-        callback(request)
-        return await original(handler, request)
+        begun, response = before(request), None
+        try:
+            return (response := await respond_async(handler, request))
+        finally:
+            if begun:
+                after(begun, handler, response)
 
-    BaseHandler.get_response_async = get_response_async  # type: ignore[method-assign,assignment]
+    handlers.get_response, handlers.get_response_async = get_response, get_response_async
 
 
 def after_asgi_request(callback: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
@@ -79,19 +99,27 @@ def after_asgi_request(callback: Callable[[dict[str, Any]], Awaitable[None]]) ->
     ASGIHandler.handle = handle  # type: ignore[method-assign,assignment]
 
 
-def on_streamed_body(made: Callable[[], None], read: Callable[[], None]) -> None:
-    """Django has no signal for a streamed body, so the response's own property tells us."""
-    original = vars(StreamingHttpResponse)["streaming_content"]
+def on_streamed_body(
+    made: Callable[[StreamingHttpResponse], None],
+    read: Callable[[StreamingHttpResponse], None],
+    closing: Callable[[StreamingHttpResponse, Callable[[], None]], None],
+) -> None:
+    """Django has no signal for a streamed body, so the response's own members tell us."""
+    responses: Any = StreamingHttpResponse
+    original = vars(responses)["streaming_content"]
 
     def get(response: StreamingHttpResponse) -> Any:
-        read()
+        read(response)
         return original.fget(response)
 
     def put(response: StreamingHttpResponse, content: object) -> None:
-        made()
+        made(response)
         original.fset(response, content)
 
-    StreamingHttpResponse.streaming_content = property(get, put)  # type: ignore[assignment]
+    def close(response: StreamingHttpResponse) -> None:
+        closing(response, super(StreamingHttpResponse, response).close)
+
+    responses.streaming_content, responses.close = property(get, put), close
 
 
 def keep_connections_per_greenlet() -> None:
