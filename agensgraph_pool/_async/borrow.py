@@ -64,6 +64,9 @@ class Follower(Protocol):
     def flush(self) -> runtime.Outcome[None]:
         """A block is about to begin, or a block or the transaction is about to commit."""
 
+    def holds_work(self) -> bool:
+        """Whether it has anything to flush."""
+
     def began(self, block: object) -> runtime.Outcome[None]: ...
 
     def ended(self, block: object, kept: bool) -> runtime.Outcome[None]:
@@ -464,7 +467,7 @@ class AsyncBorrow:
         self._sent_by_hook += [statement.text, *(bytes(it) for it in values or () if it)]
 
     def drop_carried(self) -> None:
-        """The borrow is about to end, so nothing will need what it has set."""
+        """Nothing will need what the borrower has set so far."""
         self.carried = None
 
     # Changes of phase.

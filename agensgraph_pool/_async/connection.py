@@ -21,6 +21,7 @@ from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
 from .._runtime import tasks as runtime
+from .._session.carried import Checkpoint
 from .._session.health import Health
 from .._session.transaction import ABORTED, IDLE, NO_OPENING
 from .._session.wire import Execution
@@ -232,7 +233,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         borrow = self.borrow
         try:
             await borrow.wait_for_others()
-            if not self.changed_settings:
+            if not (self.changed_settings or self.broken):
                 await self.rollback()
             elif borrow.status != ABORTED:  # Else they cannot be read, and nothing can commit.
                 autocommit = self.autocommit
@@ -240,6 +241,22 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
                 await self.set_autocommit(autocommit)
         except psycopg.Error:
             borrow.transaction.report_at_commit(TransactionAborted(_NOT_UNDONE))
+
+    def checkpoint(self) -> Checkpoint | None:
+        """What `return_to()` restores, with no I/O. None if a rollback would lose work."""
+        borrow = self.borrow
+        if self.closed or (borrow.follower and borrow.follower.holds_work()):
+            return None
+        return carrying.checkpoint(borrow)
+
+    async def return_to(self, checkpoint: Checkpoint) -> None:
+        """Roll back, and go on with a clean session that has the checkpoint's tenant."""
+        await self.borrow.wait_for_others()
+        self.borrow.transaction.take_unreported()
+        await self.detach(commit=False)
+        self.borrow.drop_carried()
+        self.use_tenant(checkpoint.tenant)
+        await self.set_autocommit(checkpoint.autocommit)
 
     @property
     def follower(self) -> Any:

@@ -26,6 +26,7 @@ class Request:
     ) -> None:
         self.scope = Scope(Deadline(deadline), name=self, inherit=False)
         self.scope.assign(pool, self._bound(graph), self._bound(settings))
+        self.commit_failed = False
         self._gate: Gate | None = None
         self._pool, self._route = pool, "a request"
         self._conn: Connection | None = None
@@ -137,6 +138,7 @@ class Request:
                 with suppress(Exception):
                     participant.finish(False)
             if commit:  # The request stays open for the error's handler, and is finished again.
+                self.commit_failed = True
                 self._begin_anew()
                 raise
             self._give_back()

@@ -56,7 +56,14 @@ def _dispatch(app: Any, dispatch: Any, *args: Any) -> Any:
         refusal = app.make_response(app.handle_user_exception(*args, error))
         if refusal.status_code < 300:
             refusal = _render(_NOT_COMMITTED, error)
-        return app.finalize_request(*args, refusal, from_error_handler=True)
+        return _no_success(app.finalize_request(*args, refusal, from_error_handler=True))
+    return response
+
+
+def _no_success(response: flask.Response) -> flask.Response:
+    """A handler for 500, or an `after_request` function, may give any status to a failed commit."""
+    if current_request().commit_failed and response.status_code < 300:
+        response.status_code = _NOT_COMMITTED.status
     return response
 
 
@@ -68,8 +75,9 @@ def _handle_view_error(app: flask.Flask, handle: Any, *args: Any) -> Any:
 def _handle_other_error(app: Any, handle: Any, *args: Any) -> Any:
     """An error in opening the session, in an error handler, or in an `after_request` function."""
     if answer := _note(error := args[-1]):
-        return app.finalize_request(*args[:-1], _render(answer, error), from_error_handler=True)
-    return handle(*args)
+        refusal = _render(answer, error)
+        return _no_success(app.finalize_request(*args[:-1], refusal, from_error_handler=True))
+    return _no_success(handle(*args))
 
 
 def _note(error: Exception) -> http.Answer | None:

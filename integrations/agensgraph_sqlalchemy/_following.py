@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy.util import greenlet_spawn
 
+from .sqlalchemy_hooks import is_clean
+
 
 class Sessions:
     """A connection's `follower`. The session that asks for a boundary sees to itself."""
@@ -24,6 +26,9 @@ class Sessions:
 
     def release(self, session: Any) -> None:
         self._adding.discard(session)
+
+    def holds_work(self) -> bool:
+        return not all(map(is_clean, self._all))
 
     def flush(self) -> Any:
         return self._run(self._tell, lambda session: session.flush())

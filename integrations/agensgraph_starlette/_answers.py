@@ -16,7 +16,7 @@ from starlette.websockets import WebSocket
 
 from agensgraph_pool import http
 
-from ._request import AFTER_EXCEPTION, BEGINNINGS, RequestState
+from ._request import BEGINNINGS, Phase, RequestState
 from ._scope import REQUEST_KEY, route_of
 
 logger = logging.getLogger("agensgraph_pool")
@@ -40,9 +40,9 @@ class AnswerErrors:
         request: RequestState = asgi[REQUEST_KEY]
         if request.location.asgi is not asgi:
             request.location.move_to(asgi)
-        if request.route_status or request.phase in AFTER_EXCEPTION:
+        if request.route_status or request.phase is Phase.RAISED:
             await request.start_over()
-        request.scope.note_host()
+        request.note_entry()
         begun, unfinished = "", False
 
         def forward(message: Message) -> Awaitable[None]:
@@ -65,7 +65,7 @@ class AnswerErrors:
             if begun:
                 request.note_cut_short()
             else:
-                await request.note_exception(handled=is_handled(error, asgi))
+                await request.note_exception()
             if request.failure or not await _answer(error, asgi, send, begun):
                 raise
 
@@ -73,11 +73,6 @@ class AnswerErrors:
 def _is_streamed(start: Message) -> bool:
     headers = start["headers"] = [*start.get("headers", ())]
     return b"content-length" not in dict(headers) and start["status"] not in (204, 304)
-
-
-def is_handled(error: Exception, asgi: ASGIScope) -> bool:
-    """Whether the app expects the exception. Every framework's HTTPException has a status code."""
-    return hasattr(error, "status_code") or _handler_for(error, asgi) is not None
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -130,6 +125,7 @@ async def answer_failure(request: RequestState, send: Send) -> None:
     if not request.client.gone and (handler := _handler_for(error, asgi, answer is None)):
         await request.admit_handler()
         response = await _call(handler, error, asgi, send)
+        await request.dismiss_handler()
     if response is None or response.status_code < 400:
         response = _render(answer or _NOT_COMMITTED)
     _log(asgi, response.status_code, error)
@@ -140,6 +136,18 @@ async def answer_failure(request: RequestState, send: Send) -> None:
         if name.lower().startswith(b"access-control-")
     ]
     await response(asgi, request.client.receive, send)
+
+
+class LastResort:
+    """An app's handler for `Exception`. After a failed commit, `answer_failure()` calls it."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self._handler = handler
+
+    async def __call__(self, connection: Request, error: Exception) -> Any:
+        if (request := connection.scope.get(REQUEST_KEY)) and request.failure:
+            raise error
+        return await _run(self._handler, connection, error)
 
 
 def _handler_for(
@@ -154,15 +162,18 @@ def _handler_for(
 
 async def _call(
     handler: Callable[..., Any], error: BaseException, asgi: ASGIScope, send: Send
-) -> Response | None:
+) -> Any:
     kind = Request if asgi["type"] == "http" else WebSocket
-    connection = kind(asgi, asgi[REQUEST_KEY].client.receive, send)
+    return await _run(handler, kind(asgi, asgi[REQUEST_KEY].client.receive, send), error)
+
+
+async def _run(handler: Callable[..., Any], connection: object, error: BaseException) -> Any:
     response: Any
     if iscoroutinefunction(handler):
         response = handler(connection, error)
     else:
         response = await run_in_threadpool(handler, connection, error)
-    return await response if isawaitable(response) else response  # type: ignore[no-any-return]
+    return await response if isawaitable(response) else response
 
 
 def _render(answer: http.Answer) -> Response:

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.types import Scope as ASGIScope
 
-from ._answers import answer_for, is_handled
+from ._answers import answer_for
 from ._scope import REQUEST_KEY
 
 
@@ -17,6 +17,6 @@ def watch_litestar(app: Any) -> None:
 
 async def _note_exception(error: Exception, asgi: ASGIScope) -> None:
     if request := asgi.get(REQUEST_KEY):
-        await request.note_exception(handled=is_handled(error, asgi))
+        await request.note_exception()
         if answer_for(error, request):
             request.replace_500_for(error)

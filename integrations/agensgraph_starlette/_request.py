@@ -10,6 +10,7 @@ Invariants:
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
+from copy import copy
 from enum import Enum
 from time import monotonic
 from typing import Any, NamedTuple
@@ -39,22 +40,25 @@ _SUCCESS_UNDONE = (
     "a middleware called the app several times for one request, which is one transaction, and a "
     "failed call has undone an earlier one. Give each call an ASGI scope of its own"
 )
+_MIDDLEWARE_UNDONE = (
+    "a middleware called the app again after a failure, and undoing the failed try also undoes "
+    "what a middleware wrote or set by SQL before it. Commit such a write first, and give a role "
+    "or a setting with settings="
+)
 
 
 class Phase(Enum):
     RUNNING = "the status will decide whether to commit"
     ROLLBACK_ONLY = "the app has called set_rollback()"
     RAISED = "the response comes from an exception's handler, whatever its status"
-    UNWOUND = "an exception had no handler, so no task of the route should go on"
     COMMITTING = "the status line is waiting for the transactions to end"
     RESPONDING = "the transactions are over, and each statement stands alone"
     ANSWERED = "the whole response is sent, and background tasks may be running"
     ENDED = "the connections are dead"
 
 
-_RUNNING, _ROLLBACK_ONLY, _RAISED, _UNWOUND, _COMMITTING, _RESPONDING, _ANSWERED, _ENDED = Phase
-_BEFORE_STATUS = (_RUNNING, _ROLLBACK_ONLY, _RAISED, _UNWOUND)
-AFTER_EXCEPTION = (_RAISED, _UNWOUND)
+_RUNNING, _ROLLBACK_ONLY, _RAISED, _COMMITTING, _RESPONDING, _ANSWERED, _ENDED = Phase
+_BEFORE_STATUS = (_RUNNING, _ROLLBACK_ONLY, _RAISED)
 
 
 class Failure(NamedTuple):
@@ -91,6 +95,8 @@ class RequestState:
         self._is_safe = asgi.get("method") in ("GET", "HEAD")
         self._conns: dict[Source, Any] = {}
         self._tenants: dict[Source, HeldTenant] = {}
+        self._before_route: dict[Source, tuple[Any, HeldTenant]] = {}
+        """The checkpoint of each connection that a middleware borrowed, for another try."""
         self._pending: dict[Source, asyncio.Event | None] = {}
         if asgi["type"] == "websocket":
             self.phase = _RESPONDING
@@ -172,14 +178,12 @@ class RequestState:
         if self.phase is _RUNNING:
             self.phase = _ROLLBACK_ONLY
 
-    async def note_exception(self, *, handled: bool) -> None:
+    async def note_exception(self) -> None:
         """Roll back at once, or a handler that commits would store the route's half-done work."""
         if self.phase not in _BEFORE_STATUS:
             return
-        if self.phase not in AFTER_EXCEPTION:
-            self._gate = Gate()
-        if self.phase is not _UNWOUND:
-            self.phase = _RAISED if handled else _UNWOUND
+        if self.phase is not _RAISED:
+            self.phase, self._gate = _RAISED, Gate()
         self.admit_caller()
         await self._undo_work()
 
@@ -208,20 +212,38 @@ class RequestState:
         self.route_status = status
         self.scope.stop_taking_blocks()
 
+    def note_entry(self) -> None:
+        """The request goes one layer further in. What it has done so far is no part of a try."""
+        self.scope.note_host()
+        for source, conn in self._conns.items():
+            if self.phase in _BEFORE_STATUS:
+                self._before_route[source] = conn.checkpoint(), copy(self._tenants[source])
+
     async def start_over(self) -> None:
         """A middleware is calling the app again. What a failed try has done must not be stored."""
         status, self.route_status = self.route_status, 0
         if self.phase not in _BEFORE_STATUS:
             return
-        if self.phase not in AFTER_EXCEPTION and status < 400:
+        if self.phase is not _RAISED and status < 400:
             self._has_succeeded = True
             return
         if self._has_succeeded:
             raise RuntimeError(_SUCCESS_UNDONE)
+        if any(checkpoint is None for checkpoint, _ in self._before_route.values()):
+            await self.note_exception()
+            raise RuntimeError(_MIDDLEWARE_UNDONE)
         self.admit_caller()
         await self._undo_work()
         for source, conn in [*self._conns.items()]:
-            await source.call(conn.rollback)  # An aborted transaction may be left.
+            if source in self._before_route:
+                checkpoint, tenant = self._before_route[source]
+                await source.call(conn.return_to, checkpoint)
+                self._tenants[source], conn.before_statement = tenant, tenant.catch_up
+                self._shut_out_route(source, conn)
+            else:
+                del self._conns[source]
+                with suppress(errors.ReleasedConnection):
+                    await source.give_back(conn)
         self.phase = _RUNNING
 
     def _shut_out_route(self, source: Source, conn: Any) -> None:
@@ -317,8 +339,8 @@ class RequestState:
             # A commit that is bound to fail goes first, so that it takes the others with it.
             borrows.sort(key=lambda borrow: can_commit(borrow[1]))
         for source, conn in borrows:
-            await ending.detach(source, conn, route_returned=before not in AFTER_EXCEPTION)
-            if (before is _UNWOUND or (ending.failure and not conn.autocommit)) and not conn.closed:
+            await ending.detach(source, conn, route_returned=before is not _RAISED)
+            if ending.failure and not (conn.autocommit or conn.closed):
                 await source.give_back(conn)
             elif not (commit or conn.autocommit):  # An open block kept it from rolling back.
                 self.note_cut_short()
@@ -340,6 +362,12 @@ class RequestState:
         for source, conn in [*self._conns.items()]:
             with suppress(psycopg.Error):
                 await source.call(conn.set_autocommit, False)
+
+    async def dismiss_handler(self) -> None:
+        """What it left open is rolled back, and its background task's statements stand alone."""
+        for source, conn in [*self._conns.items()]:
+            with suppress(psycopg.Error):
+                await source.call(conn.detach, commit=False)
 
     async def commit_rest(self) -> None:
         """What a session has flushed since the status line, if all has gone well to the end."""

@@ -22,7 +22,7 @@ from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool.scope import current_scope
 
-from ._answers import AnswerErrors
+from ._answers import AnswerErrors, LastResort
 from ._relay import Relay
 from ._scope import REQUEST_KEY
 
@@ -46,6 +46,7 @@ def require(owner: Any, name: str, library: str = "Starlette") -> Any:
 _wrap = require(routing, _WRAPPER)
 require(exceptions, _WRAPPER)
 require(ServerErrorMiddleware(routing.Router()), "app")
+require(ServerErrorMiddleware(routing.Router()), "handler")
 require(BaseHTTPMiddleware(routing.Router()), "dispatch_func")
 _catch_all, _dispatch = ServerErrorMiddleware.__call__, BaseHTTPMiddleware.__call__
 _stream, _iterate = StreamingResponse.__call__, require(responses, _ITERATE)
@@ -68,6 +69,8 @@ async def _catch_all_answering(
                     break
         if type(self.app) is not AnswerErrors and getattr(app, "user_middleware", True):
             self.app = AnswerErrors(self.app)
+        if self.handler and type(self.handler) is not LastResort:
+            self.handler = LastResort(self.handler)
     await _catch_all(self, scope, receive, send)
 
 

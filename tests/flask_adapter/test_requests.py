@@ -92,6 +92,15 @@ def test_a_failed_commit_is_never_a_success(make_app, dsn, handler, status):
     assert (response.status_code, response.headers["X-Seen"], sold(dsn)) == (status, "yes", [])
 
 
+@pytest.mark.parametrize("handled", [500, psycopg.errors.UniqueViolation])
+def test_no_later_hook_makes_a_failed_commit_a_success(make_app, dsn, handled):
+    app, _ = make_app()
+    app.after_request(lambda response: app.make_response((response.data, 200)))
+    app.register_error_handler(handled, lambda error: ("Sorry", 409))
+    response = visit(app, lambda: sell() or sell() or "sold twice")
+    assert (response.status_code, response.text, sold(dsn)) == (500, "Sorry", [])
+
+
 def test_a_swallowed_error_is_not_a_success(make_app, dsn):
     def view():
         sell()
