@@ -147,8 +147,8 @@ class Analyser:
         words = {word.strip(b'"') for word in draft.tokens.words}
         problem = next(filter(None, (command.tree.problem for command in draft.commands)), None)
         for name in self.faults:
-            signs, rule, *_ = FAULTS[name]
-            if rule is None or (signs and signs.isdisjoint(words)):
+            signs, rule, _, _, reads_all = FAULTS[name]
+            if rule is None or (signs and signs.isdisjoint(words) and (problem or not reads_all)):
                 continue
             if problem is None or name == ARROW_COMMENT:
                 rule(draft)

@@ -23,6 +23,8 @@ class Draft:
         self.edits = Edits(tokens)
         self.demands: list[tuple[int, Demand]] = []
         """By the index of a parameter's token."""
+        self.projected_twice: set[Clause] = set()
+        """The projections whose grouping a rule has moved into a WITH."""
         self._queries = [query for command in commands for query in command.tree.queries]
         self._clauses = [clause for query in self._queries for clause in query.clauses]
         self._calls = [each for each in self.expressions() if each.form is Form.CALL]

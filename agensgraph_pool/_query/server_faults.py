@@ -10,8 +10,8 @@ from typing import NamedTuple
 import psycopg
 
 from .draft import Draft
-from .functions import GIVE_ARRAYS, TAKE_NUMBERS
-from .rules import after_writes, calls, deletes, extremes, lists, patterns, sql_with, writes
+from .functions import AGGREGATES, GIVE_ARRAYS, TAKE_NUMBERS
+from .rules import after_writes, calls, deletes, lists, patterns, projections, sql_with, writes
 from .tokens import word_set
 from .tree import UPDATES, WRITES
 
@@ -26,6 +26,8 @@ class Fault(NamedTuple):
     fixed_in: Version | None = None
     probe: bytes | None = None
     """A harmless query that gives true where the fault is absent."""
+    reads_all: bool = False
+    """A user's own function can meet it too, so the rule sees readable Cypher without the signs."""
 
 
 def explain_error(error: psycopg.Error) -> psycopg.Error | None:
@@ -96,10 +98,23 @@ FAULTS = {
         word_set("reverse"), calls.reverse_one, probe=b"RETURN reverse([1]) = [1]"
     ),
     "max and min": Fault(
-        frozenset(extremes.EXTREMES),
-        extremes.sort_for_extremes,
+        frozenset(projections.EXTREMES),
+        projections.sort_for_extremes,
         fixed_in=(2, 18),
         probe=b"UNWIND [2, 1, 4, 3] AS x WITH max(x) AS a, min(x) AS b RETURN a = 4 AND b = 1",
+    ),
+    "grouping in RETURN": Fault(
+        AGGREGATES,
+        projections.group_before_return,
+        probe=b"SELECT array_agg(n::text ORDER BY k) = '{4,1,2}' FROM "
+        b"(UNWIND [1, 1, 3, 1, 2, 3, 1] AS x RETURN x::int8 AS k, count(*) AS n) AS groups",
+        reads_all=True,
+    ),
+    "sorting in RETURN": Fault(
+        word_set("order"),
+        projections.sort_by_arrays,
+        probe=b"SELECT array_agg(x::text) = '{1,2,3,4,5}' FROM "
+        b"(UNWIND [2, 5, 3, 1, 4] AS x RETURN x ORDER BY x::int8) AS sorted",
     ),
     # These copy parts of a query, with the edits that the rules above have made.
     "write cut short": Fault(_WRITES, after_writes.run_writes_whole),

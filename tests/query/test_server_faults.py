@@ -65,6 +65,8 @@ CASES = {
     "condition on a weight": Case(
         "MATCH (a:v {k: 1}), (b:w), (p, x) = dijkstra((a)-[r]->(b), r.n) WHERE x = 3 RETURN x", [3]
     ),
+    "grouping in RETURN": Case("MATCH (a:v), (b) RETURN count(b), a.k::int8", [4, 4, 4]),
+    "sorting in RETURN": Case("UNWIND [2, 1, 3] AS x RETURN x ORDER BY x::int8 LIMIT 1", [1]),
     "write cut short": Case(
         "MATCH (a:v) SET a.x = 1 WITH a WHERE a.k = 1 RETURN a",
         [1, 2, 4],

@@ -1,15 +1,23 @@
-"""The rule for max() and min()."""
+"""Rules for grouping and sorting in WITH and RETURN."""
+
+from itertools import pairwise
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
-from ..functions import Type
+from ..functions import AGGREGATES, PURE, Type
 from ..rewriting import Part
 from ..tokens import STRING, quoted_name
-from ..tree import PROJECTIONS, Clause, Expression, Form
-from .common import repeatable, without_casts
+from ..tree import PROJECTIONS, Clause, Expression, Form, Span
+from .common import repeatable, within, without_casts
 
 EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
 _ORDERED_RIGHTLY = (Type.TEXT, Type.NUMBER, Type.TIME)
+_CONVERTED_BY_RETURN = (Type.TEXT, Type.NUMBER, Type.TIME, Type.UNKNOWN)
+_SORTED_RIGHTLY = (
+    *(Form.VARIABLE, Form.PROPERTY),  # They are jsonb by now.
+    *(Form.STRING, Form.NUMBER, Form.CONSTANT, Form.PARAMETER),
+)
+_PATTERN_NAMES = {b"exists": b"exists", b"size": b"count"}
 _FUNCTION_NAMES = {
     b"starts": b"string_starts_with",
     b"ends": b"string_ends_with",
@@ -19,6 +27,63 @@ _FUNCTION_NAMES = {
     b"stdevp": b"stddev_pop",
     b"log": b"ln",
 }
+
+
+def sort_by_arrays(draft: Draft) -> None:
+    """RETURN turns a computed sort key into jsonb, and compares it as what it was.
+
+    It leaves an array as it is, and an array of one sorts as its member does.
+    """
+    for query in draft.queries():
+        for clause, order in pairwise(query.clauses):
+            if (clause.keyword, order.keyword) != (b"return", b"order"):
+                continue
+            for key in order.items:
+                if key.form not in _SORTED_RIGHTLY and _is_converted(draft, key):
+                    draft.edits.wrap(key, b"array_fill(", key, b", '{1}')")
+                    if _takes_null_for_least(draft, key):
+                        draft.edits.wrap(key, b"array_remove(", key, b", NULL)")
+
+
+def _takes_null_for_least(draft: Draft, key: Expression) -> bool:
+    tokens, index = draft.tokens, key.stop
+    while tokens[index] == b")":
+        index += 1
+    descends = tokens[index].startswith(b"desc")
+    index += descends or tokens[index].startswith(b"asc")
+    return tokens[index] == b"nulls" and (tokens[index + 1] == b"last") == descends
+
+
+def _is_converted(draft: Draft, key: Expression) -> bool:
+    return draft.facts.types.get(key, Type.UNKNOWN) in _CONVERTED_BY_RETURN
+
+
+def group_before_return(draft: Draft) -> None:
+    """RETURN turns a key such as a number into jsonb, and then compares it as what it was."""
+    for query in draft.queries():
+        for clause in query.clauses[1:]:
+            is_left = clause.keyword == b"return" and clause not in draft.projected_twice
+            if is_left and _groups_by_converted_key(draft, clause):
+                _project_twice(draft, clause, set())
+
+
+def _groups_by_converted_key(draft: Draft, clause: Clause) -> bool:
+    """A function that we do not know may be an aggregate or a key."""
+    aggregates, keys = [], []
+    for item in clause.items:
+        inner = without_casts(item)[0]
+        if inner.form is Form.CALL and inner.word in AGGREGATES:
+            aggregates.append(item)
+            continue
+        if inner.form is Form.CALL and inner.word not in PURE:
+            aggregates.append(item)
+        if _is_converted(draft, item) and _varies(item):
+            keys.append(item)
+    return bool(aggregates and keys) and len({*aggregates, *keys}) > 1
+
+
+def _varies(item: Expression) -> bool:
+    return any(each.form in (Form.VARIABLE, Form.STAR, Form.SUBQUERY) for each in within(item))
 
 
 def sort_for_extremes(draft: Draft) -> None:
@@ -39,6 +104,7 @@ def _is_faulty_extreme(draft: Draft, call: Expression) -> bool:
 
 
 def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> None:
+    draft.projected_twice.add(clause)
     first: list[Part] = []
     second: list[Part] = []
     for item, span in zip(clause.items, clause.item_spans, strict=True):
@@ -55,9 +121,7 @@ def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> Non
             second.append(span)
         else:
             column = draft.edits.new_name(b"_column")
-            # WITH would leave these with no type.
-            is_untyped = item.form is Form.STRING or item.word == b"null"
-            first += [b", ", span, b"::jsonb AS " if is_untyped else b" AS ", column]
+            first += [b", ", *_as_key(draft, clause, item, span), b" AS ", column]
             second.append(column)
         second += [b" AS ", quoted_name(item.alias or _column_name(item))]
     if faulty:
@@ -67,6 +131,14 @@ def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> Non
         )
     keywords = b" %b %b " % (clause.keyword.upper(), clause.modifier.upper())
     draft.edits.replace(clause, b"WITH ", *first[1:], keywords, *second[1:])
+
+
+def _as_key(draft: Draft, clause: Clause, item: Expression, span: Span) -> list[Part]:
+    if item.form is Form.STRING or item.word == b"null":  # WITH would leave it with no type.
+        return [span, b"::jsonb"]
+    if clause.keyword == b"return" and draft.facts.types[item] is Type.TEXT:
+        return [b"to_jsonb(", span, b")"]  # Text from a cast has no collation to be grouped by.
+    return [span]
 
 
 def _collect_for(draft: Draft, call: Expression) -> list[Part]:
@@ -97,8 +169,10 @@ def _column_name(item: Expression) -> bytes:
             fallback = fallback or (item.word if item.form is Form.CAST else b"case")
         item = item.parts[-1 if item.form is Form.CASE else 0]
     is_key = item.form is Form.PROPERTY
+    if item.form is Form.SUBQUERY and item.word in _PATTERN_NAMES:
+        return _PATTERN_NAMES[item.word]
     if item.form is Form.SUBQUERY or (is_key and item.word == STRING):
-        raise UnsafeStatement("name each column beside max() or min() with AS")
+        raise UnsafeStatement("name each column beside an aggregate with AS")
     if item.form in (Form.INFIX, Form.CALL) and item.word in _FUNCTION_NAMES:
         return _FUNCTION_NAMES[item.word]
     if is_key or item.form in (Form.VARIABLE, Form.CALL):

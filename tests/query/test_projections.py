@@ -1,0 +1,57 @@
+"""RETURN groups and sorts by a key of any type."""
+
+import pytest
+
+from tests.query.client import GRAPH
+
+KEYS = [
+    *("i", "a.k::int8 / 2", "a.k::float8", "sqrt(a.k::int8)", "a.name::text", "id(a)", "a.n", "a"),
+    *("CASE WHEN a.n > 6 THEN 1 ELSE 0 END", "size((a)-[]->())", "exists((a)-[]->())", "1", "*"),
+    *("to_timestamp(a.k::float8)", "days(a.k::int4)", "strpos(a.name::text, 'n')"),
+]
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("aggregate", ["count(*)", "total(b.k::int8)", "max(b.n)"])
+def test_return_groups_by_a_key_of_any_type(db, aggregate):
+    db.conn.execute(
+        GRAPH + "; CREATE AGGREGATE total (int8) (sfunc = int8pl, stype = int8); "
+        "CREATE FUNCTION days(n int4) RETURNS interval RETURN make_interval(days => n)"
+    )
+    start = "MATCH (n) WITH count(n) AS i MATCH (a:v), (b) "
+    combine = {"count": len, "total": sum, "max": max}[aggregate.partition("(")[0]]
+    for key in KEYS:
+        groups = {}
+        each = "b.n" if "max" in aggregate else "b.k"
+        for *keys, value in db.run(f"{start} RETURN {key}, {each}").records:
+            groups.setdefault(repr(keys), []).append(value)
+        result = db.run(query := f"{start} RETURN {key}, {aggregate}")
+        found = sorted((repr(keys), value) for *keys, value in result.records)
+        assert found == sorted((keys, combine(values)) for keys, values in groups.items()), query
+        assert result.keys == db.bare(query + " LIMIT 0").keys
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("key", "right"),
+    [
+        ("a.n::int8", [3, 1, 4, 2]),
+        ("(a.n::float8) DESC", [2, 4, 1, 3]),
+        ("sqrt(a.n::int8) DESC SKIP 1 LIMIT 2", [4, 1]),
+        ("CASE WHEN a.k = 4 THEN 0 ELSE 1 END, k DESC", [4, 3, 2, 1]),
+        ("size((a)-[]-()) DESC, k", [2, 1, 3, 4]),
+        ("to_timestamp(a.n::float8)", [3, 1, 4, 2]),
+        ("lower(a.name::text)", [3, 1, 2, 4]),
+        ("a.name::text DESC", [4, 2, 1, 3]),
+        ("(a.name::text) DESC NULLS LAST", [2, 1, 3, 4]),
+        ("a.name::text NULLS FIRST", [4, 3, 1, 2]),
+        ("a.name::text ASC NULLS LAST", [3, 1, 2, 4]),
+        ("a.name::text DESC NULLS FIRST", [4, 2, 1, 3]),
+        ("coalesce(a, a) DESC", [3, 4, 2, 1]),
+        ("abs(a.n - %s), k", [1, 4, 2, 3]),
+    ],
+)
+def test_return_sorts_by_a_key_of_any_type(db, key, right):
+    db.conn.execute(GRAPH)
+    query = f"MATCH (a) RETURN a.k AS k, a ORDER BY {key}"
+    assert db.column(query, [6] if "%s" in key else None) == right
