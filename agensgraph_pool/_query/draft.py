@@ -9,8 +9,10 @@ from .effects import Effects
 from .rewriting import Edits
 from .scopes import resolve
 from .statement import Demand
-from .tokens import Tokens, quoted_name
+from .tokens import Tokens, quoted_name, word_set
 from .tree import PROJECTIONS, Clause, Element, Expression, Form, Query, Span
+
+_KEEP_VARIABLES = word_set("where filter skip offset limit match unwind")
 
 
 class Draft:
@@ -89,6 +91,21 @@ class Draft:
             self.edits.replace(bracket, bracket, name, b" " * self.tokens.is_name(bracket.stop))
         return self._names[element]
 
+    @cached_property
+    def sorts_before(self) -> dict[Clause, Clause]:
+        """For a projection, the last WITH's ORDER BY, if its variables are still as they were."""
+        found = {}
+        for query in self._queries:
+            order = None
+            for before, clause in pairwise(query.clauses):
+                if order and clause.keyword in PROJECTIONS:
+                    found[clause] = order
+                if clause.keyword == b"order":
+                    order = clause if _keeps_variables(before, clause) else None
+                elif clause.keyword not in _KEEP_VARIABLES:
+                    order = None
+        return found
+
     # The condition of a MATCH.
 
     def where_of(self, match: Clause) -> Clause | None:
@@ -109,3 +126,12 @@ class Draft:
             last, last, b" AND " if match in self._given_where else b" WHERE ", condition
         )
         self._given_where.add(match)
+
+
+def _keeps_variables(projection: Clause, order: Clause) -> bool:
+    """From 2.18 on, a sort may use variables that its WITH drops."""
+    if projection.keyword != b"with":
+        return False
+    kept = {item.alias or item.word for item in projection.items}
+    used = {each.word for each in order.expressions if each.form is Form.VARIABLE}
+    return used <= kept or any(item.form is Form.STAR for item in projection.items)

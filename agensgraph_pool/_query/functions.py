@@ -52,6 +52,8 @@ GIVE_ARRAYS = word_set("array_agg") | {
 }
 # These have one form for jsonb and others for SQL's types, and give what they are given.
 KEEP_TYPE = word_set("ltrim rtrim replace reverse tail abs ceil floor round sign max min")
+FLOAT_TYPES = word_set("float4 float8 float real double")
+KEEP_FLOAT = word_set("sum avg min max stdev stdevp abs ceil floor round sqrt exp")
 TAKE_JSON = word_set("tolower toupper trim tostring string_reverse keys head last tail")
 TAKE_NUMBERS = word_set(
     "abs ceil floor sign sqrt exp acos asin atan atan2 cos cot tan degrees radians jsonb_sin"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from .functions import CAST_TYPES, KEEP_TYPE, RESULT_TYPES, Type
+from .functions import CAST_TYPES, FLOAT_TYPES, KEEP_FLOAT, KEEP_TYPE, RESULT_TYPES, Type
 from .tree import (
     ARITHMETIC,
     COMPARISONS,
@@ -57,6 +57,7 @@ class _Value:
     source: "_Value | None" = None
     """The path or the edge that it was taken from."""
     origin: Origin | None = None
+    is_float: bool = False
 
 
 @dataclass(slots=True)
@@ -64,6 +65,8 @@ class Facts:
     """What the pass found."""
 
     types: dict[Expression, Type] = field(default_factory=dict)
+    floats: set[Expression] = field(default_factory=set)
+    """The numbers that the text declares as floats, and what is computed from them."""
     bound: dict[Element, Origin | None] = field(default_factory=dict)
     """The elements of patterns whose variable an earlier clause bound, and where."""
     missing: set[Element] = field(default_factory=set)
@@ -159,6 +162,9 @@ class _Scope:
         for expression in clause.expressions:
             self._values[expression] = value = self._evaluate(expression)
             self._facts.types[expression] = value.type
+            if value.is_float or _gives_float(expression, self._facts.floats):
+                value.is_float = True
+                self._facts.floats.add(expression)
         for path in (path for path in clause.paths if path.searched == b"dijkstra"):
             for edge in (edge for edge in path.edges if edge not in self._facts.bound):
                 self._variables.pop(edge.name or b"", None)  # Only its own weight can use it.
@@ -370,6 +376,18 @@ def _doubtful(kind: Type) -> _Value:
 def _some_of(doubts: Iterable[frozenset[object]]) -> frozenset[object]:
     """Their union, cut short so that a long condition takes linear time."""
     return frozenset(islice(chain.from_iterable(doubts), 4 * _MAX_DOUBTS))
+
+
+def _gives_float(expression: Expression, floats: set[Expression]) -> bool:
+    form, word = expression.form, expression.word
+    if form is Form.CAST:
+        return word in FLOAT_TYPES
+    if form is Form.NUMBER:
+        return b"e" in word and not word.startswith(b"0x")
+    computes = word in (KEEP_FLOAT if form is Form.CALL else ARITHMETIC)
+    return any(
+        part in floats and (computes or part.role is Role.RESULT) for part in expression.parts
+    )
 
 
 def _is_null(expression: Expression) -> bool:

@@ -11,7 +11,17 @@ import psycopg
 
 from .draft import Draft
 from .functions import AGGREGATES, GIVE_ARRAYS, TAKE_NUMBERS
-from .rules import after_writes, calls, deletes, lists, patterns, projections, sql_with, writes
+from .rules import (
+    after_writes,
+    calls,
+    deletes,
+    lists,
+    patterns,
+    projections,
+    sql_with,
+    values,
+    writes,
+)
 from .tokens import word_set
 from .tree import UPDATES, WRITES
 
@@ -80,6 +90,9 @@ FAULTS = {
     "MATCH sees its own writes": Fault(word_set("delete merge"), writes.match_before_writing),
     "NULL through SET": Fault(UPDATES, writes.restore_nulls),
     "graph named as a schema": Fault(_NOTHING, writes.check_graph_is_no_schema),
+    "constant rand": Fault(word_set("rand"), values.draw_for_each_row),
+    "float divided as integer": Fault(word_set("/ ^"), values.keep_fractions),
+    "escape in text": Fault(_NOTHING, values.decode_escapes),
     "string function": Fault(calls.TAKE_STRINGS, calls.check_strings),
     "number function": Fault(TAKE_NUMBERS, calls.check_numbers),
     "toStringOrNull": Fault(word_set("tostringornull"), calls.give_text),
@@ -87,6 +100,7 @@ FAULTS = {
     "percentile": Fault(calls.PERCENTILES, calls.check_percentiles),
     "comprehension": Fault(word_set("|"), calls.protect_loop_variables),
     "escaping variable": Fault(word_set("in"), calls.refuse_escaping_variables),
+    "nested comprehension": Fault(word_set("in"), calls.refuse_outer_loop_variables),
     "list conversion": Fault(calls.CONVERT_LISTS, calls.convert_lists),
     "head or last of nothing": Fault(word_set("head last"), calls.pick_safely),
     "NULL in a list": Fault(word_set("in head last"), lists.compare_null_members),
@@ -110,6 +124,8 @@ FAULTS = {
         b"(UNWIND [1, 1, 3, 1, 2, 3, 1] AS x RETURN x::int8 AS k, count(*) AS n) AS groups",
         reads_all=True,
     ),
+    "order of a collection": Fault(word_set("order"), projections.collect_in_order),
+    "crossed UNION": Fault(word_set("union intersect except"), projections.refuse_crossed_columns),
     "sorting in RETURN": Fault(
         word_set("order"),
         projections.sort_by_arrays,

@@ -55,10 +55,10 @@ class Tokens:
     left out. That is enough to tell what SQL does, and never enough to rewrite it.
     """
 
-    __slots__ = ("comments", "partners", "spans", "text", "words")
+    __slots__ = ("comments", "partners", "spans", "standard_strings", "text", "words")
 
     def __init__(self, text: bytes, standard_strings: bool, skim: bool = False) -> None:
-        self.text = text
+        self.text, self.standard_strings = text, standard_strings
         self.words: list[bytes] = []
         self.spans: list[tuple[int, int]] = []
         self.comments: list[tuple[int, bytes]] = []

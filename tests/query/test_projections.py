@@ -1,4 +1,6 @@
-"""RETURN groups and sorts by a key of any type."""
+"""What a projection groups, sorts and computes."""
+
+import random
 
 import pytest
 
@@ -55,3 +57,47 @@ def test_return_sorts_by_a_key_of_any_type(db, key, right):
     db.conn.execute(GRAPH)
     query = f"MATCH (a) RETURN a.k AS k, a ORDER BY {key}"
     assert db.column(query, [6] if "%s" in key else None) == right
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("planner", ["", "SET enable_hashagg = off; SET work_mem = '64kB'"])
+@pytest.mark.parametrize("key", ["a", "a.k", "a.k::int8", "a.k::text", "id(a), 1"])
+def test_collect_keeps_the_order_of_an_earlier_sort(db, planner, key):
+    db.conn.execute("UNWIND [1, 2, 3, 4, 5] AS k CREATE (:v {k: k}); " + planner)
+    numbers = random.Random(1).sample(range(500), 500)
+    sort = "MATCH (a:v) UNWIND %s AS n WITH a, n ORDER BY n DESC "
+    for between, right in ("", range(499, -1, -1)), ("LIMIT 15 WHERE n < 499", [498, 497]):
+        result = db.run(f"{sort}{between} RETURN {key}, max(n), collect(n)", [numbers])
+        assert [record[-2:] for record in result.records] == [(right[0], [*right])] * 5
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("expression", "right"),
+    [
+        ("n / 2", 4),
+        ("n::float8::int8 / 2", 4),
+        ("n::float8 / 2", 4.5),
+        ("n / 2::float8", 4.5),
+        ("n::float8 / 2::float8", 4.5),
+        ("n::float8 * 100 / 8", 112.5),
+        ("n / 1e3", 0.009),
+        ("f / 2", 4.5),
+        ("coalesce(f, 0) / 2", 4.5),
+        ("2 ^ 3", 8),
+        ("2 ^ (-1)", 0.5),
+        (r"split(s, '\n')", ["a", "b"]),
+        (r"replace(s, '\n', '\t')", "a\tb"),
+        (r"replace(s::text, '\n', '\\')", "a\\b"),
+        (r"s::text = 'a\nb'", True),
+        (r"s::text || '\u00c5'", "a\nbÅ"),
+        (r"CASE WHEN n = 9 THEN 'it''s\n' ELSE '' END", "it's\n"),
+        (r"regexp_replace(s, '\s', '\\')", "a\\b"),
+        (r"replace('a\d', '\d', '')", "a"),
+        ("[x IN [[1]] | [y IN x | y + n] + x]", [[10, 1]]),
+        ("min(s::text), max(n)", "a\nb"),
+    ],
+)
+def test_an_expression_means_what_it_says(db, expression, right):
+    start = r"UNWIND [9] AS n WITH n, n::float8 AS f, 'a\nb'::jsonb AS s "
+    assert db.value(f"{start} RETURN {expression}") == right

@@ -217,6 +217,7 @@ CLAUSES = [
     "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c", "WITH * LIMIT 1",
     "OPTIONAL MATCH (a {k: 1})-[]-(c)", "OPTIONAL MATCH (b {k: 2})-[s]->(c)", "WITH * MATCH (a)",
     "WITH * WHERE exists((a {k: 1})-[*1..2]->())", "WITH * MATCH (d:v {k: 1}), (c), (d)-[]->(a)",
+    "WITH * ORDER BY a.n DESC", "WITH a, collect(a.k) AS l",
 ]  # fmt: skip
 LAST_CLAUSES = [
     "",
@@ -225,6 +226,7 @@ LAST_CLAUSES = [
     "RETURN nodes(p), startNode(r)",
     "RETURN q",
     "RETURN count(a), size((b)-[*1..2]->())",
+    "WITH * ORDER BY a.n RETURN a, a.k::int8 AS k, collect(a.n) ORDER BY size((a)-[]-()), k::int8",
 ]
 
 

@@ -67,6 +67,20 @@ CASES = {
     ),
     "grouping in RETURN": Case("MATCH (a:v), (b) RETURN count(b), a.k::int8", [4, 4, 4]),
     "sorting in RETURN": Case("UNWIND [2, 1, 3] AS x RETURN x ORDER BY x::int8 LIMIT 1", [1]),
+    "order of a collection": Case(
+        # DISTINCT rules out grouping by a hash, which would keep the order.
+        "MATCH (a), (b) WITH a, b ORDER BY b.n RETURN collect(b.n), a.k, count(DISTINCT b)",
+        [[1, 5, 7, 9]] * 4,
+    ),
+    "crossed UNION": Case(
+        "RETURN 1 AS a, 2 AS b UNION RETURN 2 AS b, 1 AS a", Refused("one order")
+    ),
+    "constant rand": Case("MATCH (a) WITH rand() AS r RETURN count(DISTINCT r)", [4]),
+    "float divided as integer": Case("MATCH (a) WITH count(a) AS n RETURN 1::float8 / n", [0.25]),
+    "escape in text": Case(r"RETURN coalesce(NULL, 'a\nb')", ["a\nb"]),
+    "nested comprehension": Case(
+        "UNWIND [5] AS x RETURN [x IN [1] | [y IN [2] | x + y]]", Refused("outer comprehension")
+    ),
     "write cut short": Case(
         "MATCH (a:v) SET a.x = 1 WITH a WHERE a.k = 1 RETURN a",
         [1, 2, 4],

@@ -141,6 +141,19 @@ def refuse_escaping_variables(draft: Draft) -> None:
         )
 
 
+def refuse_outer_loop_variables(draft: Draft) -> None:
+    """The server knows only the innermost one, and takes any other for a variable of the query."""
+    for each in draft.expressions():
+        if each.form is Form.COMPREHENSION:
+            name = draft.tokens.name(each.start + (2 if each.word else 1))
+            used = (inner for part in each.parts[1:] for inner in _free(part))
+            if any(inner.form is Form.LOCAL and inner.word != name for inner in used):
+                raise UnsafeStatement(
+                    "the server cannot read an outer comprehension's variable in an inner one. "
+                    "UNWIND the outer list, and collect() the results"
+                )
+
+
 def _free(expression: Expression) -> Iterator[Expression]:
     """The parts of an expression, without those that a comprehension in it repeats."""
     pending = [expression]

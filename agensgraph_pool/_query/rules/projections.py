@@ -1,14 +1,15 @@
 """Rules for grouping and sorting in WITH and RETURN."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
-from ..functions import AGGREGATES, PURE, Type
+from ..functions import AGGREGATES, PURE, UNREPEATABLE, Type
 from ..rewriting import Part
-from ..tokens import STRING, quoted_name
-from ..tree import PROJECTIONS, Clause, Expression, Form, Span
-from .common import repeatable, within, without_casts
+from ..tokens import STRING, quoted_name, word_set
+from ..tree import PROJECTIONS, Clause, Expression, Form, Query, Span
+from .common import repeatable, unrepeatable_call, within, without_casts
 
 EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
 _ORDERED_RIGHTLY = (Type.TEXT, Type.NUMBER, Type.TIME)
@@ -17,6 +18,7 @@ _SORTED_RIGHTLY = (
     *(Form.VARIABLE, Form.PROPERTY),  # They are jsonb by now.
     *(Form.STRING, Form.NUMBER, Form.CONSTANT, Form.PARAMETER),
 )
+_KEEP_ORDER = word_set("collect array_agg string_agg json_agg jsonb_agg")
 _PATTERN_NAMES = {b"exists": b"exists", b"size": b"count"}
 _FUNCTION_NAMES = {
     b"starts": b"string_starts_with",
@@ -68,22 +70,70 @@ def group_before_return(draft: Draft) -> None:
 
 
 def _groups_by_converted_key(draft: Draft, clause: Clause) -> bool:
-    """A function that we do not know may be an aggregate or a key."""
-    aggregates, keys = [], []
-    for item in clause.items:
-        inner = without_casts(item)[0]
-        if inner.form is Form.CALL and inner.word in AGGREGATES:
-            aggregates.append(item)
-            continue
-        if inner.form is Form.CALL and inner.word not in PURE:
-            aggregates.append(item)
-        if _is_converted(draft, item) and _varies(item):
-            keys.append(item)
+    aggregates = [*filter(_may_be_aggregate, clause.items)]
+    keys = [
+        item
+        for item in clause.items
+        if not _is_aggregate(item) and _is_converted(draft, item) and _varies(item)
+    ]
     return bool(aggregates and keys) and len({*aggregates, *keys}) > 1
 
 
 def _varies(item: Expression) -> bool:
     return any(each.form in (Form.VARIABLE, Form.STAR, Form.SUBQUERY) for each in within(item))
+
+
+def collect_in_order(draft: Draft) -> None:
+    """Grouping sorts the rows again, by its keys alone, which undoes an ORDER BY before it."""
+    for clause in draft.sorts_before:
+        if clause not in draft.projected_twice and _sort_to_keep(draft, clause):
+            _project_twice(draft, clause, set())
+
+
+def _sort_to_keep(draft: Draft, clause: Clause) -> Clause | None:
+    order = draft.sorts_before.get(clause)
+    if order is None or unrepeatable_call(draft, order.start, order.stop) not in (
+        None,
+        *UNREPEATABLE,
+    ):
+        return None
+    collects = any(
+        without_casts(item)[0].word in _KEEP_ORDER for item in clause.items if _is_aggregate(item)
+    )
+    return order if collects and any(map(_is_key, clause.items)) else None
+
+
+def _is_aggregate(item: Expression) -> bool:
+    inner = without_casts(item)[0]
+    return inner.form is Form.CALL and inner.word in AGGREGATES
+
+
+def _may_be_aggregate(item: Expression) -> bool:
+    """A function that we do not know may be one."""
+    inner = without_casts(item)[0]
+    return inner.form is Form.CALL and (inner.word in AGGREGATES or inner.word not in PURE)
+
+
+def _is_key(item: Expression) -> bool:
+    return _varies(item) and not _may_be_aggregate(item)
+
+
+def refuse_crossed_columns(draft: Draft) -> None:
+    """UNION pairs its columns by their places, whatever their names."""
+    for sides in (each for command in draft.commands for each in command.tree.unions):
+        orders = {tuple(_given_names(side)) for side in sides}
+        orders = {names for names in orders if all(names)}
+        if len(orders) > len({frozenset(names) for names in orders}):
+            raise UnsafeStatement(
+                "the sides of this UNION have the same columns in another order, and the server "
+                "would mix them up. Return them in one order"
+            )
+
+
+def _given_names(query: Query) -> Iterator[bytes | None]:
+    returns = (clause for clause in query.clauses if clause.keyword == b"return")
+    for item in (item for clause in returns for item in clause.items):
+        yield item.alias or (item.word if item.form is Form.VARIABLE else None)
 
 
 def sort_for_extremes(draft: Draft) -> None:
@@ -105,12 +155,16 @@ def _is_faulty_extreme(draft: Draft, call: Expression) -> bool:
 
 def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> None:
     draft.projected_twice.add(clause)
+    order = _sort_to_keep(draft, clause)
+    computed: list[Part] = []
+    sort_keys: list[Part] = []
     first: list[Part] = []
     second: list[Part] = []
     for item, span in zip(clause.items, clause.item_spans, strict=True):
         if item.form is Form.STAR:
             for name in map(quoted_name, draft.star_names(clause)):
                 column = draft.edits.new_name(b"_column")
+                sort_keys += [name, b", "]
                 first += [b", ", name, b" AS ", column]
                 second += [b", ", column, b" AS ", name]
             continue
@@ -121,7 +175,13 @@ def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> Non
             second.append(span)
         else:
             column = draft.edits.new_name(b"_column")
-            first += [b", ", *_as_key(draft, clause, item, span), b" AS ", column]
+            value = _as_column(draft, clause, item, span)
+            if order and _is_key(item):
+                if item.form is not Form.VARIABLE or len(value) > 1:
+                    computed += [b", ", *value, b" AS ", column]
+                    value = [column]
+                sort_keys += [*value, b", "]
+            first += [b", ", *value, b" AS ", column]
             second.append(column)
         second += [b" AS ", quoted_name(item.alias or _column_name(item))]
     if faulty:
@@ -130,13 +190,23 @@ def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> Non
             "only where they stand alone. Write `WITH max(x) AS m`, and compute with `m` after it"
         )
     keywords = b" %b %b " % (clause.keyword.upper(), clause.modifier.upper())
-    draft.edits.replace(clause, b"WITH ", *first[1:], keywords, *second[1:])
+    sort: list[Part] = []
+    if order:  # The grouping finds its rows sorted, and leaves them so.
+        sort = [
+            b"WITH *",
+            *computed,
+            b" ORDER BY ",
+            *sort_keys,
+            Span(order.start + 2, order.stop),
+            b" ",
+        ]
+    draft.edits.replace(clause, *sort, b"WITH ", *first[1:], keywords, *second[1:])
 
 
-def _as_key(draft: Draft, clause: Clause, item: Expression, span: Span) -> list[Part]:
+def _as_column(draft: Draft, clause: Clause, item: Expression, span: Span) -> list[Part]:
     if item.form is Form.STRING or item.word == b"null":  # WITH would leave it with no type.
         return [span, b"::jsonb"]
-    if clause.keyword == b"return" and draft.facts.types[item] is Type.TEXT:
+    if clause.keyword == b"return" and draft.facts.types[item] is Type.TEXT and _is_key(item):
         return [b"to_jsonb(", span, b")"]  # Text from a cast has no collation to be grouped by.
     return [span]
 
