@@ -83,9 +83,13 @@ class Gate:
         _passed.set(self)
 
     def guard(self, conn: Any, tenant: HeldTenant) -> None:
-        conn.before_statement = partial(self._check, tenant)
+        conn.check_caller = self._check_caller
+        conn.before_statement = partial(self._before_statement, tenant)
 
-    def _check(self, tenant: HeldTenant, conn: Any) -> Any:
+    def _check_caller(self) -> None:
         if _passed.get(None) is not self:
             raise ReleasedConnection(_SHUT_OUT)
+
+    def _before_statement(self, tenant: HeldTenant, conn: Any) -> Any:
+        self._check_caller()
         return tenant.catch_up(conn)

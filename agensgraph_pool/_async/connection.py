@@ -26,7 +26,7 @@ from .._session.health import Health
 from .._session.transaction import ABORTED, IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
-from ..errors import DeadlineExceeded, GraphNotFound, TransactionAborted
+from ..errors import DeadlineExceeded, GraphNotFound, ReleasedConnection, TransactionAborted
 from . import carrying, commits, statements
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow, Owner
@@ -208,6 +208,15 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
     def before_statement(self, hook: Any) -> None:
         self.borrow.set_before_statement(hook)
 
+    @property
+    def check_caller(self) -> Any:
+        """An adapter's function that raises ReleasedConnection for a task that may not commit."""
+        return self.borrow.check_caller
+
+    @check_caller.setter
+    def check_caller(self, check: Any) -> None:
+        self.borrow.set_caller_check(check)
+
     # Transactions.
 
     def transaction(  # type: ignore[override]
@@ -230,13 +239,13 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
         Where that cannot be done now, it makes sure that the work is never committed.
         """
-        borrow = self.borrow
+        borrow, autocommit = self.borrow, self.autocommit
         try:
             await borrow.wait_for_others()
-            if not (self.changed_settings or self.broken):
+            if not self.changed_settings:
                 await self.rollback()
-            elif borrow.status != ABORTED:  # Else they cannot be read, and nothing can commit.
-                autocommit = self.autocommit
+            # In an aborted transaction they cannot be read, and nothing can commit.
+            if self.broken or (self.changed_settings and borrow.status != ABORTED):
                 await self.detach(commit=False)
                 await self.set_autocommit(autocommit)
         except psycopg.Error:
@@ -414,6 +423,13 @@ async def _end(
     borrow: AsyncBorrow, end: Callable[[AsyncBorrow, bool], runtime.Outcome[None]], commit: bool
 ) -> None:
     """End the transaction by `end`, and with it the work that its follower holds."""
+    if borrow.check_caller:
+        try:
+            borrow.check_caller()
+        except ReleasedConnection:
+            if commit:
+                raise
+            return None  # Its own work is undone, and the transaction is now another's.
     if not (follower := borrow.follower):
         return await end(borrow, commit)
     await borrow.wait_for_others()

@@ -100,6 +100,7 @@ class Borrow:
     """Blocks and streams that need the backend to stay."""
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
     before_statement: Callable[[Any], runtime.Outcome[None]] | None = None
+    check_caller: Callable[[], None] | None = None
     follower: Follower | None = None
     _ended_by: tuple[type[Exception], str] | None = None
     _sent_by_hook: list[bytes]
@@ -144,6 +145,9 @@ class Borrow:
 
     def set_before_statement(self, hook: Callable[[Any], runtime.Outcome[None]] | None) -> None:
         self.before_statement = hook
+
+    def set_caller_check(self, check: Callable[[], None] | None) -> None:
+        self.check_caller = check
 
     def set_follower(self, follower: Follower | None) -> None:
         self.follower = follower

@@ -27,7 +27,7 @@ from .._session.health import Health
 from .._session.transaction import ABORTED, IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
-from ..errors import DeadlineExceeded, GraphNotFound, TransactionAborted
+from ..errors import DeadlineExceeded, GraphNotFound, ReleasedConnection, TransactionAborted
 from . import carrying, commits, statements
 from .backend import Backend
 from .borrow import Borrow, Owner
@@ -207,6 +207,15 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
     def before_statement(self, hook: Any) -> None:
         self.borrow.set_before_statement(hook)
 
+    @property
+    def check_caller(self) -> Any:
+        """An adapter's function that raises ReleasedConnection for a task that may not commit."""
+        return self.borrow.check_caller
+
+    @check_caller.setter
+    def check_caller(self, check: Any) -> None:
+        self.borrow.set_caller_check(check)
+
     # Transactions.
 
     def transaction(  # type: ignore[override]
@@ -229,13 +238,13 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
 
         Where that cannot be done now, it makes sure that the work is never committed.
         """
-        borrow = self.borrow
+        borrow, autocommit = self.borrow, self.autocommit
         try:
             borrow.wait_for_others()
-            if not (self.changed_settings or self.broken):
+            if not self.changed_settings:
                 self.rollback()
-            elif borrow.status != ABORTED:  # Else they cannot be read, and nothing can commit.
-                autocommit = self.autocommit
+            # In an aborted transaction they cannot be read, and nothing can commit.
+            if self.broken or (self.changed_settings and borrow.status != ABORTED):
                 self.detach(commit=False)
                 self.set_autocommit(autocommit)
         except psycopg.Error:
@@ -413,6 +422,13 @@ def _end(
     borrow: Borrow, end: Callable[[Borrow, bool], runtime.Outcome[None]], commit: bool
 ) -> None:
     """End the transaction by `end`, and with it the work that its follower holds."""
+    if borrow.check_caller:
+        try:
+            borrow.check_caller()
+        except ReleasedConnection:
+            if commit:
+                raise
+            return None  # Its own work is undone, and the transaction is now another's.
     if not (follower := borrow.follower):
         return end(borrow, commit)
     borrow.wait_for_others()

@@ -1,14 +1,15 @@
 """A streamed body, which may be read long after its view, and in the middle of another request."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from agensgraph_pool.scope import current_scope
 
 from ._scopes import Request, Stage, request_of_context, switch_to
 
-_BODIES = "_agensgraph_bodies"
+_PAUSED = "_agensgraph_paused"
 
 
 def pause(request: Request, response: Any) -> None:
@@ -18,8 +19,7 @@ def pause(request: Request, response: Any) -> None:
     response.streaming_content = read(response.streaming_content)
     if file is not None:
         response.file_to_stream = _File(file, body)
-    # There are several if a view answers with the response to a request of its own.
-    vars(response).setdefault(_BODIES, []).append(body)
+    vars(response).update({"close": partial(body.close, response.close), _PAUSED: True})
     request.start_streaming()
     request.stage = Stage.PAUSED
     request_of_context.set(request.caller)
@@ -27,24 +27,16 @@ def pause(request: Request, response: Any) -> None:
 
 
 def was_paused(response: object) -> bool:
-    return _BODIES in vars(response)
-
-
-def close(response: object, original: Callable[[], None]) -> None:
-    with ExitStack() as stack:
-        for body in reversed(vars(response).get(_BODIES, ())):
-            stack.enter_context(body.running())
-            stack.callback(body.request.finish)
-        original()
+    return _PAUSED in vars(response)
 
 
 class _Body:
     def __init__(self, request: Request) -> None:
-        self.request, self._scope = request, current_scope()
+        self._request, self._scope = request, current_scope()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        request, reader, scope = self.request, request_of_context.get(), current_scope()
+        request, reader, scope = self._request, request_of_context.get(), current_scope()
         if reader is request:
             yield
             return
@@ -59,6 +51,14 @@ class _Body:
             request.stage = Stage.PAUSED
             request_of_context.set(reader)
             switch_to(scope)
+
+    def close(self, close_response: Callable[[], None]) -> None:
+        with self.running():
+            try:
+                close_response()
+            finally:
+                # If a view has answered with another request's response, the signal ends only that.
+                self._request.finish()
 
     def read(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         while True:

@@ -102,9 +102,8 @@ def after_asgi_request(callback: Callable[[dict[str, Any]], Awaitable[None]]) ->
 def on_streamed_body(
     made: Callable[[StreamingHttpResponse], None],
     read: Callable[[StreamingHttpResponse], None],
-    closing: Callable[[StreamingHttpResponse, Callable[[], None]], None],
 ) -> None:
-    """Django has no signal for a streamed body, so the response's own members tell us."""
+    """Django has no signal for a streamed body, so the response's own property tells us."""
     responses: Any = StreamingHttpResponse
     original = vars(responses)["streaming_content"]
 
@@ -116,10 +115,7 @@ def on_streamed_body(
         made(response)
         original.fset(response, content)
 
-    def close(response: StreamingHttpResponse) -> None:
-        closing(response, super(StreamingHttpResponse, response).close)
-
-    responses.streaming_content, responses.close = property(get, put), close
+    responses.streaming_content = property(get, put)
 
 
 def keep_connections_per_greenlet() -> None:

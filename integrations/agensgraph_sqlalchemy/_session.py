@@ -86,7 +86,10 @@ class _JoinedSession(Session):
         sessions.add(self)
 
     def before_attach(self, _: object) -> None:
-        if self.joined.driver_connection.is_in_others_block:
+        conn = self.joined.driver_connection
+        if conn.check_caller:
+            conn.check_caller()
+        if conn.is_in_others_block:
             raise exc.InvalidRequestError(_OTHERS_BLOCK)
         self._sessions.hold(self)
 

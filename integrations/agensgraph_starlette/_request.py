@@ -361,6 +361,8 @@ class RequestState:
         self.admit_caller()
         for source, conn in [*self._conns.items()]:
             with suppress(psycopg.Error):
+                if conn.broken:
+                    await source.call(conn.detach, commit=False)
                 await source.call(conn.set_autocommit, False)
 
     async def dismiss_handler(self) -> None:
@@ -371,6 +373,8 @@ class RequestState:
 
     async def commit_rest(self) -> None:
         """What a session has flushed since the status line, if all has gone well to the end."""
+        if self._gate:
+            self._gate.admit_caller()
         for source, conn in [*self._conns.items()]:
             is_whole = self.phase is _ANSWERED or self.handshake
             if is_whole and not (self._is_cut_short or conn.autocommit or conn.closed):

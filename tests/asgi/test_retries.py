@@ -1,5 +1,6 @@
 """A middleware that calls the app again, and handlers that go on after a failure."""
 
+import asyncio
 from contextlib import suppress
 
 import psycopg
@@ -146,7 +147,10 @@ async def test_a_handler_runs_once_and_its_task_s_write_is_stored(
     assert (len(calls), sold(dsn)) == (1, [9])
 
 
-async def test_the_handler_of_a_lost_connection_gets_another(service, dsn):
+@pytest.mark.parametrize(
+    "then", [lambda conn: sell(conn, 2), lambda conn: asyncio.sleep(0), lambda conn: {}[0]]
+)
+async def test_the_handler_of_a_lost_connection_gets_another(service, dsn, then):
     s = service(settings={"app.tenant": "north"})
 
     async def handler(request, _):
@@ -155,13 +159,46 @@ async def test_the_handler_of_a_lost_connection_gets_another(service, dsn):
         return Response(await run(conn, TENANT), 503)
 
     s.app.add_exception_handler(psycopg.OperationalError, handler)
+    s.app.add_exception_handler(KeyError, handler)
 
     @s.app.post("/")
     async def route(conn=s.conn):
         await sell(conn, 1)
         ask(dsn, f"SELECT pg_terminate_backend({conn.info.backend_pid}, 5000)")
-        await sell(conn, 2)
+        await then(conn)
 
     async with s.serving() as client:
         assert (await client.post("/")).text == "north"
+    assert sold(dsn) == [9]
+
+
+@pytest.mark.parametrize("action", ["commit", "detach", "rollback", "add"])
+async def test_a_failed_route_s_task_cannot_end_or_join_the_handler_s_work(service, dsn, action):
+    s, handling, tasks = service(), asyncio.Event(), []
+
+    async def handler(request, _):
+        await sell(conn := await s.get_conn(request), 9)
+        handling.set()
+        [outcome] = await asyncio.gather(*tasks, return_exceptions=True)
+        stored_early = sold(dsn)
+        await call(conn.commit)
+        return Response(f"{type(outcome).__name__} {stored_early}", 502)
+
+    s.app.add_exception_handler(KeyError, handler)
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        session = session_on(conn)
+
+        async def left_behind():
+            await handling.wait()
+            session.add(Seat(number=3)) if action == "add" else await call(getattr(conn, action))
+
+        tasks.append(asyncio.create_task(left_behind()))
+        await sell(conn, 1)
+        raise KeyError
+
+    async with s.serving() as client:
+        outcome = "NoneType" if action == "rollback" else "ReleasedConnection"
+        assert (await client.post("/")).text == f"{outcome} []"
     assert sold(dsn) == [9]

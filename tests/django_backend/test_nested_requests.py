@@ -152,6 +152,19 @@ def test_a_file_that_the_server_reads_by_itself_has_its_tenant(site):
     """)
 
 
+def test_a_response_s_own_close_has_its_tenant(site):
+    site("""
+        class Download(StreamingHttpResponse):
+            def close(self):
+                closed_as.append(who())
+                super().close()
+
+        closed_as, BODIES["download"] = [], lambda: Download(chunks())
+        assert text(Client().get("/inner/download/south")) == "south" * 2
+        assert closed_as == ["south"]
+    """)
+
+
 def test_an_async_view_keeps_its_tenant_too(migrated):
     migrated.script(
         SITE
