@@ -14,6 +14,10 @@ import pytest
 from agensgraph_pool import _psycopg_hooks
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 13),
+    reason="this Python's own locks can hang after such a fork of a process with waiting threads",
+)
 def test_a_fork_that_runs_no_python_hooks_is_noticed(run_program, dsn):
     assert run_program("bare_fork.py", dsn) == "served"
 
