@@ -237,6 +237,10 @@ class AsyncBorrow:
     def broken(self) -> bool:
         return self.closed and not (self.phase is ENDED or self._closed_by_borrower)
 
+    @property
+    def has_uncommitted_write(self) -> bool:
+        return self.transaction.footprint is Footprint.WROTE and self.status != IDLE
+
     def check_live(self) -> None:
         if self.phase is ENDED:
             raise ReleasedConnection

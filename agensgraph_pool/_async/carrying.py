@@ -10,7 +10,7 @@ from .._runtime import Expired
 from .._session.carried import Carried, Checkpoint, functions_query, name_array
 from .._session.health import Health
 from .._session.session import rows_of
-from .._session.transaction import ABORTED, IDLE, Footprint
+from .._session.transaction import ABORTED, IDLE
 from .backend import AsyncBackend
 from .borrow import DETACHED, SETTINGS_LOST, AsyncBorrow
 
@@ -98,7 +98,7 @@ async def read_tenant(borrow: AsyncBorrow) -> Tenant:
 
 def checkpoint(borrow: AsyncBorrow) -> Checkpoint | None:
     transaction, carried = borrow.transaction, borrow.carried
-    if transaction.depth or (transaction.footprint is Footprint.WROTE and borrow.status != IDLE):
+    if transaction.depth or borrow.has_uncommitted_write:
         return None
     if has_unread_settings(borrow) or (carried and carried.is_lost):
         return None

@@ -147,8 +147,9 @@ class Analyser:
         words = {word.strip(b'"') for word in draft.tokens.words}
         problem = next(filter(None, (command.tree.problem for command in draft.commands)), None)
         for name in self.faults:
-            signs, rule, _, _, reads_all = FAULTS[name]
-            if rule is None or (signs and signs.isdisjoint(words) and (problem or not reads_all)):
+            signs, rule, *_ = fault = FAULTS[name]
+            needs_a_sign = signs and (problem or not fault.reads_all)
+            if rule is None or (needs_a_sign and signs.isdisjoint(words)):
                 continue
             if problem is None or name == ARROW_COMMENT:
                 rule(draft)

@@ -11,7 +11,7 @@ from .._runtime import Expired
 from .._session.carried import Carried, Checkpoint, functions_query, name_array
 from .._session.health import Health
 from .._session.session import rows_of
-from .._session.transaction import ABORTED, IDLE, Footprint
+from .._session.transaction import ABORTED, IDLE
 from .backend import Backend
 from .borrow import DETACHED, SETTINGS_LOST, Borrow
 
@@ -93,7 +93,7 @@ def read_tenant(borrow: Borrow) -> Tenant:
 
 def checkpoint(borrow: Borrow) -> Checkpoint | None:
     transaction, carried = borrow.transaction, borrow.carried
-    if transaction.depth or (transaction.footprint is Footprint.WROTE and borrow.status != IDLE):
+    if transaction.depth or borrow.has_uncommitted_write:
         return None
     if has_unread_settings(borrow) or (carried and carried.is_lost):
         return None

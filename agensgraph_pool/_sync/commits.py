@@ -209,7 +209,6 @@ def detach(borrow: Borrow, commit: bool) -> None:
 
 
 def warn_of_lost_write(borrow: Borrow) -> None:
-    wrote = borrow.transaction.footprint is Footprint.WROTE and borrow.status != IDLE
-    if wrote and not borrow.closed and sys.exception() is None:
+    if borrow.has_uncommitted_write and not borrow.closed and sys.exception() is None:
         name = borrow.options.name
         logger.warning("pool %r rolled back a transaction left open at putconn()", name)

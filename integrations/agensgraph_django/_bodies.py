@@ -7,7 +7,7 @@ from typing import Any
 
 from agensgraph_pool.scope import current_scope
 
-from ._scopes import Request, Stage, request_of_context, switch_to
+from ._scopes import Request, Stage, request_of_context, switch_request
 
 _PAUSED = "_agensgraph_paused"
 
@@ -22,8 +22,7 @@ def pause(request: Request, response: Any) -> None:
     vars(response).update({"close": partial(body.close, response.close), _PAUSED: True})
     request.start_streaming()
     request.stage = Stage.PAUSED
-    request_of_context.set(request.caller)
-    switch_to(request.outside)
+    switch_request(request.caller, request.outside)
 
 
 def was_paused(response: object) -> bool:
@@ -41,16 +40,14 @@ class _Body:
             yield
             return
         request.stage = Stage.BODY
-        request_of_context.set(request)
-        switch_to(self._scope)
+        switch_request(request, self._scope)
         try:
             yield
         finally:
             if request_of_context.get() is request:
                 self._scope = current_scope()  # The body may be paused inside a block of its own.
             request.stage = Stage.PAUSED
-            request_of_context.set(reader)
-            switch_to(scope)
+            switch_request(reader, scope)
 
     def close(self, close_response: Callable[[], None]) -> None:
         with self.running():

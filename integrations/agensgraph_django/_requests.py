@@ -153,8 +153,7 @@ async def _finish_if_abandoned(scope: dict[str, Any]) -> None:
     try:
         await request_finished.asend(sender=ASGIHandler)
     finally:
-        request_of_context.set(caller)
-        _scopes.switch_to(outside)
+        _scopes.switch_request(caller, outside)
 
 
 def _finish(**_: object) -> None:

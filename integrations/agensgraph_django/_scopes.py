@@ -157,8 +157,7 @@ class Request(AliasScope):
 
     def leave(self) -> None:
         """Give the running context back to whoever made the request."""
-        request_of_context.set(self.caller)
-        switch_to(self.outside)
+        switch_request(self.caller, self.outside)
         if self.caller:
             self.caller = self.outside = None
 
@@ -264,6 +263,11 @@ def current_request() -> Request | None:
 def activate(request: Request) -> None:
     request_of_context.set(request)
     request.activate()
+
+
+def switch_request(request: Request | None, scope: Scope | None) -> None:
+    request_of_context.set(request)
+    switch_to(scope)
 
 
 def switch_to(scope: Scope | None) -> None:

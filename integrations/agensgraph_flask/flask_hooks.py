@@ -75,9 +75,10 @@ def _handle_view_error(app: flask.Flask, handle: Any, *args: Any) -> Any:
 def _handle_other_error(app: Any, handle: Any, *args: Any) -> Any:
     """An error in opening the session, in an error handler, or in an `after_request` function."""
     if answer := _note(error := args[-1]):
-        refusal = _render(answer, error)
-        return _no_success(app.finalize_request(*args[:-1], refusal, from_error_handler=True))
-    return _no_success(handle(*args))
+        response = app.finalize_request(*args[:-1], _render(answer, error), from_error_handler=True)
+    else:
+        response = handle(*args)
+    return _no_success(response)
 
 
 def _note(error: Exception) -> http.Answer | None:

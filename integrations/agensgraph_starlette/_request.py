@@ -215,8 +215,8 @@ class RequestState:
     def note_entry(self) -> None:
         """The request goes one layer further in. What it has done so far is no part of a try."""
         self.scope.note_host()
-        for source, conn in self._conns.items():
-            if self.phase in _BEFORE_STATUS:
+        if self.phase in _BEFORE_STATUS:
+            for source, conn in self._conns.items():
                 self._before_route[source] = conn.checkpoint(), copy(self._tenants[source])
 
     async def start_over(self) -> None:
@@ -291,8 +291,7 @@ class RequestState:
 
     def note_status(self, status: int) -> None:
         self._status = status
-        if self._gate:
-            self._gate.admit_caller()
+        self.admit_caller()
 
     async def begin_stream(self, start: Message, send: Send) -> None:
         """Send a status from inside the middleware, which may want some of the body first."""
@@ -373,8 +372,7 @@ class RequestState:
 
     async def commit_rest(self) -> None:
         """What a session has flushed since the status line, if all has gone well to the end."""
-        if self._gate:
-            self._gate.admit_caller()
+        self.admit_caller()
         for source, conn in [*self._conns.items()]:
             is_whole = self.phase is _ANSWERED or self.handshake
             if is_whole and not (self._is_cut_short or conn.autocommit or conn.closed):

@@ -74,7 +74,7 @@ def _groups_by_converted_key(draft: Draft, clause: Clause) -> bool:
     keys = [
         item
         for item in clause.items
-        if not _is_aggregate(item) and _is_converted(draft, item) and _varies(item)
+        if _function_of(item) not in AGGREGATES and _is_converted(draft, item) and _varies(item)
     ]
     return bool(aggregates and keys) and len({*aggregates, *keys}) > 1
 
@@ -91,27 +91,23 @@ def collect_in_order(draft: Draft) -> None:
 
 
 def _sort_to_keep(draft: Draft, clause: Clause) -> Clause | None:
-    order = draft.sorts_before.get(clause)
-    if order is None or unrepeatable_call(draft, order.start, order.stop) not in (
-        None,
-        *UNREPEATABLE,
-    ):
+    if not (order := draft.sorts_before.get(clause)):
         return None
-    collects = any(
-        without_casts(item)[0].word in _KEEP_ORDER for item in clause.items if _is_aggregate(item)
-    )
-    return order if collects and any(map(_is_key, clause.items)) else None
+    call = unrepeatable_call(draft, order.start, order.stop)
+    may_repeat = call is None or call in UNREPEATABLE
+    collects = not _KEEP_ORDER.isdisjoint(map(_function_of, clause.items))
+    return order if may_repeat and collects and any(map(_is_key, clause.items)) else None
 
 
-def _is_aggregate(item: Expression) -> bool:
+def _function_of(item: Expression) -> bytes | None:
     inner = without_casts(item)[0]
-    return inner.form is Form.CALL and inner.word in AGGREGATES
+    return inner.word if inner.form is Form.CALL else None
 
 
 def _may_be_aggregate(item: Expression) -> bool:
     """A function that we do not know may be one."""
-    inner = without_casts(item)[0]
-    return inner.form is Form.CALL and (inner.word in AGGREGATES or inner.word not in PURE)
+    name = _function_of(item)
+    return name is not None and (name in AGGREGATES or name not in PURE)
 
 
 def _is_key(item: Expression) -> bool:
