@@ -22,6 +22,7 @@ from .server_faults import (
     NO_PARAMETER_AFTER_IN,
     PREPARED_DIJKSTRA,
     WRITES_WHEN_READ_ONLY,
+    Version,
 )
 from .settings import settings_in
 from .skimming import CHUNK
@@ -53,7 +54,7 @@ _Positions = Callable[[int], int | None]
 class Analyser:
     """Reads statements as one kind of server does."""
 
-    version: tuple[int, int] | None
+    version: Version | None
     """Of AgensGraph. None is plain PostgreSQL."""
     faults: tuple[str, ...]
     standard_strings: bool

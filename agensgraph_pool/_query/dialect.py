@@ -15,7 +15,7 @@ _MAX_ENTRIES = 4096
 _MAX_BYTES = 4 * 2**20
 _MAX_ENTRY_BYTES = _MAX_BYTES // 16
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_VERSION = re.compile(r"(\d{1,9})\.(\d{1,9})")
+_VERSION = re.compile(r"(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?")
 # Earlier releases lack some of the functions that the probes call.
 _PROBED_FROM = (2, 15)
 
@@ -95,7 +95,7 @@ def fault_probes(agversion: str | None) -> dict[str, bytes]:
 def _version(agversion: str) -> Version:
     """One that cannot be read is taken for the oldest, which has every fault."""
     found = _VERSION.match(agversion)
-    return (int(found[1]), int(found[2])) if found else (0, 0)
+    return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else (0, 0, 0)
 
 
 def _possible_faults(version: Version) -> list[str]:

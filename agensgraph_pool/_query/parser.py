@@ -284,8 +284,6 @@ class _Parser:
             else:
                 queries.append(self._query(follows))
             if not self._accept(*_SET_OPERATORS):
-                if len(queries) > 1:
-                    self.tree.unions.append([q for q in queries if q.follows is follows])
                 return queries
             self._accept(b"all", b"distinct")
 

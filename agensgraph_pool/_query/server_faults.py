@@ -1,7 +1,7 @@
 """The server's faults: what to look for, on which servers, and the rewrite or the refusal.
 
 The rules themselves are in `rules/`, and run in the order of the table.
-docs/server-faults.md says the same for users.
+Their names are public. Each has a proof in `_proofs.py`, and a row in docs/server-faults.md.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from .rules import (
 from .tokens import word_set
 from .tree import UPDATES, WRITES
 
-Version = tuple[int, int]
+Version = tuple[int, int, int]
 
 
 class Fault(NamedTuple):
@@ -52,11 +52,11 @@ def explain_error(error: psycopg.Error) -> psycopg.Error | None:
     return None
 
 
-ARROW_COMMENT = "arrow as comment"
-LOST_UPDATE = "lost update"
-WRITES_WHEN_READ_ONLY = "writes when read-only"
-NO_PARAMETER_AFTER_IN = "no parameter after IN"
-PREPARED_DIJKSTRA = "prepared dijkstra"
+ARROW_COMMENT = "arrow-comment"
+LOST_UPDATE = "lost-update"
+WRITES_WHEN_READ_ONLY = "read-only"
+NO_PARAMETER_AFTER_IN = "in-parameter"
+PREPARED_DIJKSTRA = "prepared-dijkstra"
 
 _NOTHING = word_set("")
 _SET = word_set("set")
@@ -65,82 +65,79 @@ _WRITES = WRITES | word_set("insert")
 
 FAULTS = {
     ARROW_COMMENT: Fault(_NOTHING, patterns.refuse_arrow_comments),
-    "parameter as bound": Fault(_STAR, patterns.refuse_parameter_as_bound),
-    "map on a long edge": Fault(_STAR, patterns.check_long_edge_maps),
-    "several types on a long edge": Fault(_STAR, patterns.refuse_several_types),
-    "unnamed long edge": Fault(_STAR, patterns.name_long_edges),
-    "edge to a missing vertex": Fault(word_set("create insert merge"), writes.refuse_missing_ends),
-    "MERGE of a bound variable": Fault(word_set("merge"), patterns.refuse_merge_of_bound),
-    "MATCH of a bound variable": Fault(
+    "path-bound": Fault(_STAR, patterns.refuse_parameter_as_bound),
+    "path-map": Fault(_STAR, patterns.check_long_edge_maps),
+    "path-types": Fault(_STAR, patterns.refuse_several_types),
+    "unnamed-path": Fault(_STAR, patterns.name_long_edges, fixed_in=(2, 16, 0)),
+    "missing-vertex": Fault(word_set("create insert merge"), writes.refuse_missing_ends),
+    "merge-bound": Fault(word_set("merge"), patterns.refuse_merge_of_bound),
+    "match-bound": Fault(
         word_set("with unwind create insert merge let for next"), patterns.refuse_match_of_bound
     ),
-    "map on an outer variable": Fault(
-        word_set("optional exists size"), patterns.refuse_maps_in_subqueries
-    ),
-    "comprehension in a pattern": Fault(word_set("in"), patterns.refuse_comprehension_in_pattern),
-    "condition on a weight": Fault(word_set("dijkstra"), patterns.tie_weights),
-    "NULL from UNWIND": Fault(word_set("unwind for"), lists.unwind_nulls),
-    "SET = without a map": Fault(_SET, writes.check_whole_maps(b"="), fixed_in=(2, 18)),
-    "SET += without a map": Fault(word_set("+="), writes.check_whole_maps(b"+=")),
-    "prepared +=": Fault(word_set("+="), writes.spell_out_additions),
-    "quoted key in SET": Fault(UPDATES, writes.unquote_set_keys),
-    "rows after DELETE": Fault(word_set("delete"), deletes.keep_rows_through_deletes),
-    "adjacent deletes": Fault(word_set("detach"), writes.separate_deletes),
-    "SET along a named path": Fault(UPDATES, writes.settle_named_paths),
-    "MATCH sees its own writes": Fault(word_set("delete merge"), writes.match_before_writing),
-    "NULL through SET": Fault(UPDATES, writes.restore_nulls),
-    "graph named as a schema": Fault(_NOTHING, writes.check_graph_is_no_schema),
-    "constant rand": Fault(word_set("rand"), values.draw_for_each_row),
-    "float divided as integer": Fault(word_set("/ ^"), values.keep_fractions),
-    "escape in text": Fault(_NOTHING, values.decode_escapes),
-    "string function": Fault(calls.TAKE_STRINGS, calls.check_strings),
-    "number function": Fault(TAKE_NUMBERS, calls.check_numbers),
-    "toStringOrNull": Fault(word_set("tostringornull"), calls.give_text),
-    "time zone argument": Fault(calls.TAKE_ZONES, calls.give_zones),
+    "outer-map": Fault(word_set("optional exists size"), patterns.refuse_maps_in_subqueries),
+    "loop-pattern": Fault(word_set("in"), patterns.refuse_comprehension_in_pattern),
+    "path-weight": Fault(word_set("dijkstra"), patterns.tie_weights),
+    "unwind-null": Fault(word_set("unwind for"), lists.unwind_nulls),
+    "set-map": Fault(_SET, writes.check_whole_maps(b"="), fixed_in=(2, 18, 0)),
+    "add-map": Fault(word_set("+="), writes.check_whole_maps(b"+=")),
+    "prepared-add": Fault(word_set("+="), writes.spell_out_additions),
+    "set-key": Fault(UPDATES, writes.unquote_set_keys),
+    "delete-rows": Fault(word_set("delete"), deletes.keep_rows_through_deletes),
+    "adjacent-deletes": Fault(word_set("detach"), writes.separate_deletes),
+    "set-on-path": Fault(UPDATES, writes.settle_named_paths),
+    "match-first": Fault(word_set("delete merge"), writes.match_before_writing),
+    "set-null": Fault(UPDATES, writes.restore_nulls),
+    "graph-name": Fault(_NOTHING, writes.check_graph_is_no_schema),
+    "rand": Fault(word_set("rand"), values.draw_for_each_row),
+    "fractions": Fault(word_set("/ ^"), values.keep_fractions),
+    "escapes": Fault(_NOTHING, values.decode_escapes),
+    "string-argument": Fault(calls.TAKE_STRINGS, calls.check_strings),
+    "number-argument": Fault(TAKE_NUMBERS, calls.check_numbers),
+    "to-string": Fault(word_set("tostringornull"), calls.give_text),
+    "zone-argument": Fault(calls.TAKE_ZONES, calls.give_zones),
     "percentile": Fault(calls.PERCENTILES, calls.check_percentiles),
-    "comprehension": Fault(word_set("|"), calls.protect_loop_variables),
-    "escaping variable": Fault(word_set("in"), calls.refuse_escaping_variables),
-    "nested comprehension": Fault(word_set("in"), calls.refuse_outer_loop_variables),
-    "list conversion": Fault(calls.CONVERT_LISTS, calls.convert_lists),
-    "head or last of nothing": Fault(word_set("head last"), calls.pick_safely),
-    "NULL in a list": Fault(word_set("in head last"), lists.compare_null_members),
-    "negative place": Fault(GIVE_ARRAYS | _STAR, lists.count_from_end),
-    "length in bytes": Fault(word_set("length"), calls.count_characters),
-    "range overflow": Fault(word_set("range"), calls.check_range_ends),
-    "range of one": Fault(word_set("range"), calls.range_of_one, probe=b"RETURN range(1, 1) = [1]"),
-    "reverse of one": Fault(
+    "loop-result": Fault(word_set("|"), calls.protect_loop_variables),
+    "loop-aggregate": Fault(word_set("in"), calls.refuse_escaping_variables),
+    "loop-nested": Fault(word_set("in"), calls.refuse_outer_loop_variables),
+    "list-conversion": Fault(calls.CONVERT_LISTS, calls.convert_lists),
+    "head-last": Fault(word_set("head last"), calls.pick_safely),
+    "list-null": Fault(word_set("in head last"), lists.compare_null_members),
+    "negative-index": Fault(GIVE_ARRAYS | _STAR, lists.count_from_end),
+    "length": Fault(word_set("length"), calls.count_characters),
+    "range-overflow": Fault(word_set("range"), calls.check_range_ends),
+    "range-of-one": Fault(word_set("range"), calls.range_of_one, probe=b"RETURN range(1, 1) = [1]"),
+    "reverse-of-one": Fault(
         word_set("reverse"), calls.reverse_one, probe=b"RETURN reverse([1]) = [1]"
     ),
-    "max and min": Fault(
+    "max-min": Fault(
         frozenset(projections.EXTREMES),
         projections.sort_for_extremes,
-        fixed_in=(2, 18),
+        fixed_in=(2, 18, 0),
         probe=b"UNWIND [2, 1, 4, 3] AS x WITH max(x) AS a, min(x) AS b RETURN a = 4 AND b = 1",
     ),
-    "grouping in RETURN": Fault(
+    "grouping": Fault(
         AGGREGATES,
         projections.group_before_return,
         probe=b"SELECT array_agg(n::text ORDER BY k) = '{4,1,2}' FROM "
         b"(UNWIND [1, 1, 3, 1, 2, 3, 1] AS x RETURN x::int8 AS k, count(*) AS n) AS groups",
         reads_all=True,
     ),
-    "order of a collection": Fault(word_set("order"), projections.collect_in_order),
-    "crossed UNION": Fault(word_set("union intersect except"), projections.refuse_crossed_columns),
-    "sorting in RETURN": Fault(
+    "collect-order": Fault(word_set("order"), projections.collect_in_order),
+    "sorting": Fault(
         word_set("order"),
         projections.sort_by_arrays,
         probe=b"SELECT array_agg(x::text) = '{1,2,3,4,5}' FROM "
         b"(UNWIND [2, 5, 3, 1, 4] AS x RETURN x ORDER BY x::int8) AS sorted",
     ),
     # These copy parts of a query, with the edits that the rules above have made.
-    "write cut short": Fault(_WRITES, after_writes.run_writes_whole),
-    "write in SQL's WITH": Fault(_WRITES, sql_with.refuse_unread_writes),
-    "long edge of another row": Fault(_STAR, patterns.tie_long_edges),
-    "read misses a write": Fault(_WRITES, after_writes.show_writes_to_reads),
-    LOST_UPDATE: Fault(UPDATES, writes.guard_updates, fixed_in=(2, 18)),
+    "whole-write": Fault(_WRITES, after_writes.run_writes_whole),
+    "sql-with": Fault(_WRITES, sql_with.refuse_unread_writes),
+    "path-per-row": Fault(_STAR, patterns.tie_long_edges),
+    "read-after-write": Fault(_WRITES, after_writes.show_writes_to_reads),
+    LOST_UPDATE: Fault(UPDATES, writes.guard_updates, fixed_in=(2, 18, 0)),
     # Analysed again, it has lost its weight and fails. So it is never prepared.
     PREPARED_DIJKSTRA: Fault(word_set("dijkstra"), None),
     # The core has the server check the first, and parameters.py rewrites for the second.
-    WRITES_WHEN_READ_ONLY: Fault(_NOTHING, None, fixed_in=(2, 17)),
-    NO_PARAMETER_AFTER_IN: Fault(_NOTHING, None, fixed_in=(2, 18)),
+    WRITES_WHEN_READ_ONLY: Fault(_NOTHING, None, fixed_in=(2, 16, 0)),
+    NO_PARAMETER_AFTER_IN: Fault(_NOTHING, None, fixed_in=(2, 17, 0)),
 }

@@ -159,8 +159,6 @@ class Tree:
     roots: list[Query] = field(default_factory=list)
     """The queries that no other holds, but for through SQL."""
     queries: list[Query] = field(default_factory=list)
-    unions: list[list[Query]] = field(default_factory=list)
-    """The sides of each UNION, INTERSECT or EXCEPT."""
     sql: list[Span] = field(default_factory=list)
     problem: str | None = None
     """Why the Cypher could not be read. Nothing else is then known."""

@@ -8,7 +8,7 @@ from agensgraph_pool._query import Kind, bind
 from agensgraph_pool.errors import UnsafeStatement
 from tests.query.client import dialect, prepared
 
-NEW = dialect("2.18.6.0", absent=["range of one", "reverse of one"])
+NEW = dialect("2.18.6.0", absent=["range-of-one", "reverse-of-one"])
 JSONB, INT8, GRAPHID, TEXT, UNTYPED = 3802, 20, 7002, 25, 0
 
 READS = [
@@ -118,7 +118,7 @@ def test_only_what_a_subquery_takes_gets_a_cursor(query, fits):
     ("version", "guarded", "checks_read_only"),
     [
         ("2.15.0", True, True),
-        ("2.16", True, True),
+        ("2.16", True, False),
         ("2.17.0", True, False),
         ("2.18-devel", False, False),
         ("2.18.6.0-rc1", False, False),

@@ -1,8 +1,5 @@
 """Each rule of the table: the fault on the bare server, and what the pool makes of it."""
 
-import time
-from typing import NamedTuple
-
 import psycopg
 import pytest
 from psycopg.adapt import Dumper
@@ -10,205 +7,8 @@ from psycopg.types.json import Jsonb
 
 import agensgraph_pool
 from agensgraph_pool._query import bind, explain_error, fault_probes
-from agensgraph_pool._query.server_faults import FAULTS
 from agensgraph_pool.errors import ParameterError, UnsafeStatement
-from agensgraph_pool.testing import Server
-from tests.query.client import GRAPH, Client, analyse, dialect, prepared
-
-
-class Refused(NamedTuple):
-    match: str
-
-
-class Case(NamedTuple):
-    query: str
-    right: object
-    """The first column, sorted, or a refusal by the pool or by the server."""
-    then: str | None = None
-    """The query that shows the result of a write."""
-
-
-KEYS = "MATCH (n) RETURN coalesce(n.k, 0)"
-CASES = {
-    "arrow as comment": Case(
-        "MATCH (v:v)-->(:w)\nDETACH DELETE v", Refused("begin a comment"), KEYS
-    ),
-    "parameter as bound": Case("MATCH ()-[r*1..%s]->() RETURN 1", Refused("bound of a path")),
-    "map on a long edge": Case(
-        "UNWIND [1] AS z MATCH ()-[r*1..2 {n: z}]->() RETURN 1", Refused("variable in the")
-    ),
-    "several types on a long edge": Case(
-        "MATCH (:v {k: 1})-[r:e|f*1..2]->(b) RETURN b.k", Refused("only the first type")
-    ),
-    "unnamed long edge": Case("MATCH (:v)-[*1..2]->(b) RETURN b.k", [2, 3, 3]),
-    "edge to a missing vertex": Case(
-        "MATCH (p:w) WITH p, {city: 1} AS m "
-        "OPTIONAL MATCH (city:v {name: 'Oslo'}) CREATE (p)-[:e]->(city)",
-        Refused("`city`, which may be NULL"),
-        "MATCH ()-[r]->() RETURN count(r)",
-    ),
-    "MERGE of a bound variable": Case(
-        "MATCH (v:v) MERGE (v:v {size: 2})", Refused("already bound")
-    ),
-    "MATCH of a bound variable": Case(
-        "MATCH (a:v) WITH a AS c MATCH (c:v) RETURN c.k", Refused("give a label")
-    ),
-    "map on an outer variable": Case(
-        "MATCH (a:v) OPTIONAL MATCH (a {k: 1}) RETURN a.k", Refused("Test them with WHERE")
-    ),
-    "comprehension in a pattern": Case(
-        "MATCH p = (:v)-[:f]->() RETURN [n IN nodes(p) | size((n)-[]->())]", Refused("UNWIND")
-    ),
-    "long edge of another row": Case(
-        "MATCH (a:v) WHERE exists((a)-[r*1..2]->(:w)) RETURN a.k", [1, 2]
-    ),
-    "condition on a weight": Case(
-        "MATCH (a:v {k: 1}), (b:w), (p, x) = dijkstra((a)-[r]->(b), r.n) WHERE x = 3 RETURN x", [3]
-    ),
-    "grouping in RETURN": Case("MATCH (a:v), (b) RETURN count(b), a.k::int8", [4, 4, 4]),
-    "sorting in RETURN": Case("UNWIND [2, 1, 3] AS x RETURN x ORDER BY x::int8 LIMIT 1", [1]),
-    "order of a collection": Case(
-        # DISTINCT rules out grouping by a hash, which would keep the order.
-        "MATCH (a), (b) WITH a, b ORDER BY b.n RETURN collect(b.n), a.k, count(DISTINCT b)",
-        [[1, 5, 7, 9]] * 4,
-    ),
-    "crossed UNION": Case(
-        "RETURN 1 AS a, 2 AS b UNION RETURN 2 AS b, 1 AS a", Refused("one order")
-    ),
-    "constant rand": Case("MATCH (a) WITH rand() AS r RETURN count(DISTINCT r)", [4]),
-    "float divided as integer": Case("MATCH (a) WITH count(a) AS n RETURN 1::float8 / n", [0.25]),
-    "escape in text": Case(r"RETURN coalesce(NULL, 'a\nb')", ["a\nb"]),
-    "nested comprehension": Case(
-        "UNWIND [5] AS x RETURN [x IN [1] | [y IN [2] | x + y]]", Refused("outer comprehension")
-    ),
-    "write cut short": Case(
-        "MATCH (a:v) SET a.x = 1 WITH a WHERE a.k = 1 RETURN a",
-        [1, 2, 4],
-        "MATCH (n {x: 1}) RETURN n.k",
-    ),
-    "write in SQL's WITH": Case(
-        "WITH t AS (CREATE (a:w) RETURN a) SELECT 1", Refused("read all of it"), KEYS
-    ),
-    "read misses a write": Case("CREATE (:w {k: 5}) WITH 1 AS x MATCH (w:w) RETURN w.k", [3, 5]),
-    "rows after DELETE": Case("MATCH (a:v {k: 2}) DETACH DELETE a RETURN count(a)", [1]),
-    "NULL from UNWIND": Case("UNWIND [1, NULL] AS x WITH x WHERE x IS NOT NULL RETURN x", [1]),
-    "NULL in a list": Case("RETURN [x IN [1, NULL] WHERE x IS NOT NULL]", [[1]]),
-    "negative place": Case("MATCH p = (:v)-[:f]->() RETURN nodes(p)[-1].k", [3]),
-    "length in bytes": Case("RETURN length(['Åsa'][0])", [3]),
-    "SET = without a map": Case("MATCH (v:v) SET v = v.absent", Refused("not a map")),
-    "SET += without a map": Case("MATCH (v:v) SET v += v.absent", Refused("not a map")),
-    "quoted key in SET": Case("MATCH (w:w) SET w['x'] = 1", [1], "MATCH (w:w) RETURN w.x"),
-    "adjacent deletes": Case(
-        "MATCH (a:v {k: 4}) CREATE (b:w) DELETE b DETACH DELETE a", [1, 2, 3], KEYS
-    ),
-    "SET along a named path": Case(
-        "MATCH p = (:v)-[r*1..2]->(b) SET b.x = 1", [2, 3], "MATCH (n {x: 1}) RETURN n.k"
-    ),
-    "MATCH sees its own writes": Case("MATCH (a:v {k: 1})-[r*]->(c) DETACH DELETE c", [1, 4], KEYS),
-    "NULL through SET": Case(
-        "MATCH (a:w) OPTIONAL MATCH (a)-[]->(b) SET a.x = 1 RETURN b IS NULL", [True]
-    ),
-    "graph named as a schema": Case(
-        "CREATE GRAPH IF NOT EXISTS public",
-        Refused("already exists"),
-        "SELECT count(*) FROM ag_graph",
-    ),
-    "string function": Case("MATCH (n) RETURN trim(n.name)", Refused("not a string")),
-    "number function": Case("MATCH (v:v) RETURN abs(v.name)", Refused("needs a number")),
-    "toStringOrNull": Case("MATCH (v:v) RETURN toStringOrNull(v.n)", ["5", "7", "9"]),
-    "time zone argument": Case("RETURN localdatetime(['UTC'][0]) IS NULL", [False]),
-    "percentile": Case("RETURN percentileCont([1, 2], NULL) IS NULL", [True]),
-    "comprehension": Case("RETURN [x IN [{b: 1}] | coalesce(x.a, x.b)]", [[1]]),
-    "escaping variable": Case("RETURN [x IN [1] | count(x)]", Refused("UNWIND the list")),
-    "list conversion": Case("RETURN toIntegerList(['7'])", [[7]]),
-    "head or last of nothing": Case(
-        "MATCH (:w)-[r*0..1]->() WITH r AS s RETURN head(s) IS NULL", [True]
-    ),
-    "range overflow": Case("RETURN range(2147483646, 2147483647)", Refused("out of range")),
-    "range of one": Case("RETURN range(1, 1)", [[1]]),
-    "reverse of one": Case("RETURN reverse([1])", [[1]]),
-    "max and min": Case("MATCH (n) RETURN max(n.n)", [9]),
-    "no parameter after IN": Case("RETURN 2 IN %s", [True]),
-}
-# What a server without the fault gives for a statement that the pool refuses.
-WITHOUT_FAULT = {
-    "arrow as comment": [1, 3, 4],
-    "map on a long edge": [1],
-    "MATCH of a bound variable": [1, 2, 4],
-    "map on an outer variable": [1, 2, 4],
-    "comprehension in a pattern": [[1, 0]],
-    "write in SQL's WITH": [0, 1, 2, 3, 4],
-    "several types on a long edge": [2, 3],
-}
-OWN_TESTS = {"lost update", "writes when read-only", "prepared +=", "prepared dijkstra"}
-
-
-@pytest.fixture(scope="module")
-def expendable():
-    """A server that these tests may crash."""
-    with Server() as server:
-        dsn = server.create_database("g")
-        with psycopg.connect(dsn, options="-c graph_path=g") as conn:
-            conn.execute(GRAPH + "; ANALYZE")  # Some faults show only under some plans.
-            conn.commit()
-            conn.execute("CHECKPOINT")
-        yield dsn
-
-
-def when_up(dsn):
-    for _ in range(3000):
-        try:
-            return Client(dsn, "g")
-        except psycopg.OperationalError:
-            time.sleep(0.01)
-    raise AssertionError("the server did not recover")
-
-
-def outcome(db, case, send):
-    try:
-        with db.conn.transaction(force_rollback=True):
-            result = send(case.query)
-            return sorted(
-                (row[0] for row in (db.bare(case.then) if case.then else result).records), key=repr
-            )
-    except psycopg.Error as error:
-        return "crash" if db.conn.closed else explain_error(error) or error
-
-
-def test_every_rule_has_a_case():
-    assert set(CASES) | OWN_TESTS == set(FAULTS)
-
-
-@pytest.mark.cypher
-@pytest.mark.parametrize("name", CASES)
-def test_the_pool_gives_the_right_answer_or_refuses(expendable, name):
-    db, case = when_up(expendable), CASES[name]
-    with db.conn:
-        found = outcome(db, case, lambda query: db.run(query, [[2]] if "%s" in query else None))
-    if isinstance(case.right, Refused):
-        assert isinstance(found, psycopg.Error)
-        assert case.right.match in str(found)
-    else:
-        assert found == case.right
-
-
-@pytest.mark.cypher
-@pytest.mark.parametrize("name", CASES)
-def test_the_bare_server_has_the_fault(expendable, name):
-    db, case = when_up(expendable), CASES[name]
-
-    def send(query):
-        return db.bare(
-            query.replace("%s", "$1"), [b"[2]" if "IN %s" in query else b"2"][: "%s" in query]
-        )
-
-    with db.conn:
-        found = outcome(db, case, send)
-    refused = isinstance(case.right, Refused) and isinstance(found, psycopg.Error)
-    if refused or found == WITHOUT_FAULT.get(name, case.right):
-        assert not db.version.startswith("2.15."), found
-        pytest.skip(f"AgensGraph {db.version} lacks this fault")
-    assert name not in db.absent
+from tests.query.client import GRAPH, analyse, dialect, prepared
 
 
 @pytest.mark.cypher
@@ -281,7 +81,7 @@ def test_a_fault_that_a_probe_found_absent_has_no_rule():
     query = "MATCH (n) RETURN max(n.k), range(1, 1), reverse(n.list)"
     assert dialect(absent=fault_probes("2.15.0")).analyse(query, False).text == query.encode()
     assert fault_probes(None) == {}
-    assert "max and min" not in fault_probes("2.18.6.0")
+    assert "max-min" not in fault_probes("2.18.6.0")
 
 
 @pytest.mark.cypher

@@ -1,6 +1,5 @@
 """Rules for grouping and sorting in WITH and RETURN."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 
 from ...errors import UnsafeStatement
@@ -8,7 +7,7 @@ from ..draft import Draft
 from ..functions import AGGREGATES, PURE, UNREPEATABLE, Type
 from ..rewriting import Part
 from ..tokens import STRING, quoted_name, word_set
-from ..tree import PROJECTIONS, Clause, Expression, Form, Query, Span
+from ..tree import PROJECTIONS, Clause, Expression, Form, Span
 from .common import repeatable, unrepeatable_call, within, without_casts
 
 EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
@@ -112,24 +111,6 @@ def _may_be_aggregate(item: Expression) -> bool:
 
 def _is_key(item: Expression) -> bool:
     return _varies(item) and not _may_be_aggregate(item)
-
-
-def refuse_crossed_columns(draft: Draft) -> None:
-    """UNION pairs its columns by their places, whatever their names."""
-    for sides in (each for command in draft.commands for each in command.tree.unions):
-        orders = {tuple(_given_names(side)) for side in sides}
-        orders = {names for names in orders if all(names)}
-        if len(orders) > len({frozenset(names) for names in orders}):
-            raise UnsafeStatement(
-                "the sides of this UNION have the same columns in another order, and the server "
-                "would mix them up. Return them in one order"
-            )
-
-
-def _given_names(query: Query) -> Iterator[bytes | None]:
-    returns = (clause for clause in query.clauses if clause.keyword == b"return")
-    for item in (item for clause in returns for item in clause.items):
-        yield item.alias or (item.word if item.form is Form.VARIABLE else None)
 
 
 def sort_for_extremes(draft: Draft) -> None:

@@ -1,0 +1,63 @@
+"""Each guard's proof, on the bare server and through the pool."""
+
+import time
+
+import psycopg
+import pytest
+
+import agensgraph_pool
+from agensgraph_pool._proofs import CONCURRENT, CRASH, PROOFS, run
+from agensgraph_pool._query.server_faults import FAULTS
+from agensgraph_pool.testing import Server
+
+MEMORY = ["4MB", "64kB"]
+
+
+@pytest.fixture(scope="module")
+def expendable():
+    """A server that these tests may crash."""
+    with Server() as server:
+        yield server.create_database(None)
+
+
+def when_up(dsn):
+    for _ in range(3000):
+        try:
+            return psycopg.connect(dsn, autocommit=True)
+        except psycopg.OperationalError:
+            time.sleep(0.01)
+    raise AssertionError("the server did not recover")
+
+
+@pytest.fixture(scope="module")
+def guarded(server, template_dsn):
+    dsn = server.create_database(template=template_dsn)
+    with agensgraph_pool.ConnectionPool(dsn, min_size=1, kwargs={"autocommit": True}) as pool:
+        yield pool
+    server.drop_database(dsn)
+
+
+def test_every_rule_has_a_proof():
+    assert list(PROOFS) == list(FAULTS)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("name", PROOFS)
+def test_the_guard_gives_the_right_answer_or_refuses(guarded, name):
+    for memory in MEMORY:
+        with guarded.connection(settings={"work_mem": memory}) as conn:
+            answer = run(PROOFS[name], conn)
+            assert PROOFS[name].accepts(answer), answer
+            assert conn.execute("SELECT count(*) FROM ag_graph").fetchone() == (1,)
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("name", [name for name in PROOFS if PROOFS[name].needs != CONCURRENT])
+def test_the_bare_server_has_the_fault(expendable, name):
+    proof = PROOFS[name]
+    with when_up(expendable) as conn:
+        version, answer = conn.info.parameter_status("agversion"), run(proof, conn)
+    assert answer != CRASH or proof.needs == CRASH
+    if proof.accepts(answer):
+        assert not version.startswith("2.15."), answer
+        pytest.skip(f"AgensGraph {version} lacks this fault")
