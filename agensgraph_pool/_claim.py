@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ._deadline import UNLIMITED, Deadline, check_deadline
+from ._deadline import UNLIMITED, Deadline
 from ._policy.holders import Holder
 from ._policy.settings import NO_TENANT, Tenant, merged
 from .scope import Scope
@@ -23,8 +23,6 @@ class Claim(Struct, frozen=True):
     def resolved(self, scope: Scope | None, inherited: Tenant, worker: object) -> "Claim":
         """With the scope's tenant and name, and with `timeout` made a deadline."""
         deadline, holder = self.deadline, self.holder
-        if deadline is not None:
-            deadline = check_deadline(deadline)
         if self.timeout is not None:
             own, other = Deadline(self.timeout), deadline or (scope.deadline if scope else None)
             deadline = other if other and other.expires_at < own.expires_at else own

@@ -41,16 +41,17 @@ class Deadline:
         return f"<Deadline {self.remaining():.3f} s left of {self.total:g}>"
 
 
-def check_deadline(given: object) -> Deadline:
+GivenDeadline = Deadline | float | str
+"""A deadline, or the seconds of one that begins now."""
+
+
+def as_deadline(given: GivenDeadline) -> Deadline:
     """The official driver's is taken too, since libraries built on it pass one."""
     if isinstance(given, Deadline):
         return given
-    if not callable(remaining := getattr(given, "remaining", None)):
-        raise TypeError(
-            f"a deadline must be a Deadline, got {type(given).__name__}: write Deadline(seconds), "
-            "or Deadline(None) for no limit"
-        )
-    return Deadline(None if (left := remaining()) is None else max(left, 1e-9))
+    if callable(remaining := getattr(given, "remaining", None)):
+        return Deadline(None if (left := remaining()) is None else max(left, 1e-9))
+    return Deadline(seconds_from(given, "a deadline"))
 
 
 UNLIMITED = Deadline(None)

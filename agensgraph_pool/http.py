@@ -1,5 +1,8 @@
 """The HTTP answer that a database error deserves, for every adapter alike."""
 
+import logging
+from collections import defaultdict, deque
+from time import monotonic
 from typing import NamedTuple
 
 import psycopg
@@ -14,13 +17,18 @@ from .errors import (
     UnsafeStatement,
 )
 
-__all__ = ["Answer", "answer_for", "describe", "is_connection_loss"]
+__all__ = ["Answer", "answer_for", "describe", "is_connection_loss", "log_answer"]
+
+logger = logging.getLogger("agensgraph_pool")
 
 _OUR_PACKAGES = ("agensgraph_pool", "agensgraph_starlette")
 _OF_CONNECTING = (
     *(PoolClosed, PoolTimeout, TooManyRequests),
     *(psycopg.OperationalError, psycopg.errors.ConnectionTimeout),
 )
+_ERRORS_A_MINUTE = 10
+_logged_at = defaultdict[int, deque[float]](lambda: deque(maxlen=_ERRORS_A_MINUTE))
+"""For each status, when its last errors were logged."""
 
 
 class Answer(NamedTuple):
@@ -46,6 +54,16 @@ def answer_for(error: BaseException, *, may_have_committed: bool) -> Answer | No
     if may_have_committed or isinstance(error, CommitUnknown):
         return Answer(500, f"{message} Some of the request's changes may have been saved.", {})
     return Answer(503, message, {"Retry-After": "1"})
+
+
+def log_answer(route: object, status: int, error: BaseException) -> None:
+    """A 5xx is an error, so that it raises an alert. In a flood, only the first few of a minute."""
+    level, times, now = logging.INFO, _logged_at[status], monotonic()
+    if status >= 500 and (len(times) < _ERRORS_A_MINUTE or now - times[0] > 60):
+        level = logging.ERROR
+        times.append(now)
+    # With no exc_info, since the error's text and its frames can hold a query's values.
+    logger.log(level, "%s answered %d: %s", str(route), status, describe(error))
 
 
 def _unwrapped(error: BaseException) -> BaseException:

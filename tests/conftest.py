@@ -6,6 +6,7 @@ import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
 
+from agensgraph_pool import http
 from agensgraph_pool.testing import Server
 
 # Many tests start Python. Where bytecode is turned off, as in most containers, each of them
@@ -56,6 +57,12 @@ def skip_cypher_on_postgresql(items):
     if needing_cypher and not Server().has_cypher:
         for item in needing_cypher:
             item.add_marker(pytest.mark.skip(reason="Cypher needs AgensGraph's ag_ctl on PATH"))
+
+
+@pytest.fixture(autouse=True)
+def _no_errors_logged_yet():
+    """Only a few answers a minute are logged as errors, and earlier tests must not use them up."""
+    http._logged_at.clear()
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from .._runtime import Expired, new_poller
 from .._runtime import tasks as runtime
 from .._session.baseline import SET_BY_POOLER_QUERY, pooler_settings
 from .._session.framing import PoolMode
-from .._session.restarts import ServerHistory
+from .._session.restarts import ServerHistory, is_outage
 from .._session.session import Server
 from .._values import register_graph_types
 from ..errors import ConfigurationError, GraphNotFound, PoolerLimit
@@ -48,12 +48,13 @@ class AsyncConnector:
         stats: Stats,
         history: ServerHistory,
         on_long_outage: Callable[[], None],
+        on_wrong_setting: Callable[[Exception], None],
     ) -> None:
         new_poller()  # A process that cannot wait is told now, and not after retries.
         self.failure: str | None = None
         """Why the last attempt failed, until one succeeds."""
         self._options, self._stats, self._history = options, stats, history
-        self._on_long_outage = on_long_outage
+        self._on_long_outage, self._on_wrong_setting = on_long_outage, on_wrong_setting
         self._hosts = AsyncHosts(history)
         self._pooler_mode: PoolMode | None = None
         self._faults_absent: dict[str | None, frozenset[str]] = {}
@@ -93,6 +94,8 @@ class AsyncConnector:
             self._stats.add("connections_num")
             self._stats.add("connections_errors")
             self._note_failure(error)
+            if self._history.is_empty and not is_outage(error):
+                self._on_wrong_setting(error)  # What open() would have raised.
             return None
         self.count(monotonic() - began)
         failure, self.failure, self._failures, self._failing_since = self.failure, None, 0, inf

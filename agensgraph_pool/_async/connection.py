@@ -16,7 +16,7 @@ from psycopg.rows import TupleRow
 
 from .. import _psycopg_hooks as psycopg_hooks
 from .._claim import Claim
-from .._deadline import Deadline, check_deadline
+from .._deadline import Deadline, GivenDeadline, as_deadline
 from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
@@ -187,8 +187,8 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         return self.borrow.current_deadline()
 
     @deadline.setter
-    def deadline(self, deadline: Deadline) -> None:
-        self.borrow.set_deadline(check_deadline(deadline))
+    def deadline(self, deadline: GivenDeadline) -> None:
+        self.borrow.set_deadline(as_deadline(deadline))
 
     @property
     def statement_budget(self) -> float | None:

@@ -11,7 +11,7 @@ from psycopg.errors import ConnectionTimeout
 from .._deadline import Deadline
 from .._policy.conninfo import Target
 from .._session.greeting import Greeting, greeting_from, greeting_query
-from .._session.restarts import ServerHistory
+from .._session.restarts import ServerHistory, is_outage
 from .backend import AsyncBackend
 
 Attempt = dict[str, Any]
@@ -86,6 +86,9 @@ class AsyncHosts:
         if standby and not self._history.met_primary:
             reached = await _connect(standby, graph, min(patience, deadline.remaining()))
             return reached._replace(lacks_primary=True)
+        for refusal in errors:
+            if not is_outage(refusal):  # The other addresses' being down must not hide it.
+                raise refusal
         silent = any(isinstance(error, ConnectionTimeout) for error in errors)
         raise (ConnectionTimeout if silent else psycopg.OperationalError)(
             "; ".join(map(str, errors))

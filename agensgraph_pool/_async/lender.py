@@ -62,8 +62,8 @@ class AsyncLender:
         self._options, self._stats, self._history = options, stats, history
         self._calls = runtime.Inbox[bool]()
         """For the housekeeper: True to look at the idle connections, False to close."""
-        self.connector = AsyncConnector(options, stats, history, on_long_outage)
         self.queue = AsyncQueue[AsyncBackend](options.name, partial(self._calls.put, True))
+        self.connector = AsyncConnector(options, stats, history, on_long_outage, self.queue.fail)
         self.supply = supply(options, stats, self.queue, self.connector)
         self._drained_at = self._silent_at = self._identified_at = 0.0
         # psycopg-pool's own check is what check_connections= does.

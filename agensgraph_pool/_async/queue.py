@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from math import inf
 from time import monotonic
 from typing import Generic, TypeVar
@@ -151,8 +152,13 @@ class AsyncQueue(Generic[T]):
     def close(self) -> None:
         with self._lock:
             self.closed = True
+            self.fail(self._closed_error())
+
+    def fail(self, error: Exception) -> None:
+        """Give each waiter a copy of the error."""
+        with self._lock:
             while self.waiters:
-                self.waiters.popitem()[0].answer(self._closed_error())
+                self.waiters.popitem()[0].answer(copy(error))
 
     def abandon(self) -> None:
         """Close without the lock or the waiters, which belong to another process or a dead loop."""

@@ -1,14 +1,37 @@
-"""What counts as a restart or a failover."""
+"""What counts as an outage, a restart or a failover."""
 
+import re
 from collections import deque
 from itertools import count
 from typing import NamedTuple
+
+import psycopg
+
+from ..errors import ConfigurationError, GraphNotFound, PoolTimeout
 
 # A crash keeps the start time but resets the statistics. Hex keeps DateStyle and TimeZone out.
 IDENTITY_COLUMNS = b"""pg_catalog.pg_is_in_recovery(),
     pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.pg_postmaster_start_time()), 'hex'),
     pg_catalog.encode(
         pg_catalog.timestamptz_send((pg_catalog.pg_stat_get_archiver()).stats_reset), 'hex')"""
+
+# libpq gives no SQLSTATE for a failed attempt to connect, so its words have to tell.
+_OUTAGE = re.compile(
+    r"Is the server running|(resolve|translate) host|closed the connection|SSL SYSCALL"
+    r"|could not (receive|send|fork)|Connection reset|closed unexpectedly|timeout expired"
+    r"|the database system is|terminating connection|is a standby|in hot standby|is read-only"
+    r"|too many c|connection slots|max_client_conn"
+    r"|server login has been failing(?!.*(password|does not exist))|cannot connect to server"
+    r"|query_wait_timeout|client_login_timeout|server conn crashed|server shutting down"
+)
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether waiting can cure a failure to connect, as it cannot a wrong password or option."""
+    if isinstance(error, PoolTimeout | psycopg.errors.ConnectionTimeout):
+        return True
+    is_of_setup = isinstance(error, ConfigurationError | GraphNotFound)
+    return not is_of_setup and bool(_OUTAGE.search(str(error)))
 
 
 class Identity(NamedTuple):
@@ -42,6 +65,10 @@ class ServerHistory:
         generation = next(self._generations)
         self.generation = max(self.generation, generation)
         return generation
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._met
 
     def has_met(self, identity: Identity) -> bool:
         return any(identity[:3] == known[:3] for known in reversed(tuple(self._met)))

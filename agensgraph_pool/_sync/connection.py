@@ -17,7 +17,7 @@ from psycopg.rows import TupleRow
 
 from .. import _psycopg_hooks as psycopg_hooks
 from .._claim import Claim
-from .._deadline import Deadline, check_deadline
+from .._deadline import Deadline, GivenDeadline, as_deadline
 from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
@@ -186,8 +186,8 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
         return self.borrow.current_deadline()
 
     @deadline.setter
-    def deadline(self, deadline: Deadline) -> None:
-        self.borrow.set_deadline(check_deadline(deadline))
+    def deadline(self, deadline: GivenDeadline) -> None:
+        self.borrow.set_deadline(as_deadline(deadline))
 
     @property
     def statement_budget(self) -> float | None:

@@ -63,8 +63,8 @@ class Lender:
         self._options, self._stats, self._history = options, stats, history
         self._calls = runtime.Inbox[bool]()
         """For the housekeeper: True to look at the idle connections, False to close."""
-        self.connector = Connector(options, stats, history, on_long_outage)
         self.queue = Queue[Backend](options.name, partial(self._calls.put, True))
+        self.connector = Connector(options, stats, history, on_long_outage, self.queue.fail)
         self.supply = supply(options, stats, self.queue, self.connector)
         self._drained_at = self._silent_at = self._identified_at = 0.0
         # psycopg-pool's own check is what check_connections= does.

@@ -193,7 +193,7 @@ class Listener:
     def __init__(self, options: Options[Any], stats: Stats, history: ServerHistory) -> None:
         self.pid, self._loop = getpid(), runtime.current_loop()
         self._options, self._history = options, history
-        self._connector = Connector(options, stats, history, on_long_outage=lambda: None)
+        self._connector = Connector(options, stats, history, lambda: None, lambda _: None)
         self._channels = Channels()
         self._failure: str | None = None
         self._is_working = self._is_connected = self._is_closed = False

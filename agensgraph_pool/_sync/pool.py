@@ -1,6 +1,7 @@
 # Generated from _async/pool.py by `make sync`. Edit that file, not this one.
 """The pools."""
 
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from os import getpid
@@ -14,18 +15,18 @@ from psycopg import sql
 from psycopg.abc import Params
 
 from .._claim import Claim
-from .._deadline import Deadline, seconds_from
+from .._deadline import Deadline, GivenDeadline, as_deadline, seconds_from
 from .._policy.holders import Holder, calling_line
 from .._policy.notifications import Backlog, check_channels
 from .._policy.options import DEFAULT_TIMEOUT, Options, creation_hooks, forward_options
 from .._policy.settings import NO_TENANT, Tenant, check_settings
 from .._policy.stats import Stats
 from .._runtime import threads as runtime
-from .._session.restarts import ServerHistory
+from .._session.restarts import ServerHistory, is_outage
 from .._session.retries import Retries
 from .._values import Result, check_graph_name
 from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
-from ..http import is_connection_loss
+from ..http import describe, is_connection_loss
 from ..scope import Scope, current_scope
 from . import commits
 from .connection import Connection, give_back, wait_for_reset
@@ -33,6 +34,8 @@ from .hooks import Hook
 from .lender import Lender
 from .listener import Feed, Listener, Subscription
 from .supply import KeepingSupply, NullSupply, SandboxSupply, Supply
+
+logger = logging.getLogger("agensgraph_pool")
 
 T = TypeVar("T")
 GivenSettings = Mapping[str, Any] | None
@@ -125,43 +128,39 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
     def connection(
         self,
         timeout: float | None = None,
-        deadline: Deadline | None = None,
+        deadline: GivenDeadline | None = None,
         graph: str | None = None,
         *,
         settings: GivenSettings = None,
         holder: Holder = None,
     ) -> Block:
         """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
-        if timeout is not None:
-            timeout = seconds_from(timeout, "timeout")
-        tenant = NO_TENANT if graph is None and settings is None else _tenant(graph, settings)
-        return Block(self._lend, Claim(deadline, tenant, holder or calling_line(), True, timeout))
+        claim = _claim(deadline, graph, settings, holder or calling_line(), True, timeout)
+        return Block(self._lend, claim)
 
     def getconn(
         self,
         timeout: float | None = None,
-        deadline: Deadline | None = None,
+        deadline: GivenDeadline | None = None,
         graph: str | None = None,
         *,
         settings: GivenSettings = None,
         holder: Holder = None,
     ) -> Connection:
         """Borrow a connection until `putconn()`."""
-        if timeout is not None:
-            timeout = seconds_from(timeout, "timeout")
-        tenant = NO_TENANT if graph is None and settings is None else _tenant(graph, settings)
-        return self._lend(Claim(deadline, tenant, holder or calling_line(), False, timeout))
+        claim = _claim(deadline, graph, settings, holder or calling_line(), False, timeout)
+        return self._lend(claim)
 
     def try_getconn(
         self,
-        deadline: Deadline | None = None,
+        deadline: GivenDeadline | None = None,
         graph: str | None = None,
         *,
         settings: GivenSettings = None,
         holder: Holder = None,
     ) -> Connection | None:
         """Like `getconn()`, but None unless a connection can be lent with no waiting or I/O."""
-        claim = Claim(deadline, _tenant(graph, settings), holder or calling_line())
+        claim = _claim(deadline, graph, settings, holder or calling_line(), False)
         scope = holder if isinstance(holder, Scope) else current_scope()
         inherited = scope.known_tenant(self, graph) if scope else NO_TENANT
         lender = self._lender
@@ -182,14 +181,14 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         self,
         query: str | sql.Composable,
         params: Params | None = None,
-        deadline: Deadline | None = None,
+        deadline: GivenDeadline | None = None,
         graph: str | None = None,
         *,
         settings: GivenSettings = None,
     ) -> Result:
         """Borrow, run one statement, commit and return."""
-        tenant = NO_TENANT if graph is None and settings is None else _tenant(graph, settings)
-        with Block(self._lend, Claim(deadline, tenant, calling_line(), True)) as conn:
+        claim = _claim(deadline, graph, settings, calling_line(), True)
+        with Block(self._lend, claim) as conn:
             lender = self._lender
             conn.borrow.run_one_statement(others_wait=bool(lender and lender.queue.waiters))
             return conn.execute_query(query, params)
@@ -197,7 +196,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
     def run_transaction(
         self,
         work: Callable[[Connection], runtime.Outcome[T]],
-        deadline: Deadline | None = None,
+        deadline: GivenDeadline | None = None,
         graph: str | None = None,
         *,
         settings: GivenSettings = None,
@@ -208,7 +207,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         the pool's `timeout`.
         """
         self.options.check_function(work, "the function given to run_transaction()")
-        claim, retries = Claim(deadline, _tenant(graph, settings), calling_line(), True), None
+        claim, retries = _claim(deadline, graph, settings, calling_line(), True), None
         while True:
             conn = None
             try:
@@ -231,7 +230,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
 
     def scope(
         self,
-        deadline: Deadline | float | str | None = None,
+        deadline: GivenDeadline | None = None,
         graph: str | None = None,
         settings: GivenSettings = None,
         inherit: bool = True,
@@ -247,7 +246,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             graph = claim.tenant.graph
             tenant = scope.known_tenant(self, graph) or scope.tenant(self, graph)
             claim = claim.resolved(scope, tenant, runtime.current_worker())
-        elif claim.timeout or type(claim.deadline) is not Deadline:
+        elif claim.timeout or claim.deadline is None:
             claim = claim.resolved(None, NO_TENANT, None)
         lender = self._lender
         if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
@@ -296,6 +295,26 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         if runtime.forbids_workers() and (lender := self._detach_lender()):
             lender.close(1.0)
             runtime.join_workers(self.name, 1.0)
+
+    def start(self, wait: bool = False, timeout: float = DEFAULT_TIMEOUT) -> bool:
+        """`open()` for an application's startup, which an outage of the database must not stop.
+
+        True if this call opened the pool, and so the caller is the one to close it.
+        """
+        was_closed = self.closed
+        try:
+            self.open(wait, timeout)
+        except psycopg.Error as error:
+            if not is_outage(error):
+                raise
+            logger.error("pool %r starts without its database: %s", self.name, describe(error))
+            self.open_lazily()
+        return was_closed
+
+    def open_lazily(self) -> bool:
+        """Open with no I/O: the first borrow connects. True if the pool was closed."""
+        was_closed, self._is_open, self._was_opened = self.closed, True, True
+        return was_closed
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Wait until `min_size` connections exist."""
@@ -468,11 +487,25 @@ class NullConnectionPool(ConnectionPool):
     _usual_supply = NullSupply
 
 
-def _tenant(graph: str | None, settings: GivenSettings) -> Tenant:
-    return Tenant(
-        None if graph is None else check_graph_name(graph),
-        () if settings is None else check_settings(settings),
-    )
+def _claim(
+    deadline: GivenDeadline | None,
+    graph: str | None,
+    settings: GivenSettings,
+    holder: Holder,
+    is_block: bool,
+    timeout: float | None = None,
+) -> Claim:
+    """A borrower's arguments, checked."""
+    tenant = NO_TENANT
+    if graph is not None or settings is not None:
+        tenant = Tenant(
+            None if graph is None else check_graph_name(graph),
+            () if settings is None else check_settings(settings),
+        )
+    if timeout is not None:
+        timeout = seconds_from(timeout, "timeout")
+    budget = None if deadline is None else as_deadline(deadline)
+    return Claim(budget, tenant, holder, is_block, timeout)
 
 
 def _report_outage(find_pool: Callable[[], ConnectionPool | None]) -> None:

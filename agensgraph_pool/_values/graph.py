@@ -1,7 +1,16 @@
 """The types that a query returns."""
 
 import re
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -195,10 +204,25 @@ def _only(rows: list[_T]) -> _T:
 
 
 class Result(_Record, frozen=True):
-    """The rows of a statement, and the names of its columns."""
+    """The rows of a statement, and the names of its columns. It is a sequence of the rows."""
 
     records: list[tuple[Any, ...]]
     keys: list[str]
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return iter(self.records)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @overload
+    def __getitem__(self, index: int) -> tuple[Any, ...]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[tuple[Any, ...]]: ...
+    def __getitem__(self, index: int | slice) -> object:
+        return self.records[index]
+
+    index, count = Sequence.index, Sequence.count
 
     def scalar(self) -> Any:
         """The first column of the first row, or None if there are no rows."""
@@ -217,3 +241,6 @@ class Result(_Record, frozen=True):
         if len(set(self.keys)) < len(self.keys):
             raise ValueError(f"two of the columns {self.keys} share a name: rename one with AS")
         return Rows([dict(zip(self.keys, record, strict=True)) for record in self.records])
+
+
+Sequence.register(Result)

@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from collections.abc import Sequence
 from datetime import timedelta
 from decimal import Decimal
 from ipaddress import ip_address
@@ -146,3 +147,12 @@ def test_fastapi_takes_an_id_from_the_url_and_documents_the_types():
     schema = answer["content"]["application/json"]["schema"]
     assert schema["required"] == ["id", "label", "properties"]
     assert schema["properties"]["id"]["type"] == "string"
+
+
+def test_a_result_is_a_sequence_of_its_records():
+    result = Result([(1, "a"), (2, "b")], ["n", "s"])
+    assert isinstance(result, Sequence)
+    assert [*result] == result[:] == [*reversed(result)][::-1] == result.records
+    assert (len(result), result[-1], result.index((2, "b"))) == (2, (2, "b"), 1)
+    assert (1, "a") in result
+    assert not Result([], ["n"])
