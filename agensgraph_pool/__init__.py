@@ -5,6 +5,7 @@ from ._async.connection import AsyncConnection
 from ._deadline import Deadline
 from ._policy.notifications import Notification
 from ._policy.queries import QueryEvent
+from ._query import SentStatement
 from ._sync.connection import Connection
 from ._values import Edge, GraphId, Path, Result, Vertex, to_json
 from .pool import AsyncConnectionPool, AsyncNullConnectionPool, ConnectionPool, NullConnectionPool
@@ -23,6 +24,7 @@ __all__ = [
     "Path",
     "QueryEvent",
     "Result",
+    "SentStatement",
     "Vertex",
     "errors",
     "pool",

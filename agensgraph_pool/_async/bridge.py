@@ -15,7 +15,7 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
 from .. import _psycopg_hooks as psycopg_hooks
-from .._query import Statement
+from .._query import Statement, move_caret
 from .._runtime import Expired
 from .._session.effects import (
     COMMIT,
@@ -76,6 +76,8 @@ class AsyncBridge:
     effects = NO_STATEMENT
     _operation = _Operation.STATEMENT
     _query: object = None
+    _statement: Statement | None = None
+    """The last that psycopg was seen to send."""
     _cypher: Statement | None = None
     """The Cypher that an error may belong to."""
     _may_hide_write = False
@@ -94,7 +96,7 @@ class AsyncBridge:
 
     def __init__(self, borrow: AsyncBorrow) -> None:
         self._borrow = borrow
-        self._unanswered: deque[tuple[object, float]] = deque()
+        self._unanswered: deque[tuple[object, tuple[str, ...], float]] = deque()
 
     @property
     def _session(self) -> Session:
@@ -137,7 +139,8 @@ class AsyncBridge:
     def _report(self, backend: AsyncBackend, query: object, error: BaseException | None) -> None:
         """A pipeline's statements, those of executemany() too, end when their answers are in."""
         if query is not None:
-            self._unanswered.append((query, self._began))
+            guards = self._statement.guards if self._statement else ()
+            self._unanswered.append((query, guards, self._began))
         is_busy = self._borrow.in_pipeline and backend.pgconn.transaction_status == _ACTIVE
         if error or not is_busy or len(self._unanswered) >= _MOST_UNANSWERED:
             while self._unanswered:
@@ -273,7 +276,7 @@ class AsyncBridge:
             self._unsynced += 1
             self._pipeline_wrote |= effects.writes
             effects = effects._replace(writes=True)  # An earlier statement may have written.
-        self.effects = effects
+        self.effects, self._statement = effects, statement
         self._query = query if self._query is None else self._query
 
     def _is_read_only(self, session: Session) -> bool:
@@ -346,6 +349,8 @@ class AsyncBridge:
             session.refresh()
 
     def _explain(self, session: Session, error: psycopg.Error) -> Exception:
+        if self._statement:
+            move_caret(error, self._statement)
         explained = session.explain(error)
         return as_retryable(self._cypher, explained) if self._cypher else explained
 

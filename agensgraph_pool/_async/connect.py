@@ -164,7 +164,7 @@ class AsyncConnector:
     async def _make_ready(self, reached: Reached, target: Target, deadline: Deadline) -> None:
         options, backend = self._options, reached.backend
         server = await self._learn(reached, deadline)
-        backend.session.start(server, options.graph, options.guard_updates)
+        backend.session.start(server, options.graph, options.guard_updates, options.skip_guards)
         backend.set_client(_client_state(target.client, options.connection_class))
         generation = self.meet(backend)
         if options.configure:

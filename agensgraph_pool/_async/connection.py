@@ -1,6 +1,6 @@
 """What a borrower can do: the handle, which is a psycopg connection that holds a borrow."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
 from time import monotonic
@@ -19,7 +19,7 @@ from .._claim import Claim
 from .._deadline import Deadline, GivenDeadline, as_deadline
 from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
-from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
+from .._query import UNKNOWN_SETTING, Dialect, Kind, SentStatement, Statement, bind
 from .._runtime import tasks as runtime
 from .._session.carried import Checkpoint
 from .._session.health import Health
@@ -55,33 +55,33 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
     borrow: AsyncBorrow
+    first_dialect: Dialect
+    """That of its first backend, since a detached connection has none."""
     cursor_factory: Any = psycopg.AsyncCursor
     server_cursor_factory: Any = psycopg.AsyncServerCursor
 
     # Statements.
 
     async def execute_query(
-        self, query: str | sql.Composable, params: Params | None = None
+        self,
+        query: str | sql.Composable,
+        params: Params | None = None,
+        *,
+        skip_guards: Iterable[str] = (),
     ) -> Result:
-        """Run Cypher, or SQL, and give all its rows."""
-        written = query
-        if type(query) is not str and isinstance(query, sql.Composable):
-            query = query.as_string()
+        """Run Cypher, or SQL, and give all its rows. `skip_guards` adds to the pool's."""
         borrow = self.borrow
         backend = await borrow.enter_turn()
         try:
             session = backend.session
-            statement = session.dialect.analyse(query, params is not None)
-            if written is not query:
-                check_literals(statement, written)
-            if statement.specialise:
-                statement = statement.specialise(params)
+            dialect = session.dialect.without(skip_guards) if skip_guards else session.dialect
+            statement = dialect.statement_for(query, params)
             if statement.kind is not _SCRIPT:
                 if session.state.reports_stale and not session.speaks_utf8():
                     raise psycopg.NotSupportedError("execute_query() needs client_encoding UTF8")
                 values, types, formats = bind(statement, params, self)
                 threshold, most = self.prepare_threshold, self.prepared_max
-                execution = Execution(statement, values, types, formats, written, threshold, most)
+                execution = Execution(statement, values, types, formats, query, threshold, most)
                 result = await statements.run(borrow, backend, execution)
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
@@ -91,7 +91,23 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
                 return load(result, self)
         finally:
             borrow.leave_turn()
-        return await _execute_script(self, written, params)
+        return await _execute_script(self, query, params, skip_guards)
+
+    def as_sent(
+        self,
+        query: str | sql.Composable,
+        params: Params | None = None,
+        *,
+        skip_guards: Iterable[str] = (),
+    ) -> SentStatement:
+        """What `execute_query()` would send, with no I/O. It raises what that would refuse."""
+        self.borrow.check_live()
+        dialect = (
+            backend.session.dialect if (backend := self.borrow.backend) else self.first_dialect
+        )
+        statement = dialect.without(skip_guards).statement_for(query, params)
+        bind(statement, params, self)
+        return SentStatement(statement.text.decode(), statement.guards)
 
     def stream(
         self, query: str | sql.Composable, params: Params | None = None, *, size: int = 1000
@@ -414,6 +430,7 @@ def new_handle(
     client = backend.client
     conn: AsyncConnection = object.__new__(client.connection_class)
     conn.borrow = AsyncBorrow(owner, options, claim, backend, ref(conn))
+    conn.first_dialect = backend.session.dialect
     if client.attributes or client.is_brought:
         client.initialise(conn)
     return conn
@@ -469,10 +486,13 @@ async def wait_for_reset(done: runtime.Signal, borrow: AsyncBorrow) -> None:
     await done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
-async def _execute_script(conn: AsyncConnection, query: Any, params: Params | None) -> Result:
-    if params:
+async def _execute_script(
+    conn: AsyncConnection, query: Any, params: Params | None, skip_guards: Iterable[str]
+) -> Result:
+    if params or skip_guards:
+        needs = "parameters need" if params else "skip_guards= needs"
         raise psycopg.ProgrammingError(
-            "parameters need a single statement: send each with its own execute_query()"
+            f"{needs} a single statement: send each with its own execute_query()"
         )
     async with conn.lock.pinned():
         cursor = await conn.execute(query, params)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from psycopg import sql
 from psycopg.abc import AdaptContext, Params
 
-from .._query import Kind, Statement, bind, check_literals
+from .._query import Kind, Statement, bind, move_caret
 from .._session.transaction import IDLE, TransactionState
 from .._session.wire import Execution
 from .._values import load
@@ -38,14 +38,14 @@ class AsyncStream:
 
     def open(self, query: str | sql.Composable, params: Params | None) -> AsyncGenerator[Row]:
         self._written = query if isinstance(query, sql.Composable) else sql.SQL(query)
-        rows = self._rows(self._written.as_string(), params)
+        rows = self._rows(params)
         # An abandoned async generator is closed some time later, but a commit must know at once.
         finalize(rows, _close_cursor, self._borrow, self._name).atexit = False
         return rows
 
-    async def _rows(self, query: str, params: Params | None) -> AsyncGenerator[Row]:
+    async def _rows(self, params: Params | None) -> AsyncGenerator[Row]:
         check_live = self._borrow.check_live
-        if (whole := await self._start(query, params)) is not None:
+        if (whole := await self._start(params)) is not None:
             for row in whole:
                 check_live()
                 yield row
@@ -61,14 +61,12 @@ class AsyncStream:
         finally:
             await self._close()
 
-    async def _start(self, query: str, params: Params | None) -> list[Row] | None:
+    async def _start(self, params: Params | None) -> list[Row] | None:
         """Gives all the rows of a statement that no cursor can run, such as one that writes."""
         borrow = self._borrow
         backend = await borrow.enter_turn()
         try:
-            statement = backend.session.dialect.analyse(query, params is not None)
-            check_literals(statement, self._written)
-            self._statement = statement.specialise(params) if statement.specialise else statement
+            self._statement = backend.session.dialect.statement_for(self._written, params)
             values, types, formats = bind(self._statement, params, self._context)
             execution = Execution(self._statement, values, types, formats, self._written)
             if self._statement.kind is Kind.SCRIPT:
@@ -91,6 +89,7 @@ class AsyncStream:
             settings=tuple(it for it in query.settings if has_values or isinstance(it, bytes)),
             sets_limit=query.sets_limit,
             calls=query.calls,
+            guards=query.guards,
         )
 
     async def _declare(self, backend: AsyncBackend, execution: Execution) -> None:
@@ -104,7 +103,8 @@ class AsyncStream:
         opening = TransactionState(False, transaction.begin) if owns else None
         try:
             await statements.run(borrow, backend, replace(execution, statement=declare), opening)
-        except Exception:
+        except Exception as error:
+            move_caret(error, self._statement, declare.text)
             if owns and borrow.backend:
                 await commits.roll_back(borrow, borrow.backend)
             raise

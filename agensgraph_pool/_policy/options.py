@@ -1,6 +1,6 @@
 """The options of all four pools, declared and checked once."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from itertools import count
@@ -11,6 +11,7 @@ import msgspec
 import psycopg
 
 from .._deadline import seconds_from
+from .._query import guard_names
 from .._values import check_graph_name
 from .conninfo import flag_from, parse_target
 from .queries import QueryEvent, Tracer
@@ -43,6 +44,7 @@ class Options(Generic[Hook]):
     max_idle: float = 600.0
     check_connections: bool = True
     guard_updates: bool = True
+    skip_guards: Iterable[str] = ()
     close_returns: bool = False
     reconnect_timeout: float = 300.0
     reconnect_failed: Callable[[Any], Any] | None = None
@@ -78,6 +80,7 @@ class Options(Generic[Hook]):
             setattr(self, name, flag_from(getattr(self, name), name))
         for name in ("configure", "setup", "reset", "reconnect_failed"):
             self._check_hook(getattr(self, name), name)
+        self.skip_guards = guard_names(self.skip_guards)
         self._check_hook(check, "check")
         self._check_pooler()
         self._check_connection_class()

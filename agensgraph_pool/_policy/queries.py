@@ -28,6 +28,8 @@ class QueryEvent(Struct, frozen=True, kw_only=True):
     database: str
     host: str
     port: int
+    guards: tuple[str, ...] = ()
+    """The names of the guards that changed the text before it was sent."""
 
 
 class Tracer(Protocol):
@@ -64,7 +66,8 @@ def tell(callback: Callable[[QueryEvent], object], event: QueryEvent) -> None:
 
 
 def log_slow(event: QueryEvent) -> None:
+    guards = f" (changed by the guards {', '.join(event.guards)})" if event.guards else ""
     logger.warning(
-        "pool %r: a statement of %s took %.3f s: %r",
-        *(event.pool, event.holder, event.seconds, event.query[:_LONGEST_LOGGED]),
+        "pool %r: a statement of %s took %.3f s%s: %r",
+        *(event.pool, event.holder, event.seconds, guards, event.query[:_LONGEST_LOGGED]),
     )

@@ -1,12 +1,13 @@
 """Statements: what a text does, how its parameters are sent, and the server's faults. No I/O."""
 
 from .binding import Params, bind, check_sent
+from .carets import move_caret
 from .conflicts import is_conflict
-from .dialect import Dialect, dialect_for, fault_probes
+from .dialect import Dialect, dialect_for, fault_probes, guard_names
 from .literals import check_literals
 from .server_faults import explain_error
 from .settings import UNKNOWN_SETTING, settings_named
-from .statement import Command, Kind, Statement
+from .statement import Command, Kind, SentStatement, Statement
 
 __all__ = [
     "UNKNOWN_SETTING",
@@ -14,6 +15,7 @@ __all__ = [
     "Dialect",
     "Kind",
     "Params",
+    "SentStatement",
     "Statement",
     "bind",
     "check_literals",
@@ -21,6 +23,8 @@ __all__ = [
     "dialect_for",
     "explain_error",
     "fault_probes",
+    "guard_names",
     "is_conflict",
+    "move_caret",
     "settings_named",
 ]

@@ -3,19 +3,21 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import dropwhile, islice
 
 from msgspec.structs import replace
 from psycopg import ProgrammingError
 
 from ..errors import ParameterError, UnsafeStatement
+from .carets import describe_unreadable
 from .draft import Draft
 from .effects import Effects, commands_in
 from .literals import misread_strings
 from .parameters import MAP_MARK, Parameters, check_cursor_parameters
 from .parser import is_cypher
-from .pattern_maps import with_pattern_maps
-from .placeholders import Use, locate, mark, named_uses
+from .pattern_maps import offset_before_spelling, with_pattern_maps
+from .placeholders import Use, locate, mark, named_uses, offset_before_marking
 from .server_faults import (
     ARROW_COMMENT,
     FAULTS,
@@ -27,7 +29,7 @@ from .server_faults import (
 from .settings import settings_in
 from .skimming import CHUNK
 from .statement import Checks, Command, Kind, Statement
-from .tokens import Tokens, slash_comment_hint
+from .tokens import Tokens
 from .tree import Query
 
 MAX_CYPHER_BYTES = 2**20
@@ -66,15 +68,31 @@ class Analyser:
             raise ProgrammingError(
                 "the query contains a NUL character, where the server would end it"
             )
-        text = query.encode()
-        if self.version and b"$" in text and _DOLLAR_NAME.search(text):
-            draft = self.read(text, binds=True)
+        return self._with_parameters(*self._read_placeholders(query.encode(), has_params))
+
+    def _read_placeholders(
+        self, written: bytes, has_params: bool
+    ) -> tuple[Draft, dict[int, Use], int | None]:
+        if self.version and b"$" in written and _DOLLAR_NAME.search(written):
+            draft = self.read(written, binds=True)
             if uses := named_uses(draft.tokens):
-                return self._with_parameters(draft, uses, None)
-        text, marked = mark(text) if has_params else (text, {})
-        draft = self.read(text, binds=True)
+                return draft, uses, None
+        text, marked = mark(written) if has_params else (written, {})
+        draft = self.read(text, binds=True, written=written)
         count = None if any(isinstance(use.key, str) for use in marked.values()) else len(marked)
-        return self._with_parameters(draft, locate(draft.tokens, marked), count)
+        return draft, locate(draft.tokens, marked), count
+
+    def _origin(
+        self, written: bytes, binds: bool, is_marked: bool, sent: bytes, offset: int
+    ) -> tuple[bytes, int]:
+        """Makes the edits again: they are too large to keep for an error that may not come."""
+        if binds:
+            draft, uses, count = self._read_placeholders(written, is_marked)
+            self._with_parameters(draft, uses, count)
+        else:
+            self.for_cursor(draft := self.read(written, binds=False))
+        offset = draft.edits.origin(offset_before_spelling(draft.edits.apply(), sent, offset))
+        return written, offset_before_marking(written, offset) if is_marked else offset
 
     def for_cursor(self, draft: Draft) -> Statement:
         position_of = draft.tokens.parameter
@@ -83,10 +101,9 @@ class Analyser:
         checks = statement.checks
         if positions := sorted(each for each in as_json if each is not None and each >= 0):
             checks = (checks or Checks())._replace(read_as_json=tuple(positions))
-        rewritten = statement.text is not draft.tokens.text
-        return replace(statement, checks=checks, checked=checks is not None, rewritten=rewritten)
+        return replace(statement, checks=checks, checked=checks is not None)
 
-    def read(self, text: bytes, binds: bool) -> Draft:
+    def read(self, text: bytes, binds: bool, written: bytes | None = None) -> Draft:
         has_cypher, is_long = self.version is not None, len(text) > _SKIM_FROM
         is_too_long = has_cypher and len(text) > MAX_CYPHER_BYTES
         if is_too_long and is_cypher(Tokens(text[:CHUNK], self.standard_strings), 0):
@@ -98,7 +115,7 @@ class Analyser:
                 raise UnsafeStatement(_TOO_LONG)
             tokens = Tokens(text, self.standard_strings)
             commands = commands_in(tokens, has_cypher)
-        return Draft(tokens, commands, binds)
+        return Draft(tokens, commands, binds, written or text)
 
     def _with_parameters(self, draft: Draft, uses: dict[int, Use], count: int | None) -> Statement:
         if self.version and draft.commands and _begins_with_cypher_with(draft.tokens):
@@ -121,9 +138,12 @@ class Analyser:
             return Statement(text, Kind.OTHER, reads_only=True)
         kind = commands[0].kind if len(commands) == 1 else Kind.SCRIPT
         names = (tokens.name(index) for command in commands for index in command.calls)
+        origin = partial(self._origin, draft.written, draft.binds, tokens.text != draft.written)
         return Statement(
             text,
             kind,
+            guards=tuple(draft.guards),
+            origin=None if text == draft.written else origin,
             cypher=any(command.cypher for command in commands),
             reads_only=all(command.reads_only for command in commands),
             writes=any(command.writes for command in commands),
@@ -146,19 +166,17 @@ class Analyser:
 
     def _apply_rules(self, draft: Draft) -> None:
         words = {word.strip(b'"') for word in draft.tokens.words}
-        problem = next(filter(None, (command.tree.problem for command in draft.commands)), None)
+        problem = next((command.tree for command in draft.commands if command.tree.problem), None)
         for name in self.faults:
             signs, rule, *_ = fault = FAULTS[name]
             needs_a_sign = signs and (problem or not fault.reads_all)
             if rule is None or (needs_a_sign and signs.isdisjoint(words)):
                 continue
             if problem is None or name == ARROW_COMMENT:
-                rule(draft)
+                with draft.guard(name):
+                    rule(draft)
             elif signs:
-                raise UnsafeStatement(
-                    f"this Cypher cannot be read: {problem}. It was not sent, because it could not "
-                    "be checked for the server's faults" + slash_comment_hint(draft.tokens)
-                )
+                raise UnsafeStatement(describe_unreadable(draft, problem))
 
     def _fits_cursor(self, tokens: Tokens, command: Effects) -> bool:
         if command.writes or command.locks_rows:

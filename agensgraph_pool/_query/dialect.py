@@ -1,12 +1,17 @@
 """How one kind of server reads statements, remembered within bounds."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from dataclasses import replace as replace_fields
+from difflib import get_close_matches
 from functools import cache
 
 from msgspec.structs import replace
+from psycopg.sql import Composable
 
 from .analysis import Analyser
+from .binding import Params
+from .literals import check_literals
 from .server_faults import FAULTS, LOST_UPDATE, Version
 from .statement import Kind, Statement
 from .tokens import STRING, Tokens
@@ -43,6 +48,21 @@ class Dialect:
         self._with_params, self._without_params = _Cache(), _Cache()
         self._sent, self._shapes = _Cache(), _Cache()
 
+    def without(self, skip_guards: Iterable[str]) -> "Dialect":
+        """The same, with these guards turned off as well."""
+        skipped = guard_names(skip_guards)
+        faults = tuple(name for name in self._analyser.faults if name not in skipped)
+        return _dialect(replace_fields(self._analyser, faults=faults))
+
+    def statement_for(self, query: str | Composable, params: Params | None) -> Statement:
+        """What `execute_query` sends for these arguments."""
+        if type(query) is str or not isinstance(query, Composable):
+            statement = self.analyse(query, params is not None)
+        else:
+            statement = self.analyse(query.as_string(), params is not None)
+            check_literals(statement, query)
+        return statement.specialise(params) if statement.specialise else statement
+
     def analyse(self, query: str, has_params: bool) -> Statement:
         """For the text given to `execute_query`. As in psycopg, `%` matters only with params."""
         known = self._with_params if has_params else self._without_params
@@ -69,6 +89,11 @@ class Dialect:
 
 
 @cache
+def _dialect(analyser: Analyser) -> Dialect:
+    return Dialect(analyser)
+
+
+@cache
 def dialect_for(
     agversion: str | None,
     faults_absent: frozenset[str],
@@ -83,6 +108,25 @@ def dialect_for(
     skipped = faults_absent if guard_updates else faults_absent | {LOST_UPDATE}
     faults = tuple(name for name in _possible_faults(version) if name not in skipped)
     return Dialect(Analyser(version, faults, standard_strings))
+
+
+def guard_names(given: object) -> frozenset[str]:
+    """The value of `skip_guards=`: names, or one string of them with commas between."""
+    if isinstance(given, str):
+        given = filter(None, map(str.strip, given.split(",")))
+    if not isinstance(given, Iterable | None) or isinstance(given, bytes):
+        raise TypeError(f"skip_guards must be a list of names, got {type(given).__name__}")
+    names = list(given or ())
+    for name in names:
+        if not (isinstance(name, str) and name in FAULTS):
+            meant = "".join(
+                f"did you mean {it!r}? " for it in get_close_matches(str(name), FAULTS, 1)
+            )
+            raise ValueError(
+                f"skip_guards: no guard is named {name!r}: {meant}"
+                "`agensgraph-pool guards` lists them"
+            )
+    return frozenset(names)
 
 
 def fault_probes(agversion: str | None) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 """A statement while it is being examined: what rules ask, and what they change."""
 
 from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
 
@@ -16,13 +17,19 @@ _KEEP_VARIABLES = word_set("where filter skip offset limit match unwind")
 
 
 class Draft:
-    def __init__(self, tokens: Tokens, commands: list[Effects], binds: bool) -> None:
+    def __init__(
+        self, tokens: Tokens, commands: list[Effects], binds: bool, written: bytes
+    ) -> None:
         self.tokens = tokens
+        self.written = written
+        """The text with psycopg's placeholders, for which the tokens have `$1`."""
         self.commands = commands
         self.binds = binds
         """The pool encodes the parameters, and not a psycopg cursor."""
         self.facts = resolve(command.tree for command in commands)
         self.edits = Edits(tokens)
+        self.guards: list[str] = []
+        """The names of the rules that have made edits."""
         self.demands: list[tuple[int, Demand]] = []
         """By the index of a parameter's token."""
         self.projected_twice: set[Clause] = set()
@@ -48,6 +55,14 @@ class Draft:
 
     def calls(self, names: Container[bytes]) -> list[Expression]:
         return [call for call in self._calls if call.word in names]
+
+    @contextmanager
+    def guard(self, name: str) -> Iterator[None]:
+        """The edits of this block are those of the rule with this name."""
+        before = self.edits.count
+        yield
+        if self.edits.count > before and name not in self.guards:
+            self.guards.append(name)
 
     def demand(self, parameter: Expression, demand: Demand) -> None:
         """Have the parameter's value checked before it is sent."""

@@ -81,7 +81,7 @@ def parse(tokens: Tokens, start: int, stop: int) -> Tree:
     try:
         parser.command()
     except _Unreadable as problem:
-        return Tree(problem=str(problem))
+        return Tree(problem=str(problem), problem_at=parser.position)
     return parser.tree
 
 
@@ -147,6 +147,10 @@ class _Parser:
 
     # Tokens
 
+    @property
+    def position(self) -> int:
+        return self._at
+
     def _move_to(self, index: int) -> None:
         self._at = index
         self._word = self._tokens.words[index] if index < self._stop else b""
@@ -173,7 +177,7 @@ class _Parser:
             raise _Unreadable("it ends too early")
         is_literal = self._word == STRING or self._word.lstrip(b".")[:1].isdigit()
         what = "a literal" if is_literal else f"`{self._word[:63].decode(errors='replace')}`"
-        raise _Unreadable(f"{what} is unexpected at byte {self._tokens.spans[self._at][0]}")
+        raise _Unreadable(f"{what} is unexpected")
 
     def _label(self) -> bytes:
         """Any word, even a reserved one."""

@@ -1,5 +1,6 @@
 """`MATCH (v %s)` as `MATCH (v {'key': $1.'key'})`, which tests equality and can use an index."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,28 @@ MAX_KEYS = 1000
 
 _MAX_VARIANTS = 16
 _MAX_KEPT_BYTES = 4096
+_MARKED = re.compile(rb"%b\d+%b" % (MAP_MARK, MAP_MARK))
+_SPELLED = re.compile(rb"\$\d+|\{(?:'[^']*'|[^'}])*\}")
 
 
 def with_pattern_maps(marked: Statement) -> Statement:
     """Turn a statement whose text has `MAP_MARK` in it into one that can be specialised."""
     variants = _Variants(marked)
     return replace(variants.plain, specialise=variants.choose)
+
+
+def offset_before_spelling(marked: bytes, spelled: bytes, offset: int) -> int:
+    """Where a byte of a specialised statement stands in the text that has `MAP_MARK` in it."""
+    shift = 0
+    for mark in _MARKED.finditer(marked):
+        if offset < mark.start() + shift or not (
+            found := _SPELLED.match(spelled, mark.start() + shift)
+        ):
+            break
+        if offset < found.end():
+            return mark.start()
+        shift = found.end() - mark.end()
+    return offset - shift
 
 
 class _Variants:

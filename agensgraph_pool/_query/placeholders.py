@@ -50,6 +50,17 @@ def mark(query: bytes) -> tuple[bytes, dict[int, Use]]:
     return bytes(text), uses
 
 
+def offset_before_marking(query: bytes, offset: int) -> int:
+    """Where a byte of what `mark` gave stands in the query."""
+
+    def marked_length(end: int) -> int:
+        return len(mark(query[:end])[0])
+
+    ends = [0, *(found.end() for found in _PLACEHOLDER.finditer(query))]
+    end = ends[bisect_right(ends, offset, key=marked_length) - 1]
+    return end + offset - marked_length(end)
+
+
 def locate(tokens: Tokens, marked: dict[int, Use]) -> dict[int, Use]:
     """The uses by token. One in a comment has none, and its value is not sent."""
     uses = {}

@@ -1,6 +1,7 @@
 """Edits to a statement's text, made on ranges of tokens so that they nest in any order."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -9,6 +10,10 @@ from .tokens import Tokens
 from .tree import Span
 
 Part = bytes | Span
+_Range = tuple[int, int, int]
+"""A start and a stop, and how many of the range's own edits count, from the innermost on."""
+_Piece = bytes | slice | _Range
+"""New text, a stretch of the old, or a range with its edits."""
 
 # Some edits repeat an operand, so nesting them doubles the text at each level.
 _MAX_GROWTH = 8 * 2**20
@@ -33,10 +38,10 @@ class Edits:
         self._layers: dict[int, dict[int, list[tuple[Part, ...]]]] = {}
         """By start and stop: the edits of one range, from the innermost on."""
         self._starts: list[int] = []
-        self._rendered: dict[tuple[int, int, int], bytes] = {}
+        self._rendered: dict[_Range, bytes] = {}
         self._taken: set[bytes] | None = None
         self._numbers = count(1)
-        self._added = self._nesting = 0
+        self.count = self._added = self._nesting = 0
 
     def replace(self, span: Span, *parts: Part) -> None:
         """Put other text for a range, inside whatever is wrapped around it."""
@@ -48,8 +53,7 @@ class Edits:
 
     def so_far(self, span: Span) -> Span:
         """Stands for a range without what is wrapped around it from now on."""
-        layers = self._layers.get(span.start, {}).get(span.stop, [])
-        return _Version(span.start, span.stop, len(layers))
+        return _Version(*self._whole(span.start, span.stop))
 
     def new_name(self, stem: bytes) -> bytes:
         """A name for a variable of ours."""
@@ -66,49 +70,76 @@ class Edits:
         if not self._layers:
             return text
         self._starts = sorted(self._layers)
-        return text[: spans[0][0]] + self._render(0, len(spans)) + text[spans[-1][1] :]
+        return text[: spans[0][0]] + self._render(self._whole(0, len(spans))) + text[spans[-1][1] :]
+
+    def origin(self, offset: int) -> int:
+        """Where a byte of what `apply` gave came from. For new text, where its range starts."""
+        spans = self._tokens.spans
+        piece: _Piece = self._whole(0, len(spans))
+        if not self._layers or offset < spans[0][0]:
+            return offset
+        offset -= spans[0][0]
+        if (beyond := offset - len(self._render(piece))) >= 0:
+            return spans[-1][1] + beyond
+        while isinstance(piece, tuple):
+            start = spans[piece[0]][0]
+            for piece in self._pieces(*piece):  # noqa: B020
+                if offset < (size := len(self._render(piece))):
+                    break
+                offset -= size
+        return piece.start + offset if isinstance(piece, slice) else start
 
     def _of(self, span: Span, parts: tuple[Part, ...]) -> list[tuple[Part, ...]]:
+        self.count += 1
         self._added += sum(len(part) for part in parts if isinstance(part, bytes))
         if self._added > _MAX_GROWTH:
             raise UnsafeStatement(_TOO_LONG)
         return self._layers.setdefault(span.start, {}).setdefault(span.stop, [])
 
-    def _render(self, start: int, stop: int, depth: int | None = None) -> bytes:
-        """The text of a range, with the innermost `depth` of its own edits, or with all."""
-        layers = self._layers.get(start, {}).get(stop, [])
-        depth = len(layers) if depth is None else depth
-        if (text := self._rendered.get((start, stop, depth))) is None:
-            pieces = bytearray()
+    def _whole(self, start: int, stop: int) -> _Range:
+        return start, stop, len(self._layers.get(start, {}).get(stop, []))
+
+    def _render(self, piece: _Piece) -> bytes:
+        if not isinstance(piece, tuple):
+            return piece if isinstance(piece, bytes) else self._tokens.text[piece]
+        if (text := self._rendered.get(piece)) is None:
+            joined = bytearray()
             self._nesting += 1
             if self._nesting > _MAX_NESTING:
                 raise UnsafeStatement(_TOO_LONG)
-            for part in layers[depth - 1] if depth else self._inner_parts(start, stop):
-                if isinstance(part, bytes):
-                    pieces += part
-                elif isinstance(part, _Version):
-                    pieces += self._render(part.start, part.stop, part.depth)
-                else:
-                    is_same = depth and (part.start, part.stop) == (start, stop)
-                    pieces += self._render(part.start, part.stop, depth - 1 if is_same else None)
-                if len(pieces) > len(self._tokens.text) + _MAX_GROWTH:
+            for inner in self._pieces(*piece):
+                joined += self._render(inner)
+                if len(joined) > len(self._tokens.text) + _MAX_GROWTH:
                     raise UnsafeStatement(_TOO_LONG)
             self._nesting -= 1
-            text = self._rendered[start, stop, depth] = bytes(pieces)
+            text = self._rendered[piece] = bytes(joined)
         return text
 
-    def _inner_parts(self, start: int, stop: int) -> list[Part]:
+    def _pieces(self, start: int, stop: int, depth: int) -> Iterator[_Piece]:
+        for part in (
+            self._layers[start][stop][depth - 1] if depth else self._inner_parts(start, stop)
+        ):
+            if not isinstance(part, Span):
+                yield part
+            elif isinstance(part, _Version):
+                yield part.start, part.stop, part.depth
+            elif depth and (part.start, part.stop) == (start, stop):
+                yield start, stop, depth - 1
+            else:
+                yield self._whole(part.start, part.stop)
+
+    def _inner_parts(self, start: int, stop: int) -> list[Part | slice]:
         """The widest edited ranges inside a range, and the text between them."""
-        text, spans, starts = self._tokens.text, self._tokens.spans, self._starts
-        parts: list[Part] = []
+        spans, starts = self._tokens.spans, self._starts
+        parts: list[Part | slice] = []
         position, n = spans[start][0], bisect_left(starts, start)
         while n < len(starts) and (first := starts[n]) < stop:
             inside = (end for end in self._layers[first] if end < stop + (first > start))
             if last := max(inside, default=0):
-                parts += [text[position : spans[first][0]], *self._spaced(first, last)]
+                parts += [slice(position, spans[first][0]), *self._spaced(first, last)]
                 position = spans[last - 1][1]
             n = bisect_left(starts, max(last, first + 1), n)
-        return [*parts, text[position : spans[stop - 1][1]]]
+        return [*parts, slice(position, spans[stop - 1][1])]
 
     def _spaced(self, start: int, stop: int) -> list[Part]:
         """An edit may begin or end with a word, which must not run into its neighbour."""

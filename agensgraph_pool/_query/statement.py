@@ -62,6 +62,15 @@ class Checks(NamedTuple):
     """The Cypher strings that are wrong if psycopg wrote them for a value."""
 
 
+class SentStatement(NamedTuple):
+    """What `as_sent()` gives."""
+
+    text: str
+    """As the server gets it."""
+    guards: tuple[str, ...]
+    """The names of the guards that changed it."""
+
+
 class Statement(Struct, frozen=True):
     text: bytes
     kind: Kind
@@ -81,8 +90,10 @@ class Statement(Struct, frozen=True):
     checks: Checks | None = None
     settings: tuple[bytes | int, ...] = ()
     """The names of the settings that it changes, or the positions of parameters that hold them."""
-    rewritten: bool = False
-    """The text differs from what was given to `analyse_sent`."""
+    guards: tuple[str, ...] = ()
+    """The names of the rules that changed the text."""
+    origin: Callable[[bytes, int], tuple[bytes, int]] | None = None
+    """If the text has changed: from it and an offset, gives both as they were written."""
     checked: bool = False
     """`check_sent` has something to look at."""
     refused_read_only: bool = False
@@ -98,6 +109,10 @@ class Statement(Struct, frozen=True):
     cursor_source: slice | None = None
     """The part of the text that a cursor must select from, when it cannot run it directly."""
     fits_cursor: bool = False
+
+    @property
+    def rewritten(self) -> bool:
+        return self.origin is not None
 
     @property
     def cursor_text(self) -> bytes | None:

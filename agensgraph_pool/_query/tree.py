@@ -162,6 +162,8 @@ class Tree:
     sql: list[Span] = field(default_factory=list)
     problem: str | None = None
     """Why the Cypher could not be read. Nothing else is then known."""
+    problem_at: int = 0
+    """The index of the token at which the parser stopped."""
 
     def expressions(self) -> Iterator[Expression]:
         clauses = (clause for query in self.queries for clause in query.clauses)

@@ -1,7 +1,7 @@
 """One server session: a statement and all that must precede it in one round trip, the ends of its
 transactions, and what its failures mean."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from psycopg.errors import error_from_result
 from psycopg.pq.abc import PGconn, PGresult
 
 from .._policy.settings import Settings, Tenant
-from .._query import Dialect, Kind, Statement, dialect_for, explain_error
+from .._query import Dialect, Kind, Statement, dialect_for, explain_error, guard_names
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .baseline import NO_LIMIT, Baseline
 from .carried import functions_query, name_array
@@ -115,12 +115,17 @@ class Session:
         self._dead_cursors: list[bytes] = []
         self._asked_graph = ""
 
-    def start(self, server: Server, graph: str | None, guard_updates: bool) -> None:
+    def start(
+        self, server: Server, graph: str | None, guard_updates: bool, skipped: Iterable[str]
+    ) -> None:
         """Take the state that the greeting found as the one that borrows start in."""
         self.server, greeting = server, server.greeting
         self.identity = greeting.identity
         self._dialect_for = partial(
-            dialect_for, self.agversion, server.faults_absent, guard_updates=guard_updates
+            dialect_for,
+            self.agversion,
+            server.faults_absent | guard_names(skipped),
+            guard_updates=guard_updates,
         )
         self.reset = Reset(self.wire, server.pooler_settings)
         if server.mode in (None, PoolMode.SESSION):

@@ -1,7 +1,7 @@
 # Generated from _async/connection.py by `make sync`. Edit that file, not this one.
 """What a borrower can do: the handle, which is a psycopg connection that holds a borrow."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from time import monotonic
@@ -20,7 +20,7 @@ from .._claim import Claim
 from .._deadline import Deadline, GivenDeadline, as_deadline
 from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
-from .._query import UNKNOWN_SETTING, Kind, Statement, bind, check_literals
+from .._query import UNKNOWN_SETTING, Dialect, Kind, SentStatement, Statement, bind
 from .._runtime import threads as runtime
 from .._session.carried import Checkpoint
 from .._session.health import Health
@@ -56,31 +56,33 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
     borrow: Borrow
+    first_dialect: Dialect
+    """That of its first backend, since a detached connection has none."""
     cursor_factory: Any = psycopg.Cursor
     server_cursor_factory: Any = psycopg.ServerCursor
 
     # Statements.
 
-    def execute_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
-        """Run Cypher, or SQL, and give all its rows."""
-        written = query
-        if type(query) is not str and isinstance(query, sql.Composable):
-            query = query.as_string()
+    def execute_query(
+        self,
+        query: str | sql.Composable,
+        params: Params | None = None,
+        *,
+        skip_guards: Iterable[str] = (),
+    ) -> Result:
+        """Run Cypher, or SQL, and give all its rows. `skip_guards` adds to the pool's."""
         borrow = self.borrow
         backend = borrow.enter_turn()
         try:
             session = backend.session
-            statement = session.dialect.analyse(query, params is not None)
-            if written is not query:
-                check_literals(statement, written)
-            if statement.specialise:
-                statement = statement.specialise(params)
+            dialect = session.dialect.without(skip_guards) if skip_guards else session.dialect
+            statement = dialect.statement_for(query, params)
             if statement.kind is not _SCRIPT:
                 if session.state.reports_stale and not session.speaks_utf8():
                     raise psycopg.NotSupportedError("execute_query() needs client_encoding UTF8")
                 values, types, formats = bind(statement, params, self)
                 threshold, most = self.prepare_threshold, self.prepared_max
-                execution = Execution(statement, values, types, formats, written, threshold, most)
+                execution = Execution(statement, values, types, formats, query, threshold, most)
                 result = statements.run(borrow, backend, execution)
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
@@ -90,7 +92,23 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
                 return load(result, self)
         finally:
             borrow.leave_turn()
-        return _execute_script(self, written, params)
+        return _execute_script(self, query, params, skip_guards)
+
+    def as_sent(
+        self,
+        query: str | sql.Composable,
+        params: Params | None = None,
+        *,
+        skip_guards: Iterable[str] = (),
+    ) -> SentStatement:
+        """What `execute_query()` would send, with no I/O. It raises what that would refuse."""
+        self.borrow.check_live()
+        dialect = (
+            backend.session.dialect if (backend := self.borrow.backend) else self.first_dialect
+        )
+        statement = dialect.without(skip_guards).statement_for(query, params)
+        bind(statement, params, self)
+        return SentStatement(statement.text.decode(), statement.guards)
 
     def stream(
         self, query: str | sql.Composable, params: Params | None = None, *, size: int = 1000
@@ -413,6 +431,7 @@ def new_handle(
     client = backend.client
     conn: Connection = object.__new__(client.connection_class)
     conn.borrow = Borrow(owner, options, claim, backend, ref(conn))
+    conn.first_dialect = backend.session.dialect
     if client.attributes or client.is_brought:
         client.initialise(conn)
     return conn
@@ -468,10 +487,13 @@ def wait_for_reset(done: runtime.Signal, borrow: Borrow) -> None:
     done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_PATIENCE))
 
 
-def _execute_script(conn: Connection, query: Any, params: Params | None) -> Result:
-    if params:
+def _execute_script(
+    conn: Connection, query: Any, params: Params | None, skip_guards: Iterable[str]
+) -> Result:
+    if params or skip_guards:
+        needs = "parameters need" if params else "skip_guards= needs"
         raise psycopg.ProgrammingError(
-            "parameters need a single statement: send each with its own execute_query()"
+            f"{needs} a single statement: send each with its own execute_query()"
         )
     with conn.lock.pinned():
         cursor = conn.execute(query, params)

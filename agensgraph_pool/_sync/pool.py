@@ -2,7 +2,7 @@
 """The pools."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from os import getpid
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -185,12 +185,15 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         graph: str | None = None,
         *,
         settings: GivenSettings = None,
+        skip_guards: Iterable[str] = (),
     ) -> Result:
         """Borrow, run one statement, commit and return."""
         claim = _claim(deadline, graph, settings, calling_line(), True)
         with Block(self._lend, claim) as conn:
             lender = self._lender
             conn.borrow.run_one_statement(others_wait=bool(lender and lender.queue.waiters))
+            if skip_guards:  # The method of a `connection_class` may not take it.
+                return conn.execute_query(query, params, skip_guards=skip_guards)
             return conn.execute_query(query, params)
 
     def run_transaction(

@@ -12,7 +12,7 @@ from psycopg.pq.abc import PGresult
 
 from .._policy import queries
 from .._policy.holders import name_of
-from .._query import Kind, Statement, settings_named
+from .._query import Kind, Statement, move_caret, settings_named
 from .._runtime import Expired
 from .._runtime import threads as runtime
 from .._session.effects import effects_for
@@ -218,6 +218,7 @@ def _fail_statement(
     if borrow.status != IDLE:
         borrow.transaction.note(Footprint.UNKNOWN)
     borrow.note_failed(statement, error)
+    move_caret(error, statement)
     try:
         if isinstance(error, NeverRan):
             raise psycopg.OperationalError(str(error)) from error
@@ -262,13 +263,13 @@ def _run_observed(
     execution: Execution,
     opening: TransactionState | None,
 ) -> PGresult:
-    query, began = execution.query, monotonic()
+    query, guards, began = execution.query, execution.statement.guards, monotonic()
     try:
         result = run(borrow, backend, replace(execution, query=None), opening)
     except BaseException as error:
-        report(borrow, backend, query, began, error)
+        report(borrow, backend, query, guards, began, error)
         raise
-    report(borrow, backend, query, began, None)
+    report(borrow, backend, query, guards, began, None)
     return result
 
 
@@ -276,6 +277,7 @@ def report(
     borrow: Borrow,
     backend: Backend,
     query: object,
+    guards: tuple[str, ...],
     began: float,
     error: BaseException | None,
 ) -> None:
@@ -291,6 +293,7 @@ def report(
         error=error,
         holder=name_of(borrow.claim.holder),
         pool=options.name,
+        guards=guards,
         **backend.address,
     )
     if is_slow:

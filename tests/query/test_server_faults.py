@@ -207,7 +207,7 @@ MAYBE = "MATCH (a:v) OPTIONAL MATCH (a)-[r:f]->(b) "
         ("MATCH (a) WHERE (a)--(:q)\nDELETE a", "begin a comment"),
         ("MATCH (a) WHERE exists((a)-->(:q))\nDELETE a", "begin a comment"),
         ("MATCH ()-[r*-1]->() RETURN r", "bounds of a variable-length edge"),
-        ("MATCH (n) SET n.a = 'hunter2' 'x'", "cannot be read: a literal is unexpected at byte 30"),
+        ("MATCH (n) SET n.a = 'hunter2' 'x'", "syntax error: a literal is unexpected"),
         ("MATCH (n) FOREACH (x IN [1] | SET n.a = x)", "`foreach` is unexpected"),
         ("RETURN [x IN [1] | x IN (SELECT '1'::jsonb)]", "UNWIND the list"),
         ("RETURN [x IN [[1]] | jsonb_array_elements(x)]", "UNWIND the list"),
