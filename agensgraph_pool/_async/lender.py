@@ -65,7 +65,7 @@ class AsyncLender:
         self.queue = AsyncQueue[AsyncBackend](options.name, partial(self._calls.put, True))
         self.connector = AsyncConnector(options, stats, history, on_long_outage, self.queue.fail)
         self.supply = supply(options, stats, self.queue, self.connector)
-        self._drained_at = self._silent_at = self._identified_at = 0.0
+        self._drained_at = self._silent_at = self._identified_at = self._unstuck_at = 0.0
         # psycopg-pool's own check is what check_connections= does.
         is_stock = options.check_hook == psycopg_pool.AsyncConnectionPool.check_connection
         self._check = None if is_stock else options.check_hook
@@ -186,20 +186,17 @@ class AsyncLender:
 
     async def _next(self, waiter: AsyncWaiter[Any], expires_at: float, again: bool) -> AsyncBackend:
         queue, supply, began = self.queue, self.supply, monotonic()
-        claim: Any = waiter.ticket
-        # A holder goes first, since serving it frees two connections.
-        holds = claim.scope is not None and deadlock.holds_any(claim, tuple(supply.slots))
         ahead = len(queue.waiters) - supply.on_the_way
         if 0 < self._options.max_waiting <= ahead and not again:
             raise TooManyRequests(
                 f"the pool {queue.name!r} already has {ahead} borrowers waiting, its max_waiting"
             )
         try:
-            if backend := queue.join(waiter, first=again or holds):
+            if backend := queue.join(waiter, first=again):
                 return backend
             self._stats.totals["requests_queued"] += ahead >= 0 and not again
             supply.demand()
-            if holds:
+            if deadlock.holds_any(waiter.claim, tuple(supply.slots)):
                 await self._refuse_deadlock(waiter, expires_at)
             await waiter.wait(expires_at)
             outcome = waiter.take_outcome() or queue.leave(waiter)
@@ -216,13 +213,22 @@ class AsyncLender:
 
     async def _refuse_deadlock(self, waiter: AsyncWaiter[Any], expires_at: float) -> None:
         """Where it is not sure, the holders get half of the waiter's time to prove it wrong."""
-        stuck = self._how_stuck()
-        if stuck is deadlock.Stuck.PERHAPS:
+        joined_at = monotonic()
+        await runtime.let_others_run()  # So that one look serves all the waiters of a gather().
+        if joined_at < self._unstuck_at:
+            return
+        looked_at, stuck = monotonic(), self._how_stuck()
+        if not stuck:
+            self._unstuck_at = looked_at
+        elif stuck is deadlock.Stuck.PERHAPS:
             doubt_ends_at = monotonic() + min(_LONGEST_DOUBT, (expires_at - monotonic()) / 2)
             while waiter.outcome is None and monotonic() < doubt_ends_at:
                 await runtime.sleep(0.005)
             stuck = self._how_stuck()
         if stuck and self.queue.give_way(waiter, self._how_stuck):
+            # Anyone else would take the freed connection, and then be stuck in the same way.
+            slots = tuple(self.supply.slots)
+            self.queue.put_first(lambda claim: deadlock.holds_any(claim, slots))
             raise PoolTimeout(
                 f"the pool {self.queue.name!r} is deadlocked: every holder of a connection is "
                 f"itself waiting for another, and {self.why()}. Use the connection that the "
@@ -233,8 +239,7 @@ class AsyncLender:
         slots = tuple(self.supply.slots)
         if len(slots) < self.supply.most:
             return deadlock.Stuck.NO
-        waiting: list[Any] = [waiter.ticket for waiter in self.queue.in_line()]
-        return deadlock.how_stuck(slots, [claim for claim in waiting if claim.scope])
+        return deadlock.how_stuck(slots, self.queue.in_line())
 
     async def _vet(self, backend: AsyncBackend, claim: Claim, expires_at: float) -> bool:
         """Hear from the server, and run `check=`, before lending. Or discard the backend."""

@@ -12,6 +12,7 @@ from math import inf
 from time import monotonic
 from typing import Generic, TypeVar
 
+from .._claim import Claim
 from .._policy.admission import Admission
 from .._runtime import tasks as runtime
 from ..errors import Overloaded, PoolClosed
@@ -20,11 +21,11 @@ T = TypeVar("T")
 
 
 class AsyncWaiter(Generic[T]):
-    __slots__ = ("_signal", "asked_at", "budget", "outcome", "ticket")
+    __slots__ = ("_signal", "asked_at", "budget", "claim", "outcome")
 
-    def __init__(self, asked_at: float, budget: float, ticket: object) -> None:
-        """`budget` is infinite for a waiter that must not be shed. `ticket` is its owner's note."""
-        self.asked_at, self.budget, self.ticket = asked_at, budget, ticket
+    def __init__(self, asked_at: float, budget: float, claim: Claim) -> None:
+        """`budget` is infinite for a waiter that must not be shed."""
+        self.asked_at, self.budget, self.claim = asked_at, budget, claim
         self.outcome: T | Exception | None = None
         self._signal = runtime.Signal()
 
@@ -54,7 +55,7 @@ class AsyncQueue(Generic[T]):
         self._admission, self._returned_at = Admission(), 0.0
 
     def join(self, waiter: AsyncWaiter[T], first: bool) -> T | None:
-        """Gives an idle item, or else puts the waiter in line."""
+        """Gives an idle item, or else puts the waiter in line: `first` if its turn came before."""
         with self._lock:
             if self.closed:
                 raise self._closed_error()
@@ -79,6 +80,11 @@ class AsyncQueue(Generic[T]):
             if leaves := waiter in self.waiters and bool(is_needed()):
                 del self.waiters[waiter]
             return leaves
+
+    def put_first(self, is_chosen: Callable[[Claim], bool]) -> None:
+        with self._lock:
+            for waiter in [it for it in reversed(self.waiters) if is_chosen(it.claim)]:
+                self.waiters.move_to_end(waiter, last=False)
 
     def in_line(self) -> list[AsyncWaiter[T]]:
         with self._lock:

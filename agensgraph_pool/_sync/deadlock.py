@@ -3,10 +3,12 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import Any
 
 from .._claim import Claim
 from .._runtime import threads as runtime
 from .backend import Slot
+from .queue import Waiter
 
 
 class Stuck(IntEnum):
@@ -18,20 +20,26 @@ class Stuck(IntEnum):
 
 def holds_any(claim: Claim, slots: Iterable[Slot]) -> bool:
     root = claim.root
-    return any((held := slot.claim) and held.scope and held.root is root for slot in slots)
+    return bool(root) and any((held := slot.claim) and held.root is root for slot in slots)
 
 
-def how_stuck(slots: Iterable[Slot], waiting: list[Claim]) -> Stuck:
+def how_stuck(slots: Iterable[Slot], line: list[Waiter[Any]]) -> Stuck:
     """Of the pool as a whole. Only borrows inside a scope can be followed."""
-    return min(_of_slot(slot, waiting) for slot in slots)
+    least = Stuck.SURELY
+    for slot in slots:
+        if not (least := min(least, _of_slot(slot, line))):
+            break
+    return least
 
 
-def _of_slot(slot: Slot, waiting: list[Claim]) -> Stuck:
-    held, handle = slot.claim, slot.find_handle()
-    if not (held and held.scope and handle):
-        return Stuck.NO
-    stuck = (_by(held, handle.borrow.is_running, it) for it in waiting if it.root is held.root)
-    return max(stuck, default=Stuck.NO)
+def _of_slot(slot: Slot, line: list[Waiter[Any]]) -> Stuck:
+    held, handle, most = slot.claim, slot.find_handle(), Stuck.NO
+    if not (held and (root := held.root) and handle):
+        return most
+    for claim in (waiter.claim for waiter in line if waiter.claim.root is root):
+        if (most := max(most, _by(held, handle.borrow.is_running, claim))) is Stuck.SURELY:
+            break
+    return most
 
 
 def _by(held: Claim, is_running: bool, waiter: Claim) -> Stuck:
