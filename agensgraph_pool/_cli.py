@@ -9,7 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ._doctor import DoctorError, Plan, Service, diagnose, inspect, render
+import psycopg
+
+from . import _doctor
+from ._doctor import DoctorError, Plan, Service
 from ._policy.options import Options
 
 _MAX_SIZE, _MAX_IDLE, _MAX_LIFETIME = Options.max_size, Options.max_idle, Options.max_lifetime
@@ -26,34 +29,57 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"no such option: {options[0]}" if options else "put the DSN in quotes")
     if args.dsn is None:
         parser.error("give a DSN, or set AGENSGRAPH_DSN")
-    plan = _plan(args)
     try:
-        report = diagnose(plan, inspect(args.dsn, plan))
+        return _run_guards(args) if args.command == "guards" else _run_doctor(args)
     except DoctorError as error:
         print(f"agensgraph-pool: {error}", file=sys.stderr)
-        return _FAILED
-    print(json.dumps(report, indent=2) if args.json else render(report))
+    except psycopg.Error as error:
+        print(f"agensgraph-pool: cannot examine the server: {error}", file=sys.stderr)
+    return _FAILED
+
+
+def _run_doctor(args: argparse.Namespace) -> int:
+    plan = _plan(args)
+    report = _doctor.diagnose(plan, _doctor.inspect(args.dsn, plan))
+    print(json.dumps(report, indent=2) if args.json else _doctor.render(report))
     return _EXIT_CODES[report["fits"]]
+
+
+def _run_guards(args: argparse.Namespace) -> int:
+    guards = _doctor.try_guards(args.dsn)
+    print(json.dumps(guards, indent=2) if args.json else _doctor.render_guards(guards))
+    return int(any(guard["answer"].startswith(_doctor.WRONG) for guard in guards))
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # With the command left out, argparse would quote the DSN in its place.
-        super().error("the command is 'doctor'" if "invalid choice" in message else message)
+        super().error(
+            "the command is 'doctor' or 'guards'" if "invalid choice" in message else message
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="agensgraph-pool")
-    doctor = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    guards = commands.add_parser(
+        "guards",
+        help="check the guards against the server's faults",
+        description="Run each guard's proof, in a graph of its own that is rolled back.",
+        epilog="Exits 0 if every guard that was tried is right, 1 if not, 2 on an error.",
+    )
+    doctor = commands.add_parser(
         "doctor",
         help="check that your pools fit the server",
         description="Sum your pools against the server's limits. Only reads.",
         epilog="Exits 0 if the plan fits, 1 if not, 2 on an error, 3 if a pooler hides its limits. "
         "A service or a job may end with ,role=NAME and ,database=NAME.",
     )
-    add = doctor.add_argument
     dsn = os.environ.get("AGENSGRAPH_DSN")
-    add("dsn", nargs="?", default=dsn, metavar="DSN", help="default: $AGENSGRAPH_DSN")
+    for add in (guards.add_argument, doctor.add_argument):
+        add("dsn", nargs="?", default=dsn, metavar="DSN", help="default: $AGENSGRAPH_DSN")
+        add("--json", action="store_true", help="print JSON in place of tables")
+    add = doctor.add_argument
     for option, kind, metavar, text in (
         ("--workers", _count, "N", "processes with a pool each (default 1)"),
         ("--max-size", _count, "N", f"each pool's max_size (default {_MAX_SIZE})"),
@@ -69,7 +95,6 @@ def _parser() -> argparse.ArgumentParser:
         ("--job", _job, "NAME=CONNECTIONS", "a job, such as backup=2; repeatable"),
     ):
         add(option, type=entry, metavar=metavar, help=text, action="append", dest="services")
-    add("--json", action="store_true", help="print JSON in place of tables")
     doctor.set_defaults(max_idle=_MAX_IDLE, max_lifetime=_MAX_LIFETIME, services=[])
     return parser
 

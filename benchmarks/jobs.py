@@ -20,6 +20,10 @@ FIND_IN_SQL = "SELECT name, born FROM person WHERE number = %s"
 Rows = Sequence[Any]
 
 
+class Id(str):
+    """The id of a vertex, which each client sends in its own way."""
+
+
 class Call(NamedTuple):
     query: str
     params: tuple[Any, ...]

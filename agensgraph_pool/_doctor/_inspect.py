@@ -7,7 +7,7 @@ import psycopg
 from psycopg.rows import class_row, dict_row
 
 from ._connect import connect
-from ._model import DoctorError, Facts, Holder, Plan
+from ._model import Facts, Holder, Plan
 from ._pgbouncer import inspect_pooler
 
 _SERVER = """
@@ -33,14 +33,20 @@ WHERE pid <> pg_backend_pid() AND usename IS NOT NULL AND datname IS NOT NULL
 GROUP BY 1, 2, 3, 4
 ORDER BY 5 DESC, 1, 2, 3, 4
 """
+_GRAPHS = "SELECT graphname FROM ag_graph ORDER BY 1"
+
+# To plan a join of two edges, the server compares each common value of one with each of the other.
+_SLOW_LABELS = """
+SELECT DISTINCT format('%I.%I', schemaname, tablename)
+FROM pg_stats JOIN ag_graph ON graphname = schemaname
+WHERE attname IN ('start', 'end') AND cardinality(most_common_freqs) > 1000
+ORDER BY 1
+"""
 
 
 def inspect(dsn: str, plan: Plan) -> Facts:
-    try:
-        with connect(dsn) as conn:
-            return _read(conn, dsn, plan)
-    except psycopg.Error as error:
-        raise DoctorError(f"cannot read the server: {error}") from None
+    with connect(dsn) as conn:
+        return _read(conn, dsn, plan)
 
 
 def _read(conn: psycopg.Connection[Any], dsn: str, plan: Plan) -> Facts:
@@ -54,7 +60,8 @@ def _read(conn: psycopg.Connection[Any], dsn: str, plan: Plan) -> Facts:
         role=conn.info.user,
         database=conn.info.dbname,
         local_cores=os.cpu_count() if local else None,
-        graphs=_graphs(conn) if server["agensgraph"] else [],
+        graphs=_column(conn, _GRAPHS) if server["agensgraph"] else [],
+        slow_labels=_column(conn, _SLOW_LABELS) if server["agensgraph"] else [],
         superusers={name for name, _, is_superuser in roles if is_superuser},
         role_limits={name: limit for name, limit, _ in roles},
         database_limits=dict(conn.execute("SELECT datname, datconnlimit FROM pg_database")),
@@ -63,5 +70,5 @@ def _read(conn: psycopg.Connection[Any], dsn: str, plan: Plan) -> Facts:
     )
 
 
-def _graphs(conn: psycopg.Connection[Any]) -> list[str]:
-    return [name for (name,) in conn.execute("SELECT graphname FROM ag_graph ORDER BY 1")]
+def _column(conn: psycopg.Connection[Any], query: str) -> list[str]:
+    return [name for (name,) in conn.execute(query)]

@@ -70,6 +70,7 @@ class Facts:
     standby: bool
     local_cores: int | None
     graphs: list[str]
+    slow_labels: list[str]  # quoted for SQL
     max_connections: int
     reserved: int
     idle_session_timeout: float

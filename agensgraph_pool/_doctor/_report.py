@@ -34,6 +34,7 @@ def diagnose(plan: Plan, facts: Facts) -> Report:
             *_outsiders(plan, facts, limits),
             *_load(activity),
             *_unused_options(plan, facts),
+            *map(_slow_planning, facts.slow_labels),
         ],
     }
 
@@ -100,6 +101,14 @@ def _unused_options(plan: Plan, facts: Facts) -> Iterator[str]:
             "The DSN leads to no pooler, so --pooler-clients and --pooler-size were not used. "
             "Give the pooler's DSN to check its limits."
         )
+
+
+def _slow_planning(label: str) -> str:
+    return (
+        f"The statistics of {label} make two or more hops slow to plan. Lower its target with: "
+        f'ALTER TABLE {label} ALTER start SET STATISTICS 100, ALTER "end" SET STATISTICS 100; '
+        f"ANALYZE {label};"
+    )
 
 
 def _load(activity: Report) -> Iterator[str]:

@@ -30,6 +30,11 @@ def render(report: Report) -> str:
     return "\n\n".join(filter(None, ("\n".join(map(_printable, lines)) for lines in sections)))
 
 
+def render_guards(guards: list[Report]) -> str:
+    title = "Whether the bare server has each fault, and the answer through the pool"
+    return "\n".join(map(_printable, _table(title, guards, ["guard", "fault", "answer"])))
+
+
 def _summary(report: Report) -> Iterator[str]:
     server, pooler = report["server"], report["pooler"]
     version = f"PostgreSQL {server['postgresql']}"

@@ -195,3 +195,22 @@ def test_bad_input_exits_2_with_its_cause_and_no_password(small, capsys, monkeyp
     assert (ended.value.code, out) == (2, "")
     assert reason in err
     assert "hunter2" not in err
+
+
+@pytest.mark.cypher
+def test_a_label_that_is_slow_to_plan_is_reported_with_a_statement_that_cures_it(doctor, dsn):
+    with psycopg.connect(dsn, autocommit=True) as conn:
+        conn.execute(
+            f"""
+            CREATE GRAPH "Shop"; SET graph_path = "Shop"; CREATE VLABEL v;
+            CREATE ELABEL "Knows; well"; CREATE ELABEL few; CREATE (:v)-[:few]->(:v);
+            UNWIND {list(range(1500))} AS n
+            CREATE (a:v)-[:"Knows; well"]->(:v), (a)-[:"Knows; well"]->(:v);
+            ANALYZE "Shop"."Knows; well", "Shop".few
+            """
+        )
+        code, report = doctor(dsn)
+        (warning,) = [each for each in report["warnings"] if "slow to plan" in each]
+        assert code == 0 and '"Shop"."Knows; well"' in warning
+        conn.execute(warning.partition("with: ")[2])
+    assert not [each for each in doctor(dsn)[1]["warnings"] if "slow to plan" in each]
