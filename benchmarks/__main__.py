@@ -4,16 +4,22 @@ import argparse
 import logging
 import sys
 from dataclasses import replace
+from time import monotonic
 
 from agensgraph_pool.testing import Server, ServerError
 
-from . import harness, jobs, report
+from . import guards, harness, jobs, report
 from .cases import GROUPS
 from .harness import Case, Lab
+from .network import PEOPLE
+
+GUARDS = "guards"
+_FEWEST_PEOPLE = 2000
 
 
 def parse_arguments() -> argparse.Namespace:
     names = {group: [case.name for case in cases] for group, cases in GROUPS.items()}
+    names[GUARDS] = list(dict.fromkeys(timing.guard for timing in guards.TIMINGS))
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description="Measure the pool beside its peers, on a throwaway AgensGraph server.",
@@ -21,17 +27,27 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="a case or a group; all of them by default")
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="a case, a guard or a group; all of them by default",
+    )
     add("--quick", action="store_true", help="fewer and shorter rounds, for rough figures")
+    add("--people", type=int, default=PEOPLE, metavar="N", help="the size of the large graph")
     add("--only", default="", metavar="TEXT", help="only contenders with TEXT in their name")
     add("--profile", action="store_true", help="print a profile of each contender's rounds")
-    add("--publish", action="store_true", help="rewrite the figures and the chart under docs/")
+    add("--publish", action="store_true", help="rewrite the published figures")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.names).difference(names, *names.values()):
         parser.error(f"no case or group is named {', '.join(sorted(unknown))}: --help lists them")
-    partial_run = arguments.quick or arguments.only or arguments.profile
+    if arguments.people < _FEWEST_PEOPLE:
+        parser.error(f"--people must be at least {_FEWEST_PEOPLE}")
+    partial_run = (
+        arguments.quick or arguments.only or arguments.profile or arguments.people != PEOPLE
+    )
     if arguments.publish and (partial_run or set(arguments.names) - set(names)):
-        parser.error("--publish takes whole groups, with no --quick, --only or --profile")
+        parser.error("--publish takes whole groups, with no --quick, --people, --only or --profile")
     return arguments
 
 
@@ -53,40 +69,47 @@ def measure(cases: list[Case], lab: Lab) -> report.Results:
     return results
 
 
-def publish(groups: dict[str, report.Results], environment: str) -> None:
-    from .publish import DOCS, draw, rewrite  # matplotlib is slow to import.
-
-    rewrite(DOCS / "benchmarks.md", "environment", environment)
-    for group, results in groups.items():
-        rewrite(DOCS / "benchmarks.md", group, report.table(results))
-    if "headline" in groups:
-        rewrite(DOCS / "benchmarks.md", "summary", report.summary(groups["headline"]))
-        draw(DOCS / "benchmarks.svg", groups["headline"])
-
-
 def main() -> None:
     arguments = parse_arguments()
-    if not (selected := select(arguments.names, arguments.only)):
+    names = arguments.names
+    selected = select(names, arguments.only)
+    timings = [it for it in guards.TIMINGS if not names or {GUARDS, it.guard} & set(names)]
+    if not (selected or timings):
         sys.exit(f"no contender of these cases has {arguments.only!r} in its name")
-    server = Server({"max_connections": 300, "shared_buffers": "128MB"})
+    # Autovacuum would take the processor, and the plans, from whoever is being timed.
+    server = Server({"max_connections": 300, "shared_buffers": "512MB", "autovacuum": "off"})
     if not server.has_cypher:
         sys.exit("the benchmarks need AgensGraph: put its bin directory (with ag_ctl) on PATH")
     logging.disable(logging.WARNING)  # Every pool warns of the faults that some cases cause.
-    groups = {}
+    groups, faults, began = {}, [], monotonic()
     with server:
-        lab = Lab(server.create_database(jobs.GRAPH), server, arguments.quick, arguments.profile)
+        dsn = server.create_database(jobs.GRAPH)
+        lab = Lab(dsn, server, arguments.quick, arguments.profile, arguments.people)
         jobs.load(lab.dsn)
-        print(environment := report.environment(lab.dsn), flush=True)
+        tables = {"environment": report.environment(lab.dsn)}
+        print(tables["environment"], flush=True)
         if lab.quick:
             print("A quick run: the figures are rough, and long cases are cut short.")
         for group, cases in selected.items():
-            groups[group] = measure(cases, lab)
-            print(f"\n## {group}\n\n{report.table(groups[group])}\n", flush=True)
-    scores = [score for results in groups.values() for _, each in results for score in each]
-    if any(score.fault and score.contender.ours for score in scores):
+            results = groups[group] = measure(cases, lab)
+            faults += [it.fault for _, scores in results for it in scores if it.contender.ours]
+            tables[group] = report.table(results)
+            show(group, report.table(results, goals=True), began)
+        if timings:  # They come last, since their indexes and dead rows would slow the others.
+            costs = list(guards.measure(timings, lab))
+            faults += [cost.fault for cost in costs]
+            tables[GUARDS] = report.guard_table(costs, lab.people)
+            show(GUARDS, report.guard_table(costs, lab.people, goals=True), began)
+    if any(faults):
         sys.exit("our pool failed or gave a wrong answer: see the tables")
     if arguments.publish:
-        publish(groups, environment)
+        from .publish import publish  # matplotlib is slow to import.
+
+        publish(tables, groups)
+
+
+def show(group: str, table: str, began: float) -> None:
+    print(f"\n## {group}, after {monotonic() - began:.0f} s\n\n{table}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
-from itertools import cycle
+from itertools import cycle, islice
+from math import inf
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 from .clients import Setup
 from .harness import WrongAnswer
-from .jobs import Job
+from .jobs import Call, Job
 
 Client = Callable[[Setup], Any]
 """Gives a context manager, sync or async, of a function from a call to its rows."""
@@ -33,7 +34,8 @@ class Threads:
         self.give(job)
 
     def give(self, job: Job) -> None:
-        self.calls, self.read = cycle(job.calls), job.read
+        self.calls: Iterator[Call] = cycle(job.calls)
+        self.read = job.read
 
     def repeat(self, seconds: float, callers: int = 1) -> list[float]:
         """Each caller makes one call after another, at least one. Gives each call's seconds."""
@@ -44,6 +46,13 @@ class Threads:
         with ThreadPoolExecutor(callers) as threads:
             list(threads.map(self._call_until, [until] * callers, [took] * callers))
         return took
+
+    def call(self, count: int) -> float:
+        """Make so many calls, one after another. Gives their seconds."""
+        every, self.calls = self.calls, islice(self.calls, count)
+        took = self.repeat(inf)
+        self.calls = every
+        return sum(took)
 
     def arrive(self, delays: Iterable[float]) -> list[Outcome]:
         """A new caller makes one call at each delay from now, whatever became of the others."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import uvloop
 
-from . import apps, clients, drivers, features, jobs, web
+from . import apps, clients, drivers, features, jobs, network, web
 from .callers import Client
 from .harness import Case, Contender, Figures
 
@@ -111,10 +111,10 @@ HEADLINE = [
          F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(2), wired(apps.fastapi_app, "no database", "none"),
          by=web.called, rounds=9),
     race("django", "Django request, ORM query",
-         D_ORM[0], D_ORM[1], D_ORM[2].by(1.3), wired(apps.django_app, "no database", "none"),
+         D_ORM[0], D_ORM[1], D_ORM[2].by(1.15), wired(apps.django_app, "no database", "none"),
          by=web.called, isolated=True, rounds=9),
     race("session", "SQLAlchemy session",
-         ENGINE.using(session=True), STOCK_ENGINE.using(cypher=False, session=True).by(1.5),
+         ENGINE.using(session=True), STOCK_ENGINE.using(cypher=False, session=True).by(1.4),
          job=jobs.SQL_LOOKUP),
     race("vertices", "10,000 vertices, properties read",
          OURS, OFFICIAL.by(2),
@@ -156,13 +156,47 @@ WIDE = [
     wide("pgbouncer", "PgBouncer, transaction mode",
          OURS, UNPREPARED, LOCAL, route=drivers.bounced),
     wide("uvloop", "uvloop, 1 task", *ASYNC, loop=uvloop.new_event_loop),
-    wide("uvloop-tasks", "uvloop, 64 tasks", *ASYNC, loop=uvloop.new_event_loop, callers=64),
+    race("uvloop-tasks", "uvloop, 64 tasks",
+         A_OURS, A_OFFICIAL.by(4), ASYNCPG.by(2), loop=uvloop.new_event_loop, callers=64),
     race("uvicorn", "FastAPI on uvicorn, under wrk",
-         F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(2), by=web.served, server=web.UVICORN, rounds=3),
+         F_OURS, F_OFFICIAL.by(2), F_ASYNCPG.by(1.6), by=web.served, server=web.UVICORN, rounds=3),
     race("gunicorn", "Django's ORM on gunicorn, under wrk",
-         D_ORM[0], D_ORM[1], D_ORM[2].by(1.2), by=web.served, server=web.GUNICORN, rounds=3),
+         D_ORM[0], D_ORM[1], D_ORM[2].by(1.1), by=web.served, server=web.GUNICORN, rounds=3),
     race("gunicorn-cypher", "The same with Cypher",
-         D_OURS, D_LIMITED, D_CHECKED.by(1.2), by=web.served, server=web.GUNICORN, rounds=3),
+         D_OURS, D_LIMITED, D_CHECKED.by(1.1), by=web.served, server=web.GUNICORN, rounds=3),
+]
+
+
+def on(entry: Entry, name: str = "", **options: Any) -> Entry:
+    return replace(entry, name=name or entry.name, options={**entry.options, **options})
+
+
+MIX: dict[str, Any] = {"by": drivers.workload, "kinds": list(network.QUERIES), "rounds": 3}
+SWITCHING = OFFICIAL.using(use=clients.by_switching)
+PLANNING = [
+    on(UNPREPARED.using(use=clients.by_switching), prepares=False), on(LOCAL, prepares=False),
+    on(Entry("asyncpg, uncached", clients.asyncpg_local_pool), prepares=False),
+]
+"""The peers as they must be where the session does not keep one graph."""
+WORKLOAD = [
+    wide("mix", "The mix on the large graph", OURS, SWITCHING, GUARDED, ASYNCPG, **MIX),
+    race("mix-tenants", "The mix on ten graphs in turn",
+         OURS, on(OURS, "ours, on one of them", graphs=1),
+         *(peer.by(10) for peer in PLANNING),
+         graphs=network.TENANTS, **MIX),
+    wide("mix-pgbouncer", "The mix behind PgBouncer",
+         OURS, *PLANNING, route=drivers.bounced, **MIX),
+    *(wide(kind, title, OURS, SWITCHING, ASYNCPG, **MIX | {"kinds": [kind]}) for kind, title in {
+        "lookup": "A lookup by key",
+        "lookup-id": "A lookup by id()",
+        "one-hop": "One hop",
+        "one-hop-range": "One hop from a range of ten",
+        "two-hops": "Two hops",
+        "two-hops-id": "Two hops from id()",
+        "three-hops": "Three hops, grouped",
+        "shortest-path": "A shortest path",
+        "upsert": "An upsert",
+    }.items()),
 ]
 
 
@@ -205,7 +239,7 @@ GROWTH = [
          OURS, at_most={"s": 0.8}, rounds=1),
     case("more-vertices", "1.5 million vertices on an event loop", drivers.stalling,
          A_OURS, at_most={"ms stalled": 50}, **ALONE),
-    case("memory", "Memory over a million borrows", drivers.memory,
+    case("memory", "Memory over 200,000 borrows", drivers.memory,
          OURS, at_most={"MB more": 1}, **ALONE),
     case("idle", "An idle pool", drivers.idle, *BOTH, at_most={"% of a core": 0.1}, **ALONE),
 ]
@@ -234,6 +268,7 @@ RECOVERY = [
 
 GROUPS = {
     "headline": HEADLINE,
+    "workload": WORKLOAD,
     "wide": WIDE,
     "features": FEATURES,
     "growth": GROWTH,

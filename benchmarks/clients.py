@@ -20,7 +20,7 @@ from sqlalchemy import orm
 import agensgraph_pool
 import agensgraph_sqlalchemy
 
-from .jobs import GRAPH, Call, Rows
+from .jobs import GRAPH, Call, Id, Rows
 
 # The official driver asks for 2.17, and needs nothing of it for these jobs.
 agensgraph.capabilities.MINIMUM_VERSION = (2, 15)
@@ -42,10 +42,15 @@ class Setup:
     autocommit: bool = False
     keeps: bool = True
     max_waiting: int = 0
+    graph: str = GRAPH
 
     @property
     def milliseconds(self) -> str:
         return f"{self.budget * 1000:.0f}"
+
+    @property
+    def in_graph(self) -> dict[str, str]:
+        return {"options": f"-c graph_path={self.graph}"}
 
     @property
     def set_limit(self) -> str:
@@ -87,12 +92,17 @@ def by_jsonb(conn: Any, call: Call) -> Any:
 
 
 def by_switching(conn: Any, call: Call) -> Any:
-    conn.graph(call.graph)
+    """The official driver's ways to choose a graph and to give an id."""
+    if call.graph:
+        conn.graph(call.graph)
+    if call.params and type(call.params[0]) is Id:
+        params = (agensgraph.GraphId(*map(int, call.params[0].split("."))),)
+        return conn.execute_query(call.query, params).records
     return by_query(conn, call)
 
 
-def _jsonb(call: Call) -> tuple[Jsonb, ...]:
-    return tuple(map(Jsonb, call.params))
+def _jsonb(call: Call) -> list[Jsonb | Id]:
+    return [each if type(each) is Id else Jsonb(each) for each in call.params]
 
 
 @cache
@@ -122,7 +132,7 @@ def graph_pool(
     def directly(call: Call) -> Any:
         return pool.execute_query(call.query, call.params, deadline=deadline(budget)).records
 
-    with setup.pool(library, "", kwargs, graph=GRAPH) as pool:
+    with setup.pool(library, "", kwargs, graph=setup.graph) as pool:
         pool.wait()
         yield in_block if use else directly
 
@@ -142,7 +152,7 @@ async def async_graph_pool(
         result = await pool.execute_query(call.query, call.params, deadline=deadline(budget))
         return result.records
 
-    async with setup.pool(library, "Async", graph=GRAPH) as pool:
+    async with setup.pool(library, "Async", graph=setup.graph) as pool:
         await pool.wait()
         yield in_block if block else directly
 
@@ -161,7 +171,7 @@ def plain_pool(
             return use(conn, call)
 
     check = psycopg_pool.ConnectionPool.check_connection if guarded else None
-    with setup.pool(psycopg_pool, "", {"options": IN_GRAPH}, check=check, open=False) as pool:
+    with setup.pool(psycopg_pool, "", setup.in_graph, check=check, open=False) as pool:
         pool.wait()
         yield ask
 
@@ -172,7 +182,7 @@ def plain_local_pool(setup: Setup) -> Iterator[Ask]:
 
     def ask(call: Call) -> Any:
         with pool.connection(setup.budget) as conn, conn.transaction():
-            conn.execute(_SET_LOCAL, (setup.milliseconds, call.graph or GRAPH))
+            conn.execute(_SET_LOCAL, (setup.milliseconds, call.graph or setup.graph))
             return by_jsonb(conn, call)
 
     check = psycopg_pool.ConnectionPool.check_connection
@@ -187,18 +197,19 @@ async def async_bare_pool(setup: Setup) -> AsyncIterator[AsyncAsk]:
         async with pool.connection(setup.budget) as conn:
             return await (await conn.execute(call.query, _jsonb(call))).fetchall()
 
-    async with setup.pool(psycopg_pool, "Async", {"options": IN_GRAPH}, open=False) as pool:
+    async with setup.pool(psycopg_pool, "Async", setup.in_graph, open=False) as pool:
         await pool.wait()
         yield ask
 
 
-def make_asyncpg_pool(setup: Setup) -> Any:
+def make_asyncpg_pool(setup: Setup, **options: Any) -> Any:
     """Its event loop notices a closed socket, which is its liveness check."""
 
     async def use_json(conn: Any) -> None:
         await conn.set_type_codec(
             "jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog"
         )
+        await conn.set_type_codec("graphid", encoder=str, decoder=str, schema="pg_catalog")
 
     target: dict[str, Any] = conninfo_to_dict(setup.dsn)
     return asyncpg.create_pool(
@@ -208,7 +219,7 @@ def make_asyncpg_pool(setup: Setup) -> Any:
         max_size=setup.size,
         init=use_json,
         command_timeout=setup.budget,
-        server_settings={"graph_path": GRAPH},
+        **{"server_settings": {"graph_path": setup.graph}, **options},
     )
 
 
@@ -222,6 +233,19 @@ async def asyncpg_pool(setup: Setup) -> AsyncIterator[AsyncAsk]:
                 return await conn.fetch(numbered(call.query), *call.params)
 
     async with make_asyncpg_pool(setup) as pool:
+        yield ask
+
+
+@asynccontextmanager
+async def asyncpg_local_pool(setup: Setup) -> AsyncIterator[AsyncAsk]:
+    """The graph is set in each transaction. A cached statement would stay on its first graph."""
+
+    async def ask(call: Call) -> Any:
+        async with pool.acquire(timeout=setup.budget) as conn, conn.transaction():
+            await conn.execute(f"SET LOCAL graph_path = {call.graph or setup.graph}")
+            return await conn.fetch(numbered(call.query), *call.params)
+
+    async with make_asyncpg_pool(setup, server_settings=None, statement_cache_size=0) as pool:
         yield ask
 
 

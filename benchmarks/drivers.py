@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import re
+import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from statistics import fmean, median
 from threading import Timer
 from time import perf_counter, process_time, sleep
@@ -15,13 +17,18 @@ import psutil
 
 from agensgraph_pool import ConnectionPool
 from agensgraph_pool.testing import PgBouncer, Proxy
+from agensgraph_pool.testing._programs import find_pgbouncer
 
+from . import network
 from .callers import Client, LoopFactory, Threads, calling
 from .clients import Setup
 from .harness import Figures, Lab, Round, WrongAnswer
 from .jobs import LOOKUP, MANY_VERTICES, SLOW, Job
 
 Route = Callable[[Lab], AbstractContextManager[str]]
+
+_RUNS_UNTIL_WARM = 12
+"""psycopg prepares a statement after five runs, and the server plans it anew for six more."""
 
 
 def direct(lab: Lab) -> AbstractContextManager[str]:
@@ -34,9 +41,16 @@ def delayed(lab: Lab) -> Iterator[str]:
         yield proxy.dsn
 
 
+@cache
+def pgbouncer_version() -> tuple[int, ...]:
+    said = subprocess.check_output([find_pgbouncer(), "--version"], text=True)
+    return tuple(map(int, re.findall(r"\d+", said.splitlines()[0])))
+
+
 @contextmanager
 def bounced(lab: Lab) -> Iterator[str]:
-    with PgBouncer(lab.server) as bouncer:
+    settings = {"max_prepared_statements": 200} if pgbouncer_version() >= (1, 21) else {}
+    with PgBouncer(lab.server, settings=settings) as bouncer:
         yield bouncer.dsn_for(lab.dsn)
 
 
@@ -62,6 +76,44 @@ def speed(
     seconds = lab.pick(0.15, 0.05)
     with route(lab) as dsn, calling(client, Setup(dsn, **setup), job, loop) as load:
         load.repeat(2 * seconds, callers)
+        yield play
+
+
+@contextmanager
+def workload(
+    client: Client,
+    lab: Lab,
+    kinds: list[str],
+    graphs: int | None = None,
+    route: Route = direct,
+    prepares: bool = True,
+) -> Iterator[Round]:
+    """These kinds of statement in turn, on the large graph or on so many of the tenants' in turn.
+
+    Cold is the mean of a new connection's first runs, while it prepares and plans.
+    """
+
+    def mean_of(calls: int, seconds: float = 0) -> float:
+        """In µs, over whole multiples of so many calls, so that each kind has the same weight."""
+        took = [load.call(calls)]
+        while sum(took) < seconds:
+            took.append(load.call(calls))
+        return fmean(took) / calls * 1e6
+
+    def play() -> Figures:
+        load.give(job)  # Every round of every contender begins with the same calls.
+        return {"µs": mean_of(len(kinds), lab.pick(0.15, 0)), **cold}
+
+    networks = network.tenants(lab.people)[:graphs] if graphs else [network.large(lab.people)]
+    for each in networks:
+        each.load(lab.dsn)
+    job = network.job(tuple(networks), tuple(kinds))
+    with (
+        route(lab) as dsn,
+        calling(client, Setup(dsn, size=1, budget=60, graph=networks[0].graph), job) as load,
+    ):
+        runs = lab.pick(_RUNS_UNTIL_WARM, 1) * len(kinds) * len(networks)
+        cold = {"µs cold": mean_of(runs)} if prepares else {}
         yield play
 
 
@@ -183,7 +235,7 @@ def memory(client: Client, lab: Lab) -> Iterator[Round]:
 
     def play() -> Figures:
         before = _megabytes()
-        return {"borrows": borrow(lab.pick(10**6, 2000)), "MB more": _megabytes() - before}
+        return {"borrows": borrow(lab.pick(200_000, 2000)), "MB more": _megabytes() - before}
 
     with calling(client, Setup(lab.dsn), LOOKUP) as load:
         borrow(lab.pick(10_000, 1000))

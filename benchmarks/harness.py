@@ -15,6 +15,8 @@ from typing import TypeVar
 
 from agensgraph_pool.testing import Server
 
+from .network import PEOPLE
+
 T = TypeVar("T")
 Figures = Mapping[str, float]
 """What one round measured, by unit."""
@@ -35,6 +37,8 @@ class Lab:
     own_server: Server | None
     quick: bool = False
     profile: bool = False
+    people: int = PEOPLE
+    """The size of the large graph."""
 
     @property
     def server(self) -> Server:

@@ -115,11 +115,14 @@ def tenants(people: int) -> list[Network]:
     return [Network(f"network_{number}", people // TENANTS) for number in range(TENANTS)]
 
 
-def job(networks: list[Network], kinds: list[str]) -> Job:
-    """Each call is of the next kind, on the next graph."""
+@cache
+def job(networks: tuple[Network, ...], kinds: tuple[str, ...]) -> Job:
+    """Each call is of the next kind, and names the next graph if there are several."""
     calls = {(each, kind): each.calls(kind) for each in networks for kind in kinds}
     turns = range(len(kinds) * TENANTS * 4)
     chosen = [next(calls[networks[n % len(networks)], kinds[n % len(kinds)]]) for n in turns]
+    if len(networks) == 1:
+        chosen = [call._replace(graph=None) for call in chosen]
     return Job(chosen, lambda rows: sorted(map(tuple, rows)))
 
 
@@ -138,7 +141,7 @@ def _load(network: Network, dsn: str) -> None:
             for n in range(network.people):
                 copy.write(
                     f'{_PERSON}.{n + 1}\t{{"number": {n}, "email": "{network.email(n)}", '
-                    f'"city": {n % 20}, "joined": {n * 7919 % network.people}}}\n'
+                    f'"zone": "UTC", "city": {n % 20}, "joined": {n * 7919 % network.people}}}\n'
                 )
         pairs = ((start, end) for start, ends in enumerate(network.known) for end in ends)
         with conn.cursor().copy(f'COPY {graph}.knows (id, start, "end") FROM STDIN') as copy:

@@ -1,14 +1,33 @@
-"""Writes a run's figures into the manual, and draws its chart."""
+"""Writes a run's figures into the README, the manual and the full results, and draws the chart."""
 
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from .report import Results, number
+from .report import Results, number, summary
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+RESULTS = "benchmarks/results.md"
+SUMMARISED = {
+    "summary-workload": ("workload", "mix mix-tenants mix-pgbouncer"),
+    "summary": ("headline", "sync one-task tasks threads delay fastapi django session"),
+}
+"""For each short table, its group and its cases."""
 _OURS, _PEER = "#1f6feb", "#afb8c1"
+
+
+def publish(tables: dict[str, str], groups: dict[str, Results], root: Path = ROOT) -> None:
+    """`tables` are the sections of the full results."""
+    for section, text in tables.items():
+        rewrite(root / RESULTS, section, text)
+    for section, (group, names) in SUMMARISED.items():
+        if group in groups:
+            text = summary([each for each in groups[group] if each[0].name in names.split()])
+            for page in ("README.md", "docs/benchmarks.md"):
+                rewrite(root / page, section, text)
+    if "headline" in groups:
+        draw(root / "benchmarks/results.svg", groups["headline"])
 
 
 def rewrite(page: Path, section: str, text: str) -> None:

@@ -8,9 +8,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import drivers, harness, jobs, publish, report
+from agensgraph_pool._proofs import PROOFS
+from benchmarks import drivers, guards, harness, jobs, network, publish, report
+from benchmarks.cases import GROUPS
 from benchmarks.clients import async_graph_pool, graph_pool
 from benchmarks.harness import Case, Contender, Lab, Score
+from tests.query.client import dialect
 
 pytestmark = pytest.mark.tooling
 
@@ -46,6 +49,37 @@ def test_our_pool_gives_the_right_answers_in_each_other_kind_of_case():
     cases = "update paths parameter graphs tenants tracing session-on flask listener starlette"
     cases += " pgbouncer more-rows restart blip"
     assert_right_answers(f"{cases} --only ours", "`paths`", "times as long", "ms to resume")
+
+
+@pytest.mark.cypher
+def test_every_contender_gives_the_right_answers_to_the_mix():
+    cases = "mix mix-tenants mix-pgbouncer --people 2000"
+    assert_right_answers(cases, "`mix-tenants`", "official, unprepared", "asyncpg", "µs cold")
+
+
+@pytest.mark.cypher
+def test_each_timed_statement_runs_guarded_and_agrees_with_a_bare_server_that_is_right():
+    assert_right_answers("guards --people 2000", *(f"`{it.guard}`" for it in guards.TIMINGS))
+
+
+def test_every_guard_that_rewrites_is_timed_on_a_statement_that_it_changes():
+    def changes(name, query, params):
+        statement = dialect().statement_for(query, params)
+        return name in statement.guards and not (statement.checks and statement.checks.refusal)
+
+    params = guards.parameters(network.large(2000))
+    rewriting = {name for name, proof in PROOFS.items() if changes(name, proof.query, proof.params)}
+    timed = {it.guard for it in guards.TIMINGS if changes(it.guard, it.query, params)}
+    assert "max-min" in rewriting
+    assert rewriting - timed == set()
+    assert {it.guard for it in guards.TIMINGS} - set(PROOFS) == set()
+
+
+def test_the_graph_is_skewed_and_each_tenant_meets_each_kind_of_statement():
+    degrees = sorted(map(len, network.large(2000).known))
+    assert sum(degrees) == 10_000 and degrees[-1] > 20 * degrees[1000]
+    calls = network.job(tuple(network.tenants(2000)), tuple(network.QUERIES)).calls
+    assert len({(call.graph, call.query) for call in calls}) == 10 * len(network.QUERIES)
 
 
 @pytest.mark.cypher
@@ -93,8 +127,14 @@ def results():
 
 
 def test_the_table_says_whether_each_goal_is_met(results):
-    verdicts = [line.split("|")[-2].strip() for line in report.table(results).splitlines()[2:]]
-    assert verdicts == ["", "MISSED", "4.00x met", "1.98x MISSED"]
+    lines = report.table(results, goals=True).splitlines()[2:]
+    verdicts = [" ".join(" ".join(line.split("|")[-3:]).split()) for line in lines]
+    assert verdicts == ["", "≤ 100 MISSED", "4.00x 4x met", "1.98x 2x MISSED"]
+
+
+def test_the_published_table_has_the_ratios_and_no_goals(results):
+    table = report.table(results)
+    assert "1.98x" in table and not {"Goal", "MISSED", "met"} & set(table.split())
 
 
 def test_the_summary_has_one_line_for_each_case(results):
@@ -102,12 +142,23 @@ def test_the_summary_has_one_line_for_each_case(results):
     assert line == "| A lookup | 50 µs | 4.0x slow; 2.0x close |"
 
 
-@pytest.mark.parametrize(
-    "section",
-    ["environment", "summary", "headline", "wide", "features", "growth", "overload", "recovery"],
-)
+def test_one_publication_fills_the_readme_the_manual_and_the_full_results(tmp_path, results):
+    pages = ["README.md", "docs/benchmarks.md", publish.RESULTS]
+    for page in pages:
+        (tmp_path / page).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / page, tmp_path / page)
+    ((_, scores),) = results
+    groups = {group: [(cases[0], scores)] for group, cases in GROUPS.items()}
+    tables = {name: f"fresh {name}" for name in ["environment", "guards", *GROUPS]}
+    publish.publish(tables, groups, tmp_path)
+    readme, manual, full = ((tmp_path / page).read_text() for page in pages)
+    assert readme.count("| 50 µs | 4.0x slow") == manual.count("| 50 µs | 4.0x slow") == 2
+    assert [text for text in tables.values() if text not in full] == []
+
+
+@pytest.mark.parametrize("section", ["environment", "headline"])
 def test_publishing_replaces_one_section_of_the_page(tmp_path, section):
-    page = Path(shutil.copy(ROOT / "docs/benchmarks.md", tmp_path))
+    page = Path(shutil.copy(ROOT / publish.RESULTS, tmp_path))
     before = page.read_text()
     publish.rewrite(page, section, "stale figures")
     publish.rewrite(page, section, "fresh figures")
