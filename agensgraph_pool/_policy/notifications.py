@@ -42,6 +42,7 @@ class Backlog:
             raise ValueError(f"max_queued must be a whole number, at least 1, got {most!r}")
         self._kept: deque[Notification] = deque(maxlen=most)
         self._gaps: set[str] = set()
+        self._next: deque[Notification] = deque()
 
     def add(self, notification: Notification) -> None:
         if len(self._kept) == self._kept.maxlen:
@@ -49,6 +50,11 @@ class Backlog:
         self._kept.append(notification)
 
     def take(self) -> Notification | None:
-        if self._gaps:
-            return Notification(self._gaps.pop(), missed=True)
-        return self._kept.popleft() if self._kept else None
+        if self._gaps and not self._next:
+            # Set apart, or the queue would stay full, and each newcomer would open another gap.
+            self._next.extend(Notification(name, missed=True) for name in sorted(self._gaps))
+            self._next.extend(self._kept)
+            self._gaps.clear()
+            self._kept.clear()
+        queue = self._next or self._kept
+        return queue.popleft() if queue else None

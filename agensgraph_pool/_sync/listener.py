@@ -286,17 +286,17 @@ class Listener:
             self._connector.forget_pooler()
             self._channels.refuse_newcomers(refusal := PoolerLimit(_NEEDS_SESSION))
             raise refusal
-        heard_at = monotonic()
+        pinged_at = monotonic()
         while self.pid == getpid() and backend.generation == self._history.generation:
             if not self._update_channels(backend):
                 return
-            if monotonic() - heard_at > _PING_AFTER:
+            # Also while notifications arrive, which idle_session_timeout does not count.
+            if monotonic() - pinged_at > _PING_AFTER:
                 _run(backend, sql.SQL("SELECT 1"))
-                heard_at = monotonic()
+                pinged_at = monotonic()
             self._deliver(backend)
             with suppress(Expired):
                 backend.watcher.drive(_receive(backend), monotonic() + _TICK)
-                heard_at = monotonic()
 
     def _deliver(self, backend: Backend) -> None:
         """One read can bring more than a queue holds, so the subscribers get turns in between."""

@@ -10,6 +10,7 @@ from psycopg.conninfo import make_conninfo
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Notification, errors
 from agensgraph_pool._async import listener as async_listener
+from agensgraph_pool._policy.notifications import Backlog
 from agensgraph_pool._sync import listener as sync_listener
 from agensgraph_pool.testing import PgBouncer
 from tests.driving import ask, backends, eventually
@@ -221,3 +222,25 @@ def test_a_burst_larger_than_the_queue_reaches_a_subscriber_that_keeps_up(dsn):
                     assert await feed.get(10) == Notification("feed", str(number))
 
     asyncio.run(main())
+
+
+def test_a_trickle_after_an_overflow_gives_one_gap_and_then_payloads():
+    backlog, taken = Backlog(3), []
+    for number in range(1, 10):
+        backlog.add(Notification("feed", str(number)))
+    for number in range(10, 13):  # One more arrives while the subscriber handles each.
+        taken.append(backlog.take())
+        backlog.add(Notification("feed", str(number)))
+    taken += iter(backlog.take, None)
+    assert taken == [GAP, *(Notification("feed", str(number)) for number in range(7, 13))]
+
+
+def test_a_busy_listener_survives_idle_session_timeout(keeping, dsn, monkeypatch):
+    for module in (async_listener, sync_listener):
+        monkeypatch.setattr(module, "_PING_AFTER", 0.3)
+    pool = keeping.open(make_conninfo(dsn, options="-cidle_session_timeout=1500"))
+    with pool.listen("feed") as feed:
+        ends_at = time.monotonic() + 2
+        while time.monotonic() < ends_at:
+            assert hears(feed, dsn)
+            time.sleep(0.05)
