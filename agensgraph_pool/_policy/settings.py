@@ -43,7 +43,7 @@ _OWNED = {
 }
 # SET takes each item of these as one name, where set_config() takes the whole list as one text.
 _LISTS_OF_NAMES = ("search_path", "temp_tablespaces")
-_LIST_ITEM = re.compile(r'"((?:[^"]|"")*)"|([^,\s]+)')
+_LIST_ITEM = re.compile(r'"((?:[^"]|"")*)"|([^,\s]+)', re.ASCII)
 
 
 def check_settings(given: object) -> Settings:
@@ -71,10 +71,15 @@ def _checked_name(name: object) -> str:
                 f"{name!r} is no name of a setting: write words of at most {_LONGEST_NAME} bytes, "
                 'joined by dots, such as "app.tenant"'
             )
-    folded = name.encode().lower().decode()
+    folded = _folded(name)
     if instead := _OWNED.get(folded):
         raise ValueError(f"settings= cannot hold {folded}, which the pool looks after: {instead}")
     return folded
+
+
+def _folded(name: str) -> str:
+    """The server lower-cases ASCII letters alone."""
+    return name.encode().lower().decode()
 
 
 def _as_text(name: str, value: object) -> str:
@@ -130,6 +135,6 @@ def _value(name: str, value: str | None) -> bytes:
     if name not in _LISTS_OF_NAMES:
         return literal(value)
     items = [
-        quoted.replace('""', '"') or bare.lower() for quoted, bare in _LIST_ITEM.findall(value)
+        quoted.replace('""', '"') or _folded(bare) for quoted, bare in _LIST_ITEM.findall(value)
     ]
     return b", ".join(map(literal, items or [""]))

@@ -24,7 +24,7 @@ def settings_named(statement: Statement, values: Sequence[Buffer | None] | None)
     """A name that only the server can work out is given as `UNKNOWN_SETTING`."""
     given = dict(enumerate(values or ()))
     names = (given.get(each) if isinstance(each, int) else each for each in statement.settings)
-    return {bytes(name or b"").decode(errors="replace").lower() for name in names}
+    return {bytes(name or b"").lower().decode(errors="replace") for name in names}
 
 
 def settings_in(tokens: Tokens, commands: list[Effects]) -> Iterator[bytes | int]:

@@ -226,3 +226,14 @@ def test_a_borrowers_seed_does_not_reach_the_next(keeping, route, seeding):
             conn.execute(seeding)
         drawn.update(pool.execute_query("SELECT random()").records)
     assert len(drawn) == 3
+
+
+@pytest.mark.parametrize("path", ["École, public", "ÉCOLE", "Public,École", "a\xa0b", '"école"'])
+def test_a_search_path_finds_the_schemas_that_the_server_would(keeping, dsn, path):
+    ask(dsn, 'CREATE SCHEMA "École"; CREATE SCHEMA "école"; CREATE SCHEMA "a\xa0b"')
+    schemas = "SELECT current_schemas(false)"
+    with psycopg.connect(dsn) as bare:
+        bare.execute("SELECT set_config('search_path', %s, false)", [path])
+        expected = value(bare, schemas)
+    found = keeping.open(dsn).execute_query(schemas, settings={"search_path": path}).scalar()
+    assert found == expected != []
