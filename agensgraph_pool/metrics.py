@@ -113,6 +113,12 @@ class _Instruments:
             )
             for kind, description in _TIMINGS.items()
         }
+        self.durations = meter.create_histogram(
+            "db.client.operation.duration",
+            "s",
+            "The time that a statement took",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
         for create, figures in (
             (meter.create_observable_up_down_counter, _LEVELS),
             (meter.create_observable_counter, _TOTALS),
@@ -157,7 +163,7 @@ def instrument(
     with _lock:
         _watched[pool] = instruments
     pool.on_timing = partial(instruments.record, {POOL_NAME: pool.name})
-    pool.tracer = Spans(pool.name, tracer_provider)
+    pool.tracer = Spans(pool.name, tracer_provider, instruments.durations)
 
 
 def uninstrument(pool: _Pool) -> None:

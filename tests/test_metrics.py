@@ -5,6 +5,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psycopg
 import pytest
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
@@ -57,7 +58,7 @@ def test_names_kinds_and_units_are_those_of_the_conventions(collector, dsn):
     with pool:
         pool.execute_query("SELECT 1")
         ours = {k: v for k, v in collector.metrics().items() if k.startswith("db.")}
-    assert len(ours) == 8
+    assert len(ours) == 9
     conventions = Collector()
     meter = conventions.provider.get_meter("conventions")
     if not hasattr(db_metrics, "DB_CLIENT_CONNECTION_LIMIT"):
@@ -199,3 +200,17 @@ def test_an_application_without_metrics_loads_and_calls_nothing():
 def test_without_opentelemetry_the_import_names_the_extra():
     done = python("import sys; sys.modules['opentelemetry'] = None; import agensgraph_pool.metrics")
     assert "agensgraph-pool[otel]" in done.stderr
+
+
+def test_each_statement_is_timed_by_its_first_word_and_its_error(collector, dsn):
+    with ConnectionPool(dsn, min_size=1) as pool:
+        instrument(pool, collector.provider)
+        for number in range(3):
+            pool.execute_query(f"SELECT {number}, pg_sleep(0.01)")
+        with pytest.raises(psycopg.DataError):
+            pool.execute_query("SELECT 1 / 0")
+    points = collector.metrics()[db_metrics.DB_CLIENT_OPERATION_DURATION].data.data_points
+    by_error = {point.attributes.get("error.type"): point for point in points}
+    assert {error: point.count for error, point in by_error.items()} == {None: 3, "22012": 1}
+    assert by_error[None].sum >= 0.03
+    assert {point.attributes["db.query.summary"] for point in points} == {"SELECT"}

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psycopg
@@ -27,7 +28,7 @@ SECRET = "hunter2"
 SELECT = "SELECT %s::text, pg_sleep(0.03)"
 INSERT = "INSERT INTO t SELECT %s::text FROM pg_sleep(0.03)"
 COMPOSED = sql.SQL("SELECT {} AS {}, pg_sleep(0.03)").format(SECRET, sql.Identifier("x"))
-MASKED = 'SELECT ? AS "x", pg_sleep(0.03)'
+MASKED = 'SELECT ? AS "x", pg_sleep(?)'
 WAIT = "wait for a connection"
 
 
@@ -95,12 +96,12 @@ def client_side(conn):
 WAYS = [
     (lambda conn: conn.execute_query(SELECT, [SECRET]), [SELECT]),
     (lambda conn: conn.execute_query(COMPOSED), [MASKED]),
-    (lambda conn: conn.execute_query(COMPOSED + sql.SQL("; SELECT 2")), [MASKED + "; SELECT 2"]),
+    (lambda conn: conn.execute_query(COMPOSED + sql.SQL("; SELECT 2")), [MASKED + "; SELECT ?"]),
     (lambda conn: conn.execute(SELECT.encode(), [SECRET]), [SELECT]),
     (lambda conn: conn.execute(COMPOSED), [MASKED]),
     (lambda conn: conn.cursor().executemany(INSERT, [[SECRET + "a"], [SECRET + "b"]]), [INSERT]),
     (lambda conn: list(conn.cursor().stream(SELECT, [SECRET])), [SELECT]),
-    (lambda conn: list(conn.stream(COMPOSED)), [MASKED, f"FETCH 1000 FROM ({MASKED})"]),
+    (lambda conn: list(conn.stream(COMPOSED)), [MASKED, f"FETCH ? FROM ({MASKED})"]),
     (copy, ["COPY (SELECT %s, pg_sleep(0.03)) TO STDOUT"]),
     (pipeline, [SELECT, INSERT]),
     (named, [f'DECLARE "c" CURSOR FOR {SELECT}']),
@@ -114,10 +115,31 @@ def test_each_way_in_gives_a_child_span_with_the_text_as_written(pool, traces):
         with traces.span("request") as parent, pool.connection() as conn:
             way(conn)
         spans = traces.statements()
-        assert traces.texts() == texts
+        assert traces.texts() == [text.replace("0.03", "?") for text in texts]
         assert {span.parent.span_id for span in spans} == {parent.context.span_id}
         assert all(parent.start_time < span.start_time for span in spans)
         assert way is named or seconds(spans[-1]) >= 0.03, texts
+
+
+@pytest.mark.parametrize(
+    ("query", "shown"),
+    [
+        ("CREATE ROLE ada PASSWORD 'hunter2'", "CREATE ROLE ada PASSWORD ?"),
+        ("SELECT E'it\\'s hunter2', 'it''s hunter2', t1.c2", "SELECT ?, ?, t1.c2"),
+        ("DO $body$ 'hunter2' $$ $body$; SELECT $1, %(a1)s", "DO ?; SELECT $1, %(a1)s"),
+        ("CREATE (:é {pin: 1234, at: [-.5, 1e3, 0xFF]})", "CREATE (:é {pin: ?, at: [-?, ?, ?]})"),
+        ("SELECT 'a\\' hunter2', 1", "SELECT ?"),
+        ("SELECT 'never closed hunter2", "SELECT ?"),
+        (f"SELECT '{SECRET * 5000}', 1", "SELECT ?"),
+    ],
+    ids=range(7),
+)
+def test_a_span_has_no_literal(dsn, traces, query, shown):
+    with traces.watch(ConnectionPool(dsn, min_size=1)) as pool, pool.connection() as conn:
+        with suppress(psycopg.Error):
+            conn.execute(query)
+        conn.rollback()
+    assert traces.texts() == [shown]
 
 
 def test_a_span_follows_the_conventions(pool, traces, dsn, graph):
@@ -127,7 +149,7 @@ def test_a_span_follows_the_conventions(pool, traces, dsn, graph):
     assert dict(span.attributes) == {
         "db.system.name": "postgresql",
         "db.namespace": address["dbname"],
-        "db.query.text": query,
+        "db.query.text": query.replace("1", "?"),
         "db.query.summary": "SELECT",
         "db.client.connection.pool.name": "films",
         "server.address": address["host"],
@@ -176,7 +198,7 @@ def test_on_query_and_the_spans_leave_each_other_alone(pool, traces):
     pool.execute_query("SELECT 2")
     uninstrument(getattr(pool, "target", pool))
     pool.execute_query("SELECT 3")
-    assert traces.texts() == ["SELECT 1", "SELECT 2"]
+    assert traces.texts() == ["SELECT ?"] * 2
     assert [event.query for event in early + late] == ["SELECT 1", "SELECT 2", "SELECT 3"]
 
 
@@ -204,7 +226,7 @@ def test_a_slow_statement_is_logged_with_its_route(dsn, caplog):
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
     assert record.message.startswith("pool 'films': a statement of GET /films took ")
-    assert record.message.endswith(r" s: 'SELECT %s::text,\npg_sleep(0.3)'")
+    assert record.message.endswith(r" s: 'SELECT %s::text,\npg_sleep(?)'")
 
 
 def test_sqlalchemy_sync_and_async(dsn, traces):
@@ -235,7 +257,7 @@ def test_the_instrumentor_takes_each_new_pool_until_it_is_undone(dsn, traces):
     with pool, ConnectionPool(dsn, min_size=1) as later:
         pool.execute_query("SELECT 2")
         later.execute_query("SELECT 3")
-    assert traces.texts() == ["SELECT 1"]
+    assert traces.texts() == ["SELECT ?"]
 
 
 DJANGO_APP = """

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from functools import lru_cache
 from inspect import iscoroutine
 from traceback import format_tb
 from typing import Protocol
 
 from msgspec import Struct
 from psycopg import sql
+
+from .._query.tokens import STRING, Tokens
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -53,6 +56,20 @@ def text_of(query: object) -> str:
     return "%s".join(getattr(query, "strings", "?"))
 
 
+@lru_cache(256)
+def without_literals(query: str) -> str:
+    """Each string and number becomes a question mark, since it may be a password or a user's."""
+    tokens, parts, shown = Tokens(text := query.encode(errors="replace"), True), [], 0
+    for word, (start, end) in zip(tokens.words, tokens.spans, strict=True):
+        if word == STRING or word.lstrip(b".")[:1].isdigit():
+            parts += [text[shown:start], b"?"]
+            # Where this string ends depends on standard_conforming_strings, so the rest is dropped.
+            if b"\\'" in text[start:end] and text[start] not in b"eE$":
+                return b"".join(parts).decode()
+            shown = end
+    return b"".join([*parts, text[shown:]]).decode()
+
+
 def tell(callback: Callable[[QueryEvent], object], event: QueryEvent) -> None:
     """An error of the callback must not make a committed write look as if it had failed."""
     try:
@@ -69,5 +86,11 @@ def log_slow(event: QueryEvent) -> None:
     guards = f" (changed by the guards {', '.join(event.guards)})" if event.guards else ""
     logger.warning(
         "pool %r: a statement of %s took %.3f s%s: %r",
-        *(event.pool, event.holder, event.seconds, guards, event.query[:_LONGEST_LOGGED]),
+        *(
+            event.pool,
+            event.holder,
+            event.seconds,
+            guards,
+            without_literals(event.query[:_LONGEST_LOGGED]),
+        ),
     )
