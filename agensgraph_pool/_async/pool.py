@@ -28,6 +28,7 @@ from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
 from ..http import describe, is_connection_loss
 from ..scope import Scope, current_scope
 from . import commits
+from .backend import AsyncBackend
 from .connection import AsyncConnection, give_back, wait_for_reset
 from .hooks import Hook
 from .lender import AsyncLender
@@ -111,6 +112,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         self._stats, self._history = Stats(), ServerHistory()
         self._lender: AsyncLender | None = None
         self._listener: AsyncListener | None = None
+        self._handed_over: list[AsyncBackend] = []
         self._openings: dict[int, runtime.Mutex] = {}
         """A lock for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
@@ -343,6 +345,8 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         """For `testing.rolled_back()`, which may call it from outside the pool's loop."""
         self._supply = AsyncSandboxSupply if sandboxed else self._usual_supply
         self._drop_lender()
+        while self._handed_over:
+            self._handed_over.pop().slot.shut()
 
     async def _start(self, connect_by: Deadline | None) -> AsyncLender:
         opening = self._openings.setdefault(getpid(), runtime.Mutex())
@@ -353,6 +357,8 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
                 return lender
             lender = self._new_lender(self._supply)
             await lender.start(connect_by)
+            while self._handed_over:
+                lender.supply.take_over(self._handed_over.pop())
             if not (self._is_open and self._listener and self._listener.is_here()):
                 self._listener = AsyncListener(self.options, self._stats, self._history)
             self._closer = finalize(self, lender.close_soon)
@@ -412,6 +418,8 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         lender, self._lender = self._lender, None
         if lender:
             self._closer.detach()
+            if lender.pid == getpid():
+                self._handed_over += lender.supply.hand_over()
         return lender
 
     # Upkeep.

@@ -109,6 +109,15 @@ class AsyncSupply(ABC):
         """Someone waits."""
         self._chores.put(self._serve)
 
+    def hand_over(self) -> list[AsyncBackend]:
+        """Give up the connections that must outlive this opening of the pool."""
+        return []
+
+    def take_over(self, backend: AsyncBackend) -> None:
+        backend.watcher = backend.slot.watcher = runtime.Watcher(backend.pgconn)  # On this loop.
+        self._adopt(backend.slot)
+        self.offer(backend)
+
     async def recall(self) -> None:  # noqa: B027
         """Bring every idle connection into the queue."""
 
@@ -418,3 +427,11 @@ class AsyncSandboxSupply(AsyncNullSupply):
 
     def trim(self) -> bool:
         return False
+
+    def hand_over(self) -> list[AsyncBackend]:
+        """A test seeds rows on one event loop, and its client reads them on another."""
+        for backend in (backends := self._queue.take_idle()):
+            backend.watcher.unwatch()
+            backend.slot.watch(None, None)
+            self.slots.discard(backend.slot)
+        return backends

@@ -110,6 +110,15 @@ class Supply(ABC):
         """Someone waits."""
         self._chores.put(self._serve)
 
+    def hand_over(self) -> list[Backend]:
+        """Give up the connections that must outlive this opening of the pool."""
+        return []
+
+    def take_over(self, backend: Backend) -> None:
+        backend.watcher = backend.slot.watcher = runtime.Watcher(backend.pgconn)  # On this loop.
+        self._adopt(backend.slot)
+        self.offer(backend)
+
     def recall(self) -> None:  # noqa: B027
         """Bring every idle connection into the queue."""
 
@@ -417,3 +426,11 @@ class SandboxSupply(NullSupply):
 
     def trim(self) -> bool:
         return False
+
+    def hand_over(self) -> list[Backend]:
+        """A test seeds rows on one event loop, and its client reads them on another."""
+        for backend in (backends := self._queue.take_idle()):
+            backend.watcher.unwatch()
+            backend.slot.watch(None, None)
+            self.slots.discard(backend.slot)
+        return backends
