@@ -28,7 +28,9 @@ esac
 
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
 
-case " $* " in *" pgbouncer "*)
-    update-rc.d pgbouncer disable || echo "Could not keep pgbouncer from starting at boot." >&2
-    ;;
-esac
+for package; do
+    case $package in pgbouncer | pgpool2)
+        update-rc.d "$package" disable || echo "Could not keep $package from starting at boot." >&2
+        ;;
+    esac
+done

@@ -10,7 +10,7 @@ _QUERY = b"""SELECT %s, pg_catalog.pg_backend_pid(), session_user,
     pg_catalog.current_setting('statement_timeout'), pg_catalog.current_setting('role'),
     pg_catalog.current_setting('transaction_read_only'),
     pg_catalog.has_table_privilege(1255::oid, 'SELECT'),
-    pg_catalog.current_setting('graph_path', true), %s"""
+    pg_catalog.current_setting('graph_path', true), pg_catalog.inet_client_port(), %s"""
 _GRAPH_EXISTS = b"EXISTS (SELECT FROM pg_catalog.ag_graph WHERE graphname = %s)"
 
 
@@ -24,6 +24,8 @@ class Greeting(NamedTuple):
     reads_functions: bool
     """Whether the role may read pg_proc, whose oid is 1255."""
     graph: str
+    client_port: int
+    """0 on a Unix socket."""
     graph_exists: bool
 
 
@@ -32,7 +34,7 @@ def greeting_query(graph: str | None) -> bytes:
 
 
 def greeting_from(row: list[str], address: str) -> Greeting:
-    pid, login, limit, role, read_only, reads_functions, graph, exists = row[3:]
+    pid, login, limit, role, read_only, reads_functions, graph, port, exists = row[3:]
     return Greeting(
         identity=identity_from(row, address),
         pid=int(pid),
@@ -42,5 +44,6 @@ def greeting_from(row: list[str], address: str) -> Greeting:
         writable=read_only == "off",
         reads_functions=reads_functions == "t",
         graph=graph,
+        client_port=int(port or 0),
         graph_exists=exists == "t",
     )

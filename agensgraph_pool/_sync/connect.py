@@ -24,7 +24,7 @@ from .._runtime import Expired, new_poller
 from .._runtime import threads as runtime
 from .._session.baseline import SET_BY_POOLER_QUERY, pooler_settings
 from .._session.framing import PoolMode
-from .._session.restarts import ServerHistory, is_outage
+from .._session.restarts import Identity, ServerHistory, is_outage
 from .._session.session import Server
 from .._values import register_graph_types
 from ..errors import ConfigurationError, GraphNotFound, PoolerLimit
@@ -34,7 +34,7 @@ from .backend import Backend
 from .brought import handle_class
 from .connection import Connection
 from .hosts import Hosts, Reached
-from .pooler import find_mode
+from .pooler import find_mode, is_pgpool
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -58,6 +58,7 @@ class Connector:
         self._on_long_outage, self._on_wrong_setting = on_long_outage, on_wrong_setting
         self._hosts = Hosts(history)
         self._pooler_mode: PoolMode | None = None
+        self._is_pgpool: dict[Identity, bool] = {}
         self._faults_absent: dict[str | None, frozenset[str]] = {}
         self._failed_at, self._failing_since, self._failures = 0.0, inf, 0
         self._one_at_a_time = runtime.Mutex()
@@ -172,7 +173,11 @@ class Connector:
 
     def _learn(self, reached: Reached, deadline: Deadline) -> Server:
         backend, greeting, declared = reached.backend, reached.greeting, self._options.pooler
-        mode, settings = None, ()
+        mode, settings, route = None, (), greeting.identity
+        if route not in self._is_pgpool:
+            self._is_pgpool[route] = is_pgpool(backend, greeting, deadline)
+        if self._is_pgpool[route]:
+            declared = "transaction"
         if greeting.pid != backend.pgconn.backend_pid or declared == "transaction":
             mode = self._pooler_mode or find_mode(backend, declared, deadline)
             self._pooler_mode = mode

@@ -8,20 +8,32 @@ the same. So only the user can declare it, and all that we can do is prove that 
 from time import monotonic
 
 import psycopg
+from psycopg import generators
 from psycopg.conninfo import make_conninfo
 
 from .._deadline import Deadline
 from .._session.framing import PoolMode
+from .._session.greeting import Greeting
 from ..errors import ConfigurationError
 from .backend import Backend
 
 _PID = b"SELECT pg_catalog.pg_backend_pid()"
+_PGPOOL = b"SHOW pool_version /* agensgraph-pool looks for Pgpool-II: an error is harmless */"
 _ROUNDS = 4
 _PATIENCE = 0.5
 _NOT_SESSION = (
     'the pool has pooler="session", but the pooler in front of the server moves clients between '
     "server connections, so one borrower's graph and role would reach another: remove the option"
 )
+
+
+def is_pgpool(backend: Backend, greeting: Greeting, deadline: Deadline) -> bool:
+    """Pgpool-II passes on a real process id, and spreads one session over several servers."""
+    if backend.watcher.socket.getsockname()[1:2] == (greeting.client_port,):
+        return False  # Nothing is in between, so the server's log is spared the error.
+    backend.pgconn.send_query(_PGPOOL)  # It answers only a simple query.
+    results = backend.drive_own(generators.execute(backend.pgconn), deadline.expires_at)
+    return results[-1].ntuples > 0
 
 
 def find_mode(backend: Backend, declared: str | None, deadline: Deadline) -> PoolMode:
