@@ -44,6 +44,7 @@ _NEEDED: dict[Any, str] = {
     BaseCursor: """_convert_query _check_result_for_fetch _stream_send_gen _start_copy_gen _reset
         _set_results _close _conn _pgconn _closed _last_query _query _tx _statusmessage""",
     BasePipeline: "_sync_gen _enqueue_sync _process_results",
+    AdaptersMap: "_get_optimised",
     PrepareManager: "get key maybe_add_to_cache validate",
     PostgresQuery: "dump query params types formats",
     psycopg._cursor_base: "fetch",
@@ -75,6 +76,13 @@ if missing := missing_names():
         "install an earlier psycopg, or a later agensgraph-pool"
     )
 
+if not psycopg.capabilities.has_cancel_safe():
+    raise ImportError(
+        "agensgraph-pool needs libpq 17 or later to cancel a statement, and psycopg has libpq "
+        f"{min(pq.version(), pq.__build_version__) // 10000}: install psycopg[binary], which "
+        "brings its own, in place of psycopg[c]"
+    )
+
 WaitTimeout = psycopg.errors._WaitTimeout
 
 
@@ -85,6 +93,20 @@ def forward_messages(pgconn: PGconn, find_handle: Callable[[], Any]) -> None:
     """Send notices and notifications to whichever handle has the connection."""
     pgconn.notice_handler = partial(BaseConnection._notice_handler, find_handle)  # type: ignore[arg-type]
     pgconn.notify_handler = partial(BaseConnection._notify_handler, find_handle)  # type: ignore[arg-type]
+
+
+# Adapters.
+
+_stock_optimised = AdaptersMap._get_optimised
+
+
+def _optimised(adapter: type) -> type:
+    """psycopg remembers for good each class that it is asked about, though only its own have twins
+    in C. The official driver and pgvector make new classes for each handle that they set up."""
+    return _stock_optimised(adapter) if adapter.__module__.startswith("psycopg.") else adapter
+
+
+AdaptersMap._get_optimised = staticmethod(_optimised)  # type: ignore[method-assign,assignment]
 
 
 # The connection.
@@ -251,7 +273,10 @@ def sync_steps(pipeline: BasePipeline) -> PQGen[None]:
     return pipeline._sync_gen()
 
 
-_OF_ONE_HANDLE = ("borrow", "lock", "adapters", "_prepared", "_notifies_backlog", "_pipeline")
+_OF_ONE_HANDLE = (
+    *("borrow", "first_dialect", "lock", "adapters"),
+    *("_prepared", "_notifies_backlog", "_pipeline"),
+)
 _OF_PSYCOPG = {*vars(ConnectionHooks), "cursor_factory", "server_cursor_factory"}
 
 

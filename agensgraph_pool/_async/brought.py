@@ -9,7 +9,7 @@ from .connection import AsyncConnection
 @lru_cache(maxsize=16)
 def handle_class(theirs: Any) -> type[AsyncConnection]:
     """A user's overrides come first, and ours just before psycopg's own."""
-    if theirs is None or issubclass(AsyncConnection, theirs):
+    if issubclass(AsyncConnection, theirs):
         return AsyncConnection
     if issubclass(theirs, AsyncConnection):
         return theirs  # type: ignore[no-any-return]

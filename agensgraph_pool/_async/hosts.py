@@ -12,6 +12,7 @@ from .._deadline import Deadline
 from .._policy.conninfo import Target
 from .._session.greeting import Greeting, greeting_from, greeting_query
 from .._session.restarts import ServerHistory, is_outage
+from ..errors import ConfigurationError
 from .backend import AsyncBackend
 
 Attempt = dict[str, Any]
@@ -24,6 +25,8 @@ class Reached(NamedTuple):
     """Whether this is a standby, chosen from several hosts of which none was the primary."""
 
 
+_OLDEST_SERVER = 13
+"""The first with pg_current_xact_id_if_assigned(), which follows each query."""
 _LEAST_PATIENCE = 0.25
 _PATIENT_EVERY = 10
 _conninfo = lru_cache(8)(make_conninfo)  # It parses its result, which a null pool would feel.
@@ -101,6 +104,11 @@ async def _connect(attempt: Attempt, graph: str | None, timeout: float) -> Reach
         backend = await AsyncBackend.open(_conninfo(**attempt), timeout)
         asking = backend.session.ask(greeting_query(graph if backend.session.has_graphs else None))
         try:
+            if (major := backend.pgconn.server_version // 10000) < _OLDEST_SERVER:
+                raise ConfigurationError(
+                    f"the server at {address} is based on PostgreSQL {major}, and the pool needs "
+                    f"{_OLDEST_SERVER} or later: upgrade to AgensGraph 2.{_OLDEST_SERVER} at least"
+                )
             greeting = greeting_from(
                 await backend.drive_own(asking, monotonic() + timeout), address
             )

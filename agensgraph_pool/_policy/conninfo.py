@@ -1,6 +1,5 @@
 """Reading the connection string and `kwargs`, without ever repeating a password."""
 
-import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -9,14 +8,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 # What psycopg.connect() takes for itself; every other key is libpq's.
 _CLIENT_KEYS = ("autocommit", "prepare_threshold", "context", "row_factory", "cursor_factory")
 LIBPQ_KEYS = {option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b"")}
 # A peer that vanished is noticed after about a minute, not the system's two hours.
 _KEEPALIVES = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
-_CONNECT_TIMEOUT = 5
+_DEFAULTS = _KEEPALIVES | {"connect_timeout": 5}
+_HOST_KEYS = ("host", "hostaddr", "port", "target_session_attrs", "load_balance_hosts")
 # SQLAlchemy's URLs name one, as in postgresql+psycopg://.
 _DRIVER = re.compile(r"^(postgres(?:ql)?)\+\w+://")
 _NOT_SHOWN = "the connection string is malformed (it is not shown, as it may hold a password)"
@@ -70,14 +70,24 @@ def parse_target(conninfo: object, kwargs: object) -> Target:
     extra = dict(kwargs or {})
     client = {key: extra.pop(key) for key in _CLIENT_KEYS if key in extra}
     client["autocommit"] = flag_from(client.get("autocommit", False), "autocommit")
-    libpq = _KEEPALIVES | _parse(_DRIVER.sub(r"\1://", conninfo.strip())) | _checked_keys(extra)
-    if not os.environ.get("PGCONNECT_TIMEOUT"):
-        libpq.setdefault("connect_timeout", _CONNECT_TIMEOUT)
+    given = _parse(_DRIVER.sub(r"\1://", conninfo.strip())) | _checked_keys(extra)
+    libpq = _DEFAULTS | _set_elsewhere(given.get("service")) | given
     if isinstance(password := libpq.get("password"), str):
         libpq["password"] = password.rstrip("\r\n")  # As read from a file.
     # Cypher's values travel as UTF-8; the server converts to the database's encoding.
     libpq["client_encoding"] = "UTF8"
     return Target(libpq, client)
+
+
+def _set_elsewhere(service: str | None) -> dict[str, Any]:
+    """What a service file or the environment says of the options that the pool acts on."""
+    # libpq reads them only to connect. The invalid sslmode stops it before it opens a socket.
+    pgconn = psycopg.pq.PGconn.connect_start(make_conninfo(service=service, sslmode="?").encode())
+    found = {it.keyword.decode(): it.val.decode() for it in pgconn.info if it.val}
+    pgconn.finish()
+    if found.get("target_session_attrs") == "any":  # libpq's default.
+        del found["target_session_attrs"]
+    return {key: found[key] for key in (*_HOST_KEYS, *_DEFAULTS) if key in found}
 
 
 @lru_cache(8)  # A null pool reads the same string for each borrow.

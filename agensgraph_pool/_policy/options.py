@@ -111,12 +111,21 @@ class Options(Generic[Hook]):
 
     def _check_connection_class(self) -> None:
         base: type = psycopg.AsyncConnection if self.is_async else psycopg.Connection
-        given = self.connection_class
+        given = self.connection_class or base  # Libraries call it for a connection of their own.
         given = getattr(given, "__origin__", given)  # As in Connection[DictRow].
-        if given is not None and not (isinstance(given, type) and issubclass(given, base)):
+        if not (isinstance(given, type) and issubclass(given, base)):
             raise TypeError(
                 f"connection_class must be a subclass of psycopg.{base.__name__}, got {given!r}"
             )
+        for kind in given.__mro__:
+            # The official driver's sets keepalives, as we do, and checks the server's version.
+            is_known = kind.__module__.partition(".")[0] in ("psycopg", "agensgraph")
+            if "connect" in vars(kind) and not is_known:
+                raise TypeError(
+                    f"connection_class {kind.__name__} has a connect() of its own, which the pool "
+                    "would not call. Give a token or sslmode through kwargs=, which may be a "
+                    "function, and set a new connection up in configure="
+                )
         self.connection_class = given
 
     def _check_hook(self, hook: object, name: str) -> None:

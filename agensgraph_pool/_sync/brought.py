@@ -10,7 +10,7 @@ from .connection import Connection
 @lru_cache(maxsize=16)
 def handle_class(theirs: Any) -> type[Connection]:
     """A user's overrides come first, and ours just before psycopg's own."""
-    if theirs is None or issubclass(Connection, theirs):
+    if issubclass(Connection, theirs):
         return Connection
     if issubclass(theirs, Connection):
         return theirs  # type: ignore[no-any-return]

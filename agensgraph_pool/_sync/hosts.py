@@ -13,6 +13,7 @@ from .._deadline import Deadline
 from .._policy.conninfo import Target
 from .._session.greeting import Greeting, greeting_from, greeting_query
 from .._session.restarts import ServerHistory, is_outage
+from ..errors import ConfigurationError
 from .backend import Backend
 
 Attempt = dict[str, Any]
@@ -25,6 +26,8 @@ class Reached(NamedTuple):
     """Whether this is a standby, chosen from several hosts of which none was the primary."""
 
 
+_OLDEST_SERVER = 13
+"""The first with pg_current_xact_id_if_assigned(), which follows each query."""
 _LEAST_PATIENCE = 0.25
 _PATIENT_EVERY = 10
 _conninfo = lru_cache(8)(make_conninfo)  # It parses its result, which a null pool would feel.
@@ -100,6 +103,11 @@ def _connect(attempt: Attempt, graph: str | None, timeout: float) -> Reached:
         backend = Backend.open(_conninfo(**attempt), timeout)
         asking = backend.session.ask(greeting_query(graph if backend.session.has_graphs else None))
         try:
+            if (major := backend.pgconn.server_version // 10000) < _OLDEST_SERVER:
+                raise ConfigurationError(
+                    f"the server at {address} is based on PostgreSQL {major}, and the pool needs "
+                    f"{_OLDEST_SERVER} or later: upgrade to AgensGraph 2.{_OLDEST_SERVER} at least"
+                )
             greeting = greeting_from(backend.drive_own(asking, monotonic() + timeout), address)
         except BaseException:
             backend.slot.shut()

@@ -1,5 +1,9 @@
+import logging
+
 import psycopg
 import pytest
+import sentry_sdk
+from sentry_sdk.integrations.logging import LoggingIntegration
 
 from agensgraph_pool import ConnectionPool, errors, http
 
@@ -47,3 +51,25 @@ def test_a_description_leaves_out_text_that_may_quote_a_query_or_a_value(kind):
 )
 def test_a_description_keeps_the_reason_of_the_pool_or_of_libpq(kind):
     assert http.describe(kind("why")) == f"{kind.__name__}: why"
+
+
+def test_sentry_makes_a_few_events_of_a_flood_of_5xx_and_gets_no_value(dsn):
+    events = []
+
+    class InProcess(sentry_sdk.transport.Transport):
+        def capture_envelope(self, envelope):
+            events.extend(filter(None, [envelope.get_event()]))
+
+    with ConnectionPool(dsn, min_size=1) as pool, pytest.raises(errors.DeadlineExceeded) as late:
+        pool.execute_query("SELECT %s::text, pg_sleep(9)", ["hunter2"], deadline=0.3)
+    from_logs = LoggingIntegration(event_level=logging.ERROR)  # The default before sentry-sdk 3.
+    options = {"default_integrations": False, "integrations": [from_logs]}
+    with sentry_sdk.isolation_scope() as scope:
+        scope.set_client(sentry_sdk.Client(transport=InProcess(), **options))
+        for _ in range(500):
+            http.log_answer("GET /films", 503, errors.Overloaded("the pool is overloaded"))
+        http.log_answer("GET /films", 504, late.value)
+        http.log_answer("GET /films", 409, late.value)
+    assert [event["logentry"]["params"][1] for event in events] == [503] * 10 + [504]
+    assert {event["level"] for event in events} == {"error"}
+    assert "hunter2" not in str(events) and "pg_sleep" not in str(events)

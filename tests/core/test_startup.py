@@ -1,10 +1,16 @@
 """Opening a pool for an application: through an outage, at first use, and again."""
 
+import os
+import subprocess
+import sys
+
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from agensgraph_pool import errors
+from agensgraph_pool import ConnectionPool, errors
+from agensgraph_pool._async import hosts as async_hosts
+from agensgraph_pool._sync import hosts as sync_hosts
 from agensgraph_pool.testing import Proxy
 from tests.driving import ask, backends, eventually
 
@@ -72,3 +78,45 @@ def test_a_lazy_pool_connects_at_first_use_and_again_after_closing(pools, dsn, p
         assert pool.execute_query("SELECT 1").scalar() == 1
         pool.close()
         eventually(lambda: backends(dsn) == 0)
+
+
+def test_a_server_that_is_too_old_stops_the_startup(keeping, dsn, monkeypatch):
+    for module in (async_hosts, sync_hosts):
+        monkeypatch.setattr(module, "_OLDEST_SERVER", 99)
+    with pytest.raises(errors.ConfigurationError, match=r"PostgreSQL \d\d, and the pool needs 99"):
+        keeping.make(dsn).start()
+
+
+def test_a_libpq_that_cannot_cancel_fails_the_import():
+    def python(code):
+        env = os.environ | {"PSYCOPG_IMPL": "python"}  # Which takes the system's libpq.
+        return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+
+    if not 0 < int(python("from psycopg import pq; print(pq.version())").stdout or 0) < 170000:
+        pytest.skip("the system has no libpq before 17")
+    assert "ImportError: agensgraph-pool needs libpq 17" in python("import agensgraph_pool").stderr
+
+
+@pytest.mark.parametrize("named_by", ["conninfo", "PGSERVICE"])
+def test_a_service_file_gives_its_hosts_and_timeouts(own_server, tmp_path, monkeypatch, named_by):
+    standby = own_server.standby()
+    (file := tmp_path / "services").write_text(
+        f"[shop]\nhost=127.0.0.1,127.0.0.1\nport={standby.port},{own_server.port}\n"
+        f"user={own_server.user}\ndbname=postgres\nconnect_timeout=17\nkeepalives_idle=77\n"
+    )
+    monkeypatch.setenv("PGSERVICEFILE", str(file))
+    if named_by == "PGSERVICE":
+        monkeypatch.setenv("PGSERVICE", "shop")
+    conninfo = "service=shop" if named_by == "conninfo" else ""
+    with ConnectionPool(conninfo, min_size=1) as pool, pool.connection() as conn:
+        assert conn.execute_query("SELECT pg_is_in_recovery()").scalar() is False
+        options = conn.info.get_parameters()
+        assert (options["connect_timeout"], options["keepalives_idle"]) == ("17", "77")
+        assert options["keepalives_count"] == "3"
+
+
+def test_a_service_that_is_not_defined_is_named(tmp_path, monkeypatch, server):
+    (file := tmp_path / "services").write_text("")
+    monkeypatch.setenv("PGSERVICEFILE", str(file))
+    with pytest.raises(psycopg.OperationalError, match='service "shop" not found'):
+        ConnectionPool(f"{server.dsn} service=shop").start()

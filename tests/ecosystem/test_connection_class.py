@@ -90,3 +90,14 @@ def test_retired_counts_the_connections_of_older_generations(pools, dsn):
     pool.execute_query("SELECT 1")
     pool.pop_stats()
     assert pool.retired == 1
+
+
+def test_a_class_whose_connect_would_be_skipped_is_refused(pools, dsn, base):
+    class Secure(base):
+        @classmethod
+        def connect(cls, conninfo, **kwargs):
+            return super().connect(conninfo, sslmode="require", **kwargs)
+
+    for kind in (Secure, type("Child", (Secure,), {})):
+        with pytest.raises(TypeError, match=r"Secure has a connect\(\).*kwargs="):
+            pools.make(dsn, connection_class=kind)

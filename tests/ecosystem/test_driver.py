@@ -1,5 +1,6 @@
 """The official driver's connection class, under the pool's promises."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -221,3 +222,18 @@ def test_sqlalchemy_shares_its_transaction(driver, dsn):
             assert conn.execute(table.select()).all() == [("1", {"a": []})] * 2
             assert isinstance(execute_query(conn, CREATE, ["a"]).records[0][0], driver.Vertex)
         assert names(pool, graph="b") == ["a"]
+
+
+def test_borrows_that_load_labels_leave_nothing_behind(open_pool):
+    def objects_after(borrows):
+        for _ in range(borrows):
+            with pool.connection() as conn:
+                conn.refresh_labels()
+                conn.execute_query("MATCH p = (:person)-[:knows]->() RETURN p", binary_=True)
+        gc.collect()
+        gc.collect()
+        return len(gc.get_objects())
+
+    pool = open_pool()
+    before = objects_after(20)
+    assert objects_after(100) - before < 300
