@@ -9,6 +9,7 @@ from time import monotonic
 import psycopg
 from psycopg import generators
 from psycopg.conninfo import make_conninfo
+from psycopg.pq.abc import PGresult
 
 from .._deadline import Deadline
 from .._session.framing import PoolMode
@@ -31,7 +32,8 @@ async def is_pgpool(backend: AsyncBackend, greeting: Greeting, deadline: Deadlin
     if backend.watcher.socket.getsockname()[1:2] == (greeting.client_port,):
         return False  # Nothing is in between, so the server's log is spared the error.
     backend.pgconn.send_query(_PGPOOL)  # It answers only a simple query.
-    results = await backend.drive_own(generators.execute(backend.pgconn), deadline.expires_at)
+    asking = generators.execute(backend.pgconn)
+    results: list[PGresult] = await backend.drive_own(asking, deadline.expires_at)
     return results[-1].ntuples > 0
 
 

@@ -30,6 +30,7 @@ from .failures import (
 from .framing import DIRECT, NESTED, SHARED, PoolMode
 from .greeting import Greeting
 from .health import Health
+from .read_only import STAY_READ_ONLY
 from .reset import Reset
 from .restarts import IDENTITY_COLUMNS, identity_from
 from .state import SessionState, runs_plans
@@ -277,6 +278,8 @@ class Session:
         if tenant.settings != state.settings:
             # Ahead of the savepoints, whose rollback would otherwise undo them.
             commands[begins:begins] = state.put_in_force(tenant.settings, status != IDLE)
+        if self.status == IN_TRANSACTION and transaction.read_only:
+            commands.append(STAY_READ_ONLY)
         self.used, self._reset_sent, self._asked_graph = True, False, graph
         return commands + state.prelude(graph, now, expires_at, plans)
 

@@ -44,6 +44,10 @@ class TransactionState(Struct):
     def set_begin(self, begin: bytes) -> None:
         self.begin = begin
 
+    @property
+    def read_only(self) -> bool:
+        return b"READ ONLY" in self.begin
+
     def set_two_phase(self, record: object) -> None:
         self.two_phase = record
 

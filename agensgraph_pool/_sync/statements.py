@@ -19,6 +19,7 @@ from .._session.effects import effects_for
 from .._session.failures import NeverRan
 from .._session.framing import NESTED
 from .._session.health import Health
+from .._session.read_only import check_read_only
 from .._session.retries import Retries, as_retryable
 from .._session.session import NO_EXTRAS, Extras, Rows, Session, rows_of
 from .._session.transaction import IDLE, Footprint, TransactionState
@@ -132,6 +133,8 @@ def fetch(borrow: Borrow, backend: Backend, execution: Execution) -> PGresult:
 
 def admit(borrow: Borrow, session: Session, statement: Statement, values: Any, lasts: bool) -> None:
     """Note what a statement will leave behind, or refuse it if that cannot last."""
+    if borrow.transaction.read_only and borrow.phase is not HOOK:
+        check_read_only(statement, values, lasts)
     if statement.kind is not _QUERY or statement.session_state or statement.sets:
         session.mark_used()
         session.state.admit(statement, lasts)

@@ -99,3 +99,50 @@ def test_so_does_a_pool_behind_pgbouncer(server, dsn):
     with PgBouncer(server, "transaction") as bouncer:
         with ConnectionPool(bouncer.dsn_for(dsn), graph="moviekb", min_size=1) as pool:
             assert doors_left_open(pool, DOORS, by_attribute) == []
+
+
+DROP = "DROP VLABEL v CASCADE"
+WAYS_OUT = [
+    "COMMIT",
+    "ROLLBACK",
+    "END",
+    "SET TRANSACTION READ WRITE",
+    "SET LOCAL TRANSACTION ISOLATION LEVEL READ COMMITTED, READ /**/ WRITE",
+    "BEGIN READ WRITE",
+    "SET transaction_read_only = off",
+    "RESET transaction_read_only",
+    r'RESET U&"transaction_read_onl\0079"',
+    "SELECT set_config('transaction_read_only', NULL, true)",
+    "SELECT set_config('transaction_' || 'read_only', NULL, true)",
+    "SELECT ts_stat($$SELECT set_config('transaction_read_only', NULL, true)::tsvector$$)",
+    "UPDATE pg_settings SET setting = NULL WHERE name = 'transaction_read_only'",
+    f"DO $$ BEGIN RESET transaction_read_only; EXECUTE '{DROP}'; END $$",
+]
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("door", ["execute_query", "execute", "pipeline"])
+def test_no_text_leaves_read_only(dsn, door, autocommit):
+    options = {"graph": "moviekb", "min_size": 1, "kwargs": {"autocommit": autocommit}}
+    with ConnectionPool(dsn, **options) as pool:
+        pool.execute_query("CREATE (:v {n: 1})-[:e]->(:w)")
+        for way_out in WAYS_OUT:
+            for texts in ([f"SELECT 1; {way_out}; {DROP}"], [way_out, DROP]):
+                with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+                    with pool.connection() as conn:
+                        conn.read_only = True
+                        for text in texts:
+                            DOORS[door](conn, text)
+                assert pool.execute_query(CONTENTS).records == [({"n": 1},)], texts
+
+
+def test_a_read_only_borrow_still_reads_in_every_way(keeping, dsn):
+    with keeping.open(dsn, graph="moviekb").connection() as conn:
+        conn.set_read_only(True)
+        conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        conn.execute("SELECT set_config(%s, 'north', true)", ["app.tenant"])
+        conn.execute("SET LOCAL work_mem = '5MB'; SELECT 'write'")
+        for send in DOORS.values():
+            send(conn, "MATCH (v) RETURN count(v)")
+        conn.execute("COMMIT")
+        assert conn.execute_query("SHOW transaction_read_only").scalar() == "on"
