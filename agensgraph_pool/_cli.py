@@ -11,8 +11,11 @@ from typing import NoReturn
 
 import psycopg
 
-from . import _doctor
-from ._doctor import DoctorError, Plan, Service
+from ._doctor._guards import try_guards
+from ._doctor._inspect import inspect
+from ._doctor._model import DoctorError, Plan, Service
+from ._doctor._report import diagnose
+from ._doctor._text import render, render_guards
 from ._policy.options import Options
 
 _MAX_SIZE, _MAX_IDLE, _MAX_LIFETIME = Options.max_size, Options.max_idle, Options.max_lifetime
@@ -40,15 +43,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_doctor(args: argparse.Namespace) -> int:
     plan = _plan(args)
-    report = _doctor.diagnose(plan, _doctor.inspect(args.dsn, plan))
-    print(json.dumps(report, indent=2) if args.json else _doctor.render(report))
+    report = diagnose(plan, inspect(args.dsn, plan))
+    print(json.dumps(report, indent=2) if args.json else render(report))
     return _EXIT_CODES[report["fits"]]
 
 
 def _run_guards(args: argparse.Namespace) -> int:
-    guards = _doctor.try_guards(args.dsn)
-    print(json.dumps(guards, indent=2) if args.json else _doctor.render_guards(guards))
-    return int(any(guard["answer"].startswith(_doctor.WRONG) for guard in guards))
+    guards = try_guards(args.dsn)
+    print(json.dumps(guards, indent=2) if args.json else render_guards(guards))
+    return int(any(guard["answer"].startswith("WRONG") for guard in guards))
 
 
 class _Parser(argparse.ArgumentParser):

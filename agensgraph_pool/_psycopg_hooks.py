@@ -384,7 +384,7 @@ _STOCK_STR_DUMPER = _stock_str_dumper()
 
 def _inspect(cursor: Any, query: object, converted: PostgresQuery) -> Statement:
     statement: Statement = cursor._conn.borrow.backend.session.dialect.analyse_sent(converted.query)
-    if statement.checked:
+    if statement.checks:
         own_strings = cursor.adapters.get_dumper(str, PyFormat.AUTO) is not _STOCK_STR_DUMPER
         check_sent(statement, _values(converted), converted.types, own_strings)
         in_text = converted.params if isinstance(converted, PostgresClientQuery) else None
@@ -466,7 +466,7 @@ def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
         return converted
     guarded = _GuardedQuery(cursor, query, converted)
     statement = guarded.statement
-    return guarded if statement.cypher or statement.sets or statement.rewritten else converted
+    return guarded if statement.cypher or statement.sets or statement.origin else converted
 
 
 BaseCursor._convert_query = _convert_query  # type: ignore[method-assign,assignment]

@@ -10,8 +10,6 @@ from ._connect import connect
 from ._model import DoctorError
 from ._report import Report
 
-WRONG = "WRONG"
-
 
 def try_guards(dsn: str) -> list[Report]:
     with connect(dsn) as bare:
@@ -30,5 +28,5 @@ def _try(name: str, bare: psycopg.Connection[Any], guarded: psycopg.Connection[A
         return {"guard": name, "fault": "not tried", "answer": f"(it takes {proof.needs})"}
     fault = "absent" if proof.accepts(run(proof, bare)) else "present"
     if not proof.accepts(answer := run(proof, guarded)):
-        answer = f"{WRONG}: {answer} in place of {proof.right}"
+        answer = f"WRONG: {answer} in place of {proof.right}"
     return {"guard": name, "fault": fault, "answer": "right" if answer == proof.right else answer}

@@ -101,7 +101,7 @@ class Analyser:
         checks = statement.checks
         if positions := sorted(each for each in as_json if each is not None and each >= 0):
             checks = (checks or Checks())._replace(read_as_json=tuple(positions))
-        return replace(statement, checks=checks, checked=checks is not None)
+        return replace(statement, checks=checks)
 
     def read(self, text: bytes, binds: bool, written: bytes | None = None) -> Draft:
         has_cypher, is_long = self.version is not None, len(text) > _SKIM_FROM
@@ -151,7 +151,6 @@ class Analyser:
             sets=any(command.sets for command in commands),
             sets_limit=any(command.sets_limit for command in commands),
             checks=checks,
-            checked=checks is not None,
             settings=_settings(draft, position_of),
             refused_read_only=WRITES_WHEN_READ_ONLY in self.faults
             and any(command.writes_graph for command in commands),

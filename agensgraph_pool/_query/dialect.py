@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Iterable
-from dataclasses import replace as replace_fields
 from difflib import get_close_matches
 from functools import cache
 
@@ -50,9 +49,9 @@ class Dialect:
 
     def without(self, skip_guards: Iterable[str]) -> "Dialect":
         """The same, with these guards turned off as well."""
-        skipped = guard_names(skip_guards)
-        faults = tuple(name for name in self._analyser.faults if name not in skipped)
-        return _dialect(replace_fields(self._analyser, faults=faults))
+        ours, skipped = self._analyser, guard_names(skip_guards)
+        faults = tuple(name for name in ours.faults if name not in skipped)
+        return _dialect(Analyser(ours.version, faults, ours.standard_strings))
 
     def statement_for(self, query: str | Composable, params: Params | None) -> Statement:
         """What `execute_query` sends for these arguments."""
@@ -88,9 +87,7 @@ class Dialect:
         return statement
 
 
-@cache
-def _dialect(analyser: Analyser) -> Dialect:
-    return Dialect(analyser)
+_dialect = cache(Dialect)
 
 
 @cache
@@ -114,18 +111,13 @@ def guard_names(given: object) -> frozenset[str]:
     """The value of `skip_guards=`: names, or one string of them with commas between."""
     if isinstance(given, str):
         given = filter(None, map(str.strip, given.split(",")))
-    if not isinstance(given, Iterable | None) or isinstance(given, bytes):
+    if not isinstance(given, Iterable | None):
         raise TypeError(f"skip_guards must be a list of names, got {type(given).__name__}")
-    names = list(given or ())
-    for name in names:
-        if not (isinstance(name, str) and name in FAULTS):
-            meant = "".join(
-                f"did you mean {it!r}? " for it in get_close_matches(str(name), FAULTS, 1)
-            )
-            raise ValueError(
-                f"skip_guards: no guard is named {name!r}: {meant}"
-                "`agensgraph-pool guards` lists them"
-            )
+    for name in (names := list(map(str, given or ()))):
+        if name not in FAULTS:
+            close = get_close_matches(name, FAULTS, 1)
+            hint = f"did you mean {close[0]!r}?" if close else "`agensgraph-pool guards` lists them"
+            raise ValueError(f"skip_guards: no guard is named {name!r}: {hint}")
     return frozenset(names)
 
 

@@ -2,18 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count
 
 from ..errors import UnsafeStatement
 from .tokens import Tokens
 from .tree import Span
 
-Part = bytes | Span
 _Range = tuple[int, int, int]
 """A start and a stop, and how many of the range's own edits count, from the innermost on."""
 _Piece = bytes | slice | _Range
 """New text, a stretch of the old, or a range with its edits."""
+Part = _Piece | Span
 
 # Some edits repeat an operand, so nesting them doubles the text at each level.
 _MAX_GROWTH = 8 * 2**20
@@ -22,12 +21,6 @@ _TOO_LONG = (
     "the guards against the server's faults would make this statement too long: compute the "
     "arguments of nested functions in a WITH first"
 )
-
-
-@dataclass(slots=True, eq=False)
-class _Version(Span):
-    depth: int
-    """How many of the range's own edits it has."""
 
 
 class Edits:
@@ -51,9 +44,9 @@ class Edits:
         """The same, but outside the range's other edits."""
         self._of(span, parts).append(parts)
 
-    def so_far(self, span: Span) -> Span:
+    def so_far(self, span: Span) -> _Range:
         """Stands for a range without what is wrapped around it from now on."""
-        return _Version(*self._whole(span.start, span.stop))
+        return span.start, span.stop, len(self._layers.get(span.start, {}).get(span.stop, []))
 
     def new_name(self, stem: bytes) -> bytes:
         """A name for a variable of ours."""
@@ -66,28 +59,24 @@ class Edits:
         return name
 
     def apply(self) -> bytes:
-        text, spans = self._tokens.text, self._tokens.spans
-        if not self._layers:
-            return text
         self._starts = sorted(self._layers)
-        return text[: spans[0][0]] + self._render(self._whole(0, len(spans))) + text[spans[-1][1] :]
+        return b"".join(map(self._render, self._outermost())) if self._layers else self._tokens.text
 
     def origin(self, offset: int) -> int:
         """Where a byte of what `apply` gave came from. For new text, where its range starts."""
-        spans = self._tokens.spans
-        piece: _Piece = self._whole(0, len(spans))
-        if not self._layers or offset < spans[0][0]:
-            return offset
-        offset -= spans[0][0]
-        if (beyond := offset - len(self._render(piece))) >= 0:
-            return spans[-1][1] + beyond
-        while isinstance(piece, tuple):
-            start = spans[piece[0]][0]
-            for piece in self._pieces(*piece):  # noqa: B020
+        pieces, start = self._outermost(), 0
+        while True:
+            for piece in pieces:
                 if offset < (size := len(self._render(piece))):
                     break
                 offset -= size
-        return piece.start + offset if isinstance(piece, slice) else start
+            if not isinstance(piece, tuple):
+                return piece.start + offset if isinstance(piece, slice) else start
+            pieces, start = list(self._pieces(*piece)), self._tokens.spans[piece[0]][0]
+
+    def _outermost(self) -> list[_Piece]:
+        spans = self._tokens.spans
+        return [slice(0, spans[0][0]), self.so_far(Span(0, len(spans))), slice(spans[-1][1], None)]
 
     def _of(self, span: Span, parts: tuple[Part, ...]) -> list[tuple[Part, ...]]:
         self.count += 1
@@ -95,9 +84,6 @@ class Edits:
         if self._added > _MAX_GROWTH:
             raise UnsafeStatement(_TOO_LONG)
         return self._layers.setdefault(span.start, {}).setdefault(span.stop, [])
-
-    def _whole(self, start: int, stop: int) -> _Range:
-        return start, stop, len(self._layers.get(start, {}).get(stop, []))
 
     def _render(self, piece: _Piece) -> bytes:
         if not isinstance(piece, tuple):
@@ -116,22 +102,19 @@ class Edits:
         return text
 
     def _pieces(self, start: int, stop: int, depth: int) -> Iterator[_Piece]:
-        for part in (
-            self._layers[start][stop][depth - 1] if depth else self._inner_parts(start, stop)
-        ):
+        parts = self._layers[start][stop][depth - 1] if depth else self._inner_parts(start, stop)
+        for part in parts:
             if not isinstance(part, Span):
                 yield part
-            elif isinstance(part, _Version):
-                yield part.start, part.stop, part.depth
             elif depth and (part.start, part.stop) == (start, stop):
                 yield start, stop, depth - 1
             else:
-                yield self._whole(part.start, part.stop)
+                yield self.so_far(part)
 
-    def _inner_parts(self, start: int, stop: int) -> list[Part | slice]:
+    def _inner_parts(self, start: int, stop: int) -> list[Part]:
         """The widest edited ranges inside a range, and the text between them."""
         spans, starts = self._tokens.spans, self._starts
-        parts: list[Part | slice] = []
+        parts: list[Part] = []
         position, n = spans[start][0], bisect_left(starts, start)
         while n < len(starts) and (first := starts[n]) < stop:
             inside = (end for end in self._layers[first] if end < stop + (first > start))

@@ -94,8 +94,6 @@ class Statement(Struct, frozen=True):
     """The names of the rules that changed the text."""
     origin: Callable[[bytes, int], tuple[bytes, int]] | None = None
     """If the text has changed: from it and an offset, gives both as they were written."""
-    checked: bool = False
-    """`check_sent` has something to look at."""
     refused_read_only: bool = False
     """A Cypher write that this server would let through in a READ ONLY transaction."""
     calls: tuple[str, ...] = ()
@@ -109,10 +107,6 @@ class Statement(Struct, frozen=True):
     cursor_source: slice | None = None
     """The part of the text that a cursor must select from, when it cannot run it directly."""
     fits_cursor: bool = False
-
-    @property
-    def rewritten(self) -> bool:
-        return self.origin is not None
 
     @property
     def cursor_text(self) -> bytes | None:

@@ -186,7 +186,7 @@ WORDS = """match ( ) [ ] { } n set = += %s $1 , ; ' " -- /* */ \n return * with 
 def test_malformed_text_is_left_for_the_server_to_reject(start, rest):
     text = start + rest
     statement = analyse_sent(text.encode())
-    assert statement.text == text.encode() or statement.rewritten
+    assert statement.text == text.encode() or statement.origin
     with contextlib.suppress(psycopg.ProgrammingError):
         analyse(text, True)
 

@@ -128,7 +128,7 @@ def test_only_what_a_subquery_takes_gets_a_cursor(query, fits):
 )
 def test_a_rule_applies_until_the_release_that_fixed_its_fault(version, guarded, checks_read_only):
     statement = dialect(version).analyse_sent(b"MATCH (a) SET a.n = 1")
-    assert (statement.rewritten, statement.refused_read_only) == (guarded, checks_read_only)
+    assert (bool(statement.guards), statement.refused_read_only) == (guarded, checks_read_only)
 
 
 def test_on_postgresql_nothing_is_cypher(db):
@@ -150,7 +150,7 @@ def test_on_postgresql_nothing_is_cypher(db):
 )
 def test_sql_is_left_alone_on_agensgraph_too(query):
     statement = dialect().analyse_sent(query.encode())
-    assert (statement.cypher, statement.rewritten, statement.checked) == (False, False, False)
+    assert (statement.cypher, statement.origin, statement.checks) == (False, None, None)
 
 
 def test_what_is_not_understood_may_write_and_is_sent_as_it_is():
@@ -164,4 +164,4 @@ def test_what_is_not_understood_may_write_and_is_sent_as_it_is():
 def test_a_backslash_escapes_a_quote_where_the_session_says_so():
     query = rb"MATCH (a {name: 'O\'Hara'}) SET a.n = a.n + 1"
     assert b"_update_guard" in dialect(standard_strings=False).analyse_sent(query).text
-    assert dialect().analyse_sent(rb"MATCH (a {name: 'O\'}) SET a.n = 1").rewritten
+    assert dialect().analyse_sent(rb"MATCH (a {name: 'O\'}) SET a.n = 1").guards
