@@ -5,7 +5,7 @@ from msgspec import Struct
 from ._deadline import UNLIMITED, Deadline
 from ._policy.holders import Holder
 from ._policy.settings import NO_TENANT, Tenant, merged
-from .scope import Scope
+from .scope import NOTHING, Inherited, Scope, tenant_of
 
 
 class Claim(Struct, frozen=True):
@@ -19,20 +19,27 @@ class Claim(Struct, frozen=True):
     scope: Scope | None = None
     worker: object = None
     """In a scope, the task or thread that asked."""
+    inherited: Inherited = NOTHING
+    named: Tenant | None = None
+    """The borrower's own arguments, once `tenant` has what it inherited too."""
 
-    def resolved(self, scope: Scope | None, inherited: Tenant, worker: object) -> "Claim":
+    def resolved(self, scope: Scope | None, inherited: Inherited, worker: object) -> "Claim":
         """With the scope's tenant and name, and with `timeout` made a deadline."""
         deadline, holder = self.deadline, self.holder
         if self.timeout is not None:
             own, other = Deadline(self.timeout), deadline or (scope.deadline if scope else None)
             deadline = other if other and other.expires_at < own.expires_at else own
+        named = tenant = self.tenant
         if scope is None:
-            return Claim(deadline or UNLIMITED, self.tenant, holder, self.is_block, self.timeout)
-        if self.tenant.settings:
-            inherited = Tenant(inherited.graph, merged(inherited.settings, self.tenant.settings))
-        if isinstance(holder, tuple):
+            deadline = deadline or UNLIMITED
+        elif isinstance(holder, tuple):
             holder = scope.name or holder
-        return Claim(deadline, inherited, holder, self.is_block, self.timeout, scope, worker)
+        if inherited:
+            under = tenant_of({name: each.value for name, each in inherited.items()})
+            tenant = Tenant(named.graph or under.graph, merged(under.settings, named.settings))
+        return Claim(
+            deadline, tenant, holder, self.is_block, self.timeout, scope, worker, inherited, named
+        )
 
     @property
     def budget(self) -> Deadline:

@@ -18,6 +18,7 @@ __all__ = [
     "PoolTimeout",
     "PoolerLimit",
     "ReleasedConnection",
+    "TenantError",
     "TooManyRequests",
     "TransactionAborted",
     "UnsafeStatement",
@@ -97,6 +98,10 @@ class NoResultFound(psycopg.DataError, LookupError):
 
 class MultipleResultsFound(psycopg.DataError, LookupError):
     """`one()` found more than one row."""
+
+
+class TenantError(psycopg.ProgrammingError):
+    """A borrow, a statement or a commit was refused, since it might be for the wrong tenant."""
 
 
 class UnsafeStatement(psycopg.ProgrammingError):

@@ -1,87 +1,162 @@
 """A scope is one unit of work, such as a request or a job. Every borrow inside it inherits from it.
 
-Programs use `pool.scope()`. An adapter makes a `Scope`, assigns its pools, opens it and closes it.
+It is the one owner of a tenant. Programs use `pool.scope()`. An adapter makes a `Scope`, assigns
+its pools, opens it and closes it.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Hashable, Mapping
-from contextvars import ContextVar, Token
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum
-from inspect import isawaitable, iscoroutine
-from typing import Any, Protocol, Self
+from types import MappingProxyType
+from typing import Any, Protocol, Self, TypeVar
+from weakref import WeakKeyDictionary
 
-from ._deadline import UNLIMITED, Deadline
-from ._policy.settings import NO_TENANT, Settings, Tenant, check_settings, merged
+from msgspec import Struct
+
+from ._choosers import Chooser
+from ._deadline import UNLIMITED, Deadline, GivenDeadline, as_deadline
+from ._policy.options import Options
+from ._policy.settings import NO_TENANT, Tenant, check_settings, in_order
 from ._values import check_graph_name
-from .errors import DeadlineExceeded
 
-__all__ = ["Participant", "Phase", "Scope", "Tenant", "current_scope"]
+__all__ = ["Phase", "Scope", "Tenant", "Work", "current_scope", "leave_alone"]
+
+T = TypeVar("T")
 
 _current: ContextVar["Scope | None"] = ContextVar("agensgraph_pool_scope", default=None)
 current_scope: Callable[[], "Scope | None"] = _current.get
 """The innermost scope of the running task or thread."""
 
-Chooser = Callable[[], Any]
-"""Gives a graph or settings when a borrow first needs them. It may be async."""
+exemptions: list[Callable[[], bool]] = []
+leave_alone = exemptions.append
+"""Add a test for threads that do no request's work, and so need not name a tenant."""
+
+GRAPH = "graph_path"
+"""The graph's name among a tenant's parts. No `settings=` can hold it."""
 
 
 class Phase(Enum):
     OPEN = "one deadline for everything"
     STREAMING = "the response has begun, so each statement and each fetch gets the budget anew"
-    ENDED = "a task that outlives the scope keeps its graph and settings, and has no deadline"
+    ENDED = "a task that outlives the scope has no deadline, and cannot borrow as its tenant"
 
 
-_OPEN, _ENDED = Phase.OPEN, Phase.ENDED
+_OPEN, _STREAMING, _ENDED = Phase
 
 
-class Participant(Protocol):
-    """Work, such as an ORM session, that an adapter ends before it sends a response's status."""
+class Pool(Protocol):
+    @property
+    def options(self) -> Options[Any]: ...
+
+
+class Work(Protocol):
+    """A request's uncommitted work beside its own connection, which a dependency may yet commit.
+
+    The last three methods are awaited if `is_async`, and run in a thread if not.
+    """
 
     is_async: bool
 
-    def try_finish(self, commit: bool) -> bool:
-        """Finish if that needs no I/O, which spares a sync session a thread."""
+    def is_pending(self) -> bool:
+        """Whether it has a write that nothing has committed. No I/O."""
 
-    def finish(self, commit: bool) -> Awaitable[None] | None: ...
+    def is_same(self, value: object) -> bool:
+        """Whether `value`, which a dependency took or yielded, is this session or connection."""
+
+    def rollback(self) -> Awaitable[None] | None: ...
+
+    def hold(self) -> Awaitable[None] | None:
+        """Its dependency is about to exit early. It must stay usable after that."""
+
+    def finish(self, commit: bool) -> Awaitable[None] | None:
+        """The request is over. Commit what was written since, if the dependency committed."""
+
+
+class Given(Struct, frozen=True):
+    """A graph or a setting, as a scope gives it."""
+
+    value: str
+    scope: "Scope"
+    is_part: bool
+    """Whether it says whose data a borrow sees. What every request has is no part of a tenant."""
+
+
+Inherited = Mapping[str, Given]
+"""By name. It is never changed in place, so its identity tells that it is the same."""
+
+NOTHING: Inherited = MappingProxyType({})
+
+
+def is_part(name: str) -> bool:
+    return name in (GRAPH, "role", "search_path") or "." in name
+
+
+def tenant_of(values: Mapping[str, str]) -> Tenant:
+    settings = {name: value for name, value in values.items() if name != GRAPH}
+    return Tenant(values.get(GRAPH), in_order(settings)) if values else NO_TENANT
+
+
+class _Choice:
+    """What one scope gives one pool."""
+
+    __slots__ = ("choosers", "given")
+
+    def __init__(self, given: Inherited, choosers: Mapping[str, Chooser]) -> None:
+        self.given = given
+        self.choosers = choosers
+        """For "graph" and "settings", the function that has yet to give an answer."""
 
 
 class Scope:
-    """`deadline` is seconds or a `Deadline`, and None inherits. `str(name)` names its borrows."""
+    """`deadline` is seconds or a `Deadline`, and None inherits. `str(name)` names its borrows.
+
+    A `request` inherits nothing, unless it says so: one that another makes in-process stands alone.
+    """
 
     __slots__ = (
-        *("_choices", "_deadline", "_inherits", "_name", "_outer", "_participants", "_token"),
-        *("may_have_committed", "phase", "root"),
+        *("_choices", "_deadline", "_inherits", "_is_request", "_name", "_outer", "_previous"),
+        *("_request", "_shows_tenant", "_work", "encloses_route", "may_have_committed", "phase"),
+        *("_is_closed", "root"),
     )
 
     def __init__(
         self,
-        deadline: Deadline | float | str | None = None,
+        deadline: GivenDeadline | None = None,
         *,
         name: object = None,
-        inherit: bool = True,
+        inherit: bool | None = None,
+        request: bool = False,
     ) -> None:
-        self._deadline = deadline if isinstance(deadline, Deadline | None) else Deadline(deadline)
-        self._name, self._inherits = name, inherit
+        self._deadline = None if deadline is None else as_deadline(deadline)
+        self._name, self._is_request, self._is_closed = name, request, False
+        self._inherits = self._shows_tenant = not request if inherit is None else inherit
         self._outer: Scope | None = None
-        self._token: Token[Scope | None] | None = None
-        self._choices: dict[Hashable, _Choice] = {}
-        self._participants: list[Participant] = []
+        self._previous: Scope | None = None
+        """What its context had before. Unlike `_outer`, it is kept when ended scopes are merged."""
+        self._request: Scope | None = None
+        self._choices: dict[Options[Any], _Choice] = {}
+        self._work: WeakKeyDictionary[Any, tuple[Callable[[Any], Work], Any]] | None = None
         self.root: Scope | None = None
         """The outermost scope that was running when this one opened, if that is another."""
         self.phase = _OPEN
+        self.encloses_route = request
+        """Whether its request's connections gain the parts that it gives and that they lack."""
         self.may_have_committed = False
         """Whether a write made inside it may be stored, so that repeating the work is not safe."""
 
     # Its life.
 
-    def open(self, *, as_root: bool = False) -> None:
-        """Become the running context's scope, inside the one that it had.
-
-        A request opens `as_root`, so that one which another makes in-process commits for itself.
-        """
-        outer = self._outer = _current.get()
-        if outer and not as_root and (root := outer.root or outer).phase is not _ENDED:
-            self.root = root
+    def open(self) -> None:
+        """Become the running context's scope, inside the one that it had."""
+        outer = self._outer = self._previous = _current.get()
+        if outer:
+            outer._merge_ended()
+            if not self._is_request:
+                root, self._request = outer.root or outer, outer.request
+                self.root = None if root.phase is _ENDED else root
         _current.set(self)
 
     def activate(self) -> None:
@@ -90,69 +165,27 @@ class Scope:
 
     def start_streaming(self) -> None:
         if self.phase is _OPEN:
-            self.phase = Phase.STREAMING
+            self.phase, self._work = _STREAMING, None
 
     def close(self) -> None:
         """End it, from any context. The running one goes back to the scope outside."""
-        self.phase = _ENDED
-        self._participants.clear()
+        self.phase, self._work, self._is_closed = _ENDED, None, True
         if _current.get() is self:
-            _current.set(self._outer)
-        if not self._inherits:
-            # A server may start a request in a copy of the last one's context, without end.
-            self._outer = None
+            _current.set(self._previous)
+            self._previous = None
 
     def __enter__(self) -> Self:
-        if self._token or self.phase is _ENDED:
+        if self._outer or self.phase is _ENDED or _current.get() is self:
             raise RuntimeError("a scope is used once: call pool.scope() for each block")
-        self._token = _current.set(_current.get())
         self.open()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.phase = _ENDED
-        self._participants.clear()
-        if not self._token:
-            return  # A block outside it was left first, and has put the context back.
-        innermost = _current.get()
-        try:
-            _current.reset(self._token)
-        except ValueError:
-            # The context that entered it still has it, and looks like a task started inside it.
-            if self.sets_tenant:
-                self._outer, self._inherits = _InDoubt(self._outer, None), True
-            if error_type is None:
-                raise RuntimeError(_LEFT_ELSEWHERE) from None
-        else:
-            if innermost is not self:
-                self._overtake(innermost)
-
-    def _overtake(self, scope: "Scope | None") -> None:
-        """It was left before blocks inside it, so what runs next may be in those or outside."""
-        blocks: list[Scope] = []
-        while scope and scope is not self:
-            blocks += scope.open_blocks()
-            scope = scope.outer
-        if scope is None:
-            return
-        for block in blocks:
-            block.leave_context_alone()
-        if blocks := [block for block in blocks if block.sets_tenant]:
-            outer = _current.get()
-            if isinstance(outer, _InDoubt) and not outer.open_blocks():
-                outer = outer.outer  # Or a loop would make the chain ever longer.
-            _InDoubt(outer, blocks).activate()
-
-    def leave_context_alone(self) -> None:
-        self._token = None
-
-    @property
-    def outer(self) -> "Scope | None":
-        return self._outer
-
-    def open_blocks(self) -> list["Scope"]:
-        """The `with` blocks that it stands for, and that have yet to end."""
-        return [self] if self._token and self.phase is not _ENDED else []
+        innermost, had_ended = _current.get(), self.phase is _ENDED
+        is_here = innermost is self or (innermost and innermost._overtaken_by(self))
+        self.close()
+        if not (is_here or had_ended or error_type):
+            raise RuntimeError(_LEFT_ELSEWHERE)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -160,7 +193,50 @@ class Scope:
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.__exit__(error_type)
 
+    def _overtaken_by(self, left: "Scope") -> bool:
+        """`left` ends before blocks inside it, as when a generator is paused in one.
+
+        What runs next may be in those blocks or outside `left`, so they end too, and refuse.
+        """
+        inside: list[Scope] = []
+        for scope in self._chain():
+            inside.append(scope)
+            if scope._previous is left:
+                scope._previous = left._previous
+                for block in inside:
+                    block.phase = _ENDED
+                if all(block._is_closed for block in inside):  # From another task.
+                    left.activate()
+                return True
+        return False
+
+    def _chain(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope._outer
+
+    def _merge_ended(self) -> None:
+        """Or a job that starts its successor would make the chain ever longer."""
+        for scope in self._chain():
+            while scope.phase is _ENDED and (outer := scope._outer) and outer.phase is _ENDED:
+                choices = dict(scope._choices)
+                for options, under in outer._choices.items() if scope._shows_tenant else ():
+                    over = choices.get(options, under)
+                    choices[options] = _Choice(
+                        {**under.given, **over.given}, {**under.choosers, **over.choosers}
+                    )
+                scope._choices = choices
+                scope._inherits &= outer._inherits
+                scope._shows_tenant &= outer._shows_tenant
+                scope._outer, outer._previous = outer._outer, None
+
     # What reaches every pool.
+
+    @property
+    def request(self) -> "Scope | None":
+        """The request that it is, or was opened in. That may have ended."""
+        return self if self._is_request else self._request
 
     @property
     def deadline(self) -> Deadline:
@@ -170,8 +246,8 @@ class Scope:
         return self._deadline if self.phase is _OPEN else Deadline(self._deadline.total)
 
     @deadline.setter
-    def deadline(self, deadline: Deadline | None) -> None:
-        self._deadline = deadline
+    def deadline(self, deadline: GivenDeadline | None) -> None:
+        self._deadline = None if deadline is None else as_deadline(deadline)
 
     @property
     def renews_deadline(self) -> bool:
@@ -190,187 +266,150 @@ class Scope:
 
     def note_commit(self) -> None:
         """Every scope outside hears of it too: `inherit=False` does not make a write repeatable."""
-        self.may_have_committed = True
-        if self._outer:
-            self._outer.note_commit()
+        for scope in self._chain():
+            scope.may_have_committed = True
 
-    def enlist(self, participant: Participant) -> None:
-        """Have the request end `participant` before its response. After that, it is too late."""
-        if self.root:
-            self.root.enlist(participant)
-        elif self.phase is _OPEN:
-            self._participants.append(participant)
+    def enlist(self, subject: T, kind: Callable[[T], Work]) -> None:
+        """Tell its request of a session or a connection, which is held weakly."""
+        if (request := self.request) and request.phase is _OPEN:
+            task = None
+            with suppress(RuntimeError):  # In a thread.
+                task = asyncio.current_task()
+            if request._work is None:
+                request._work = WeakKeyDictionary()
+            request._work[subject] = kind, task
 
-    def enlist_block(self, participant: Participant) -> None:
-        """Offer an open block. Only an adapter that knows it to enclose the response takes it."""
-
-    def take_participants(self) -> list[Participant]:
-        taken, self._participants = self._participants, []
-        return taken
+    def enlisted(self) -> list[Work]:
+        """Without that of other tasks which are still running: their work is half done."""
+        return [
+            kind(subject)
+            for subject, (kind, task) in list((self._work or {}).items())
+            if task is None or task.done() or task is asyncio.current_task()
+        ]
 
     # What reaches only the pools that it was given.
 
     def assign(
         self,
-        pool: Hashable,
-        graph: str | Chooser | None = None,
-        settings: Mapping[str, object] | Chooser | None = None,
+        pool: Pool,
+        graph: str | Callable[[], object] | None = None,
+        settings: Mapping[str, object] | Callable[[], object] | None = None,
+        *,
+        fixed: bool = False,
     ) -> None:
-        """Give later borrows from `pool` a graph and settings, in place of those given before."""
-        self._choices[pool] = _Choice(graph, settings)
+        """Give `pool` a graph and settings, in place of those given before.
+
+        A function is asked when a borrow needs it, and again while it gives no answer. `fixed` says
+        that a value is the same for every request.
+        """
+        given: dict[str, Given] = {}
+        choosers: dict[str, Chooser] = {}
+        for kind, choice in ("graph", graph), ("settings", settings):
+            if callable(choice):
+                choosers[kind], self.encloses_route = Chooser(choice), True
+                pool.options.chosen_by_requests.add(kind)
+            elif choice is not None:
+                given |= (news := self._checked(kind, choice, fixed))
+                if self._is_request and any(each.is_part for each in news.values()):
+                    pool.options.chosen_by_requests.add(kind)
+        self._choices = {**self._choices, pool.options: _Choice(given or NOTHING, choosers)}
+
+    def _checked(self, kind: str, choice: object, fixed: bool = False) -> dict[str, Given]:
+        values = ((GRAPH, check_graph_name(choice)),) if kind == "graph" else check_settings(choice)
+        return {name: Given(value, self, not fixed and is_part(name)) for name, value in values}
+
+    def lineage(self) -> Iterator["Scope"]:
+        """Itself and the scopes whose tenant it inherits, the innermost first."""
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope._outer if scope._shows_tenant else None
 
     @property
-    def sets_tenant(self) -> bool:
-        return not self._inherits or any(choice.is_given for choice in self._choices.values())
+    def starts_clean(self) -> bool:
+        """Whether it is in a request or an `inherit=False` block."""
+        return any(not scope._shows_tenant for scope in self.lineage())
 
-    def known_tenant(self, pool: Hashable, graph: str | None = None) -> Tenant | None:
-        """What a borrow inherits, or None if a chooser has to run. `graph` is the borrow's own."""
-        if not (self._choices or self._outer):
-            return Tenant(graph) if graph else NO_TENANT
-        settings: Settings = ()
-        for choice in self.choices_for(pool):
-            if choice.settings.chooser or (choice.graph.chooser and not graph):
-                return None
-            graph, settings = graph or choice.graph.value, merged(choice.settings.value, settings)
-        return Tenant(graph, settings)
+    def known(self, options: Options[Any], has_graph: bool = False) -> tuple[Inherited, bool]:
+        """What a borrow inherits so far, and whether that is all: no function is left to ask."""
+        given, is_all = NOTHING, True
+        scope: Scope | None = self
+        while scope:  # Not lineage(), since this runs before every statement.
+            if scope._choices and (choice := scope._choices.get(options)):
+                if choice.choosers and scope.phase is not _ENDED:
+                    is_all &= "settings" not in choice.choosers and (has_graph or GRAPH in given)
+                if choice.given:
+                    given = {**choice.given, **given} if given else choice.given
+            scope = scope._outer if scope._shows_tenant else None
+        return given, is_all
 
-    def tenant(self, pool: Hashable, graph: str | None = None) -> Tenant:
-        """The same, running the choosers. An async one runs on the loop that it was given on."""
-        steps = self._choose(pool, graph)
-        try:
-            answer = next(steps)
-            while True:
-                answer = steps.send(answer.ask(self.deadline))
-        except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
+    def unanswered(self, options: Options[Any]) -> Iterator[tuple["Scope", str, Chooser]]:
+        for scope in self.lineage():
+            if choice := scope._choices.get(options):
+                yield from ((scope, *each) for each in choice.choosers.items())
 
-    async def atenant(self, pool: Hashable, graph: str | None = None) -> Tenant:
-        steps = self._choose(pool, graph)
-        try:
-            answer = next(steps)
-            while True:
-                answer = steps.send(await answer.aask(self.deadline))
-        except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
+    def inherited(self, options: Options[Any], has_graph: bool = False) -> Inherited:
+        """What a borrow inherits, once the functions have been asked."""
+        for scope, kind, chooser in self._to_ask(options, has_graph):
+            with self._without_tenant():
+                scope._take_answer(options, kind, chooser, chooser.ask(self.deadline))
+        return self.known(options)[0]
 
-    def _choose(self, pool: Hashable, graph: str | None) -> Generator["_Answer", Any, Tenant]:
-        settings: Settings = ()
-        for choice in self.choices_for(pool):
-            graph = graph or (yield choice.graph)
-            settings = merged((yield choice.settings), settings)
-        return Tenant(graph, settings)
+    async def ainherited(self, options: Options[Any], has_graph: bool = False) -> Inherited:
+        for scope, kind, chooser in self._to_ask(options, has_graph):
+            with self._without_tenant():
+                scope._take_answer(options, kind, chooser, await chooser.aask())
+        return self.known(options)[0]
 
-    def choices_for(self, pool: Hashable) -> list["_Choice"]:
-        """The innermost first."""
-        outer = self._outer.choices_for(pool) if self._inherits and self._outer else []
-        return [self._choices[pool], *outer] if pool in self._choices else outer
+    def _to_ask(
+        self, options: Options[Any], has_graph: bool
+    ) -> Iterator[tuple["Scope", str, Chooser]]:
+        for scope, kind, chooser in self.unanswered(options):
+            graph = self.known(options)[0].get(GRAPH)
+            is_overridden = has_graph or (graph and scope in graph.scope.lineage())
+            if scope.phase is not _ENDED and not (kind == "graph" and is_overridden):
+                yield scope, kind, chooser
 
+    def _without_tenant(self) -> "Scope":
+        """For a function's own borrows, which spend the request's time."""
+        scope = Scope(None if _current.get() is self else self.deadline)
+        scope._shows_tenant = False
+        return scope
 
-class _InDoubt(Scope):
-    """Refuses every borrow until `blocks` have ended, or for good if they are None."""
+    def _take_answer(
+        self, options: Options[Any], kind: str, chooser: Chooser, answer: object
+    ) -> None:
+        """An empty one is not kept: before a request has signed in, it may know no tenant."""
+        chooser.was_asked, choice = True, self._choices[options]
+        if kind in choice.choosers and answer is not None and (news := self._checked(kind, answer)):
+            choice.given = {**choice.given, **news}
+            choice.choosers = {name: it for name, it in choice.choosers.items() if name != kind}
 
-    __slots__ = ("_blocks",)
+    def tenant(self, pool: Pool) -> Tenant:
+        """The graph and the settings that it gives `pool`, without those of unasked functions."""
+        return tenant_of({name: each.value for name, each in self.known(pool.options)[0].items()})
 
-    def __init__(self, outer: Scope | None, blocks: list[Scope] | None) -> None:
-        super().__init__()
-        self.phase, self._outer, self._blocks = _ENDED, outer, blocks
-        self.root = outer and (outer.root or outer)
-        self.assign(None)  # A scope with no choice at all is not asked for one.
-
-    def open_blocks(self) -> list[Scope]:
-        return [block for block in self._blocks or () if block.phase is not _ENDED]
-
-    def choices_for(self, pool: Hashable) -> list["_Choice"]:
-        if self._blocks is None or self.open_blocks():
-            raise RuntimeError(_IN_DOUBT)
-        return super().choices_for(pool)
-
-
-class _Choice:
-    __slots__ = ("graph", "settings")
-
-    def __init__(self, graph: object, settings: object) -> None:
-        self.graph = _Answer(graph, check_graph_name, None)
-        self.settings = _Answer(settings, check_settings, ())
-
-    @property
-    def is_given(self) -> bool:
-        return any(answer.value or answer.chooser for answer in (self.graph, self.settings))
+    def copy(self) -> "Scope":
+        """A scope to open in its place, with all that it gives now."""
+        copy = Scope(inherit=any(scope._is_request for scope in self.lineage()))
+        copy.encloses_route = self.encloses_route
+        for options in {options for scope in self.lineage() for options in scope._choices}:
+            given = self.known(options)[0].items()
+            own = {name: Given(each.value, copy, each.is_part) for name, each in given}
+            copy._choices[options] = _Choice(own, {})
+        return copy
 
 
-class _Answer:
-    """A value, or the chooser that has yet to give one.
-
-    An empty answer is not kept: before a request has signed in, its chooser may know no tenant. The
-    chooser's own borrows have no tenant, and spend the scope's time.
-    """
-
-    __slots__ = ("_check", "_loop", "chooser", "value")
-
-    def __init__(self, given: Any, check: Callable[[object], Any], empty: object) -> None:
-        self._check = check
-        self.value: Any = empty
-        self.chooser: Chooser | None = None
-        if callable(given):
-            self.chooser, self._loop = given, _running_loop()
-        elif given is not None:
-            self.value = check(given)
-
-    def ask(self, deadline: Deadline) -> Any:
-        if not (chooser := self.chooser):
-            return self.value
-        with Scope(deadline, inherit=False):
-            given = chooser()
-            return self._keep(self._wait_for(given, deadline) if isawaitable(given) else given)
-
-    async def aask(self, deadline: Deadline) -> Any:
-        if not (chooser := self.chooser):
-            return self.value
-        with Scope(deadline, inherit=False):
-            given = chooser()
-            return self._keep(await given if isawaitable(given) else given)
-
-    def _keep(self, given: object) -> Any:
-        if self.chooser and given is not None and (checked := self._check(given)):
-            self.value, self.chooser = checked, None
-        return self.value
-
-    def _wait_for(self, given: Awaitable[object], deadline: Deadline) -> object:
-        loop = self._loop
-        if loop is None or loop is _running_loop() or not loop.is_running():
-            if iscoroutine(given):
-                given.close()
-            raise RuntimeError(_CANNOT_RUN)
-        future = asyncio.run_coroutine_threadsafe(_awaited(given), loop)
-        try:
-            return future.result(None if deadline is UNLIMITED else min(deadline.remaining(), 1e9))
-        except TimeoutError:
-            if future.cancel():
-                raise DeadlineExceeded("the deadline passed while choosing the tenant") from None
-            raise
+def _end_inherited_scopes() -> None:
+    """A forked child, such as a process pool's worker, will never see them end."""
+    scope = _current.get()
+    for each in scope._chain() if scope else ():
+        each.phase = _ENDED
 
 
-async def _awaited(given: Awaitable[object]) -> object:
-    return await given
+os.register_at_fork(after_in_child=_end_inherited_scopes)
 
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
-_CANNOT_RUN = (
-    "the function that chooses this request's graph or settings is async, and a sync pool cannot "
-    "wait for it here: borrow in a thread while the event loop runs, or define it with plain `def`"
-)
-_IN_DOUBT = (
-    "this code's tenant is unknown: a pool.scope() block was left out of order or from another "
-    "task, as when a generator yields inside one and is not run to its end. Put the block round "
-    "the loop over it, or give graph= and settings= to the generator's borrow"
-)
 _LEFT_ELSEWHERE = (
     "this scope was entered in one context and left in another, so the code in between ran outside "
-    "it. In a FastAPI dependency, use `async def`"
+    "it. Enter and leave it in one task or thread"
 )

@@ -12,7 +12,7 @@ SOURCE = ROOT / "agensgraph_pool" / "_async"
 HEADER = "# Generated from _async/{name} by `make sync`. Edit that file, not this one.\n"
 RENAMES = {
     "aclose": "close",
-    "atenant": "tenant",
+    "ainherited": "inherited",
     "tasks": "threads",
     "conninfo_attempts_async": "conninfo_attempts",
     "register_vector_async": "register_vector",

@@ -3,11 +3,20 @@
 Every operation takes a turn, in which the borrow has a backend that is ready for it. The work of
 a turn is in `statements.py` and `commits.py`. The end never suspends, so a cancellation cannot cut
 it short.
+
+| Phase    | It has                                                | Next             |
+|----------|-------------------------------------------------------|------------------|
+| HOOK     | One backend, on which `setup=` or another hook runs   | ACTIVE, ENDED    |
+| ACTIVE   | One backend, replaced only while nothing can be lost  | DETACHED, ENDED  |
+| DETACHED | A backend for each statement, stream or transaction   | ENDED            |
+| ENDED    | Nothing, and raises `ReleasedConnection`              |                  |
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from enum import Enum
+from enum import Enum, auto
+from functools import cached_property
 from os import getpid
 from time import monotonic
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -18,9 +27,9 @@ from msgspec.structs import replace
 from psycopg.abc import PQGen
 
 from .._claim import Claim
-from .._deadline import Deadline
+from .._deadline import UNLIMITED, Deadline
 from .._policy.options import Options
-from .._policy.settings import Settings, Tenant
+from .._policy.settings import Settings, Tenant, in_order
 from .._query import Statement
 from .._runtime import Expired
 from .._runtime import tasks as runtime
@@ -29,6 +38,7 @@ from .._session.failures import NeverRan
 from .._session.health import Health
 from .._session.session import BAD, NO_EXTRAS, Extras, Session
 from .._session.transaction import IDLE, Footprint, TransactionState
+from .._tenancy import Changes, Tenancy, check_new_borrow, named_by
 from ..errors import (
     CommitTimeout,
     CommitUnknown,
@@ -36,18 +46,18 @@ from ..errors import (
     ReleasedConnection,
 )
 from ..http import is_connection_loss
-from ..scope import current_scope
+from ..scope import GRAPH, NOTHING, Inherited, Scope, current_scope
 from .backend import CLOSED, AsyncBackend
 from .turns import AsyncTurns, Blocks
 
 T = TypeVar("T")
 
 
-class Phase(Enum):
-    HOOK = "a hook is running, whose work is not the borrower's"
-    ACTIVE = "it holds one backend"
-    DETACHED = "it takes a backend for each statement, stream or transaction"
-    ENDED = "it is dead for good"
+class BorrowPhase(Enum):
+    HOOK = auto()
+    ACTIVE = auto()
+    DETACHED = auto()
+    ENDED = auto()
 
 
 class Owner(Protocol):
@@ -73,7 +83,12 @@ class Follower(Protocol):
         """`block` is None for the whole transaction."""
 
 
-HOOK, ACTIVE, DETACHED, ENDED = Phase
+BlockExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
+
+HOOK, ACTIVE, DETACHED, ENDED = BorrowPhase
+_OUTSIDE = Scope()
+"""Stands for no scope, for a borrow that follows whichever is current."""
+_ONLY_UNDOES = re.compile(r"\s*(?:ROLLBACK|ABORT|CLOSE)\b[^;]*;?\s*", re.IGNORECASE)
 _GRACE = 0.05
 _LIVENESS_LASTS = 0.002
 _NO_ANSWER = "the deadline passed with no answer from the server"
@@ -98,8 +113,9 @@ class AsyncBorrow:
     pins = 0
     """Blocks and streams that need the backend to stay."""
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
-    before_statement: Callable[[Any], runtime.Outcome[None]] | None = None
-    check_caller: Callable[[], None] | None = None
+    follows_scope = False
+    exit_taker: Callable[[BlockExit], None] | None = None
+    """If set, the end of its block only detaches it, and hands this the real end."""
     follower: Follower | None = None
     _ended_by: tuple[type[Exception], str] | None = None
     _sent_by_hook: list[bytes]
@@ -118,6 +134,7 @@ class AsyncBorrow:
         self._owner, self._handle, self._pid = owner, handle, getpid()
         self.follows = None if claim.deadline else claim.scope
         self.deadline = claim.deadline or claim.budget
+        self._checked: Inherited | None = claim.inherited
         self.backend: AsyncBackend | None = backend
         self.pgconn, self.client, self.reports = backend.pgconn, backend.client, backend.reports
         self.transaction = TransactionState(self.client.autocommit, self.client.begin)
@@ -142,11 +159,8 @@ class AsyncBorrow:
     def set_statement_budget(self, seconds: float | None) -> None:
         self.statement_budget = seconds
 
-    def set_before_statement(self, hook: Callable[[Any], runtime.Outcome[None]] | None) -> None:
-        self.before_statement = hook
-
-    def set_caller_check(self, check: Callable[[], None] | None) -> None:
-        self.check_caller = check
+    def put_off_exit(self, taker: Callable[[BlockExit], None] | None) -> None:
+        self.exit_taker = taker
 
     def set_follower(self, follower: Follower | None) -> None:
         self.follower = follower
@@ -166,6 +180,69 @@ class AsyncBorrow:
         if self.carried:
             self.carried.override(name for name, _ in settings + self.tenant.settings)
         self.tenant = Tenant(self.tenant.graph, settings)
+
+    # Keeping it on its tenant.
+
+    @cached_property
+    def tenancy(self) -> Tenancy:
+        claim = self.claim
+        return Tenancy(claim.scope, claim.inherited, named_by(claim.named or claim.tenant))
+
+    def set_follows_scope(self, follows: bool) -> None:
+        self.follows_scope = follows
+        if follows and self.deadline is UNLIMITED:
+            self.follows = self.follows or _OUTSIDE
+
+    def succeed(self, tenancy: Tenancy, tenant: Tenant) -> None:
+        """Take the place of a connection that has died."""
+        self._change_tenant(dict.fromkeys(named_by(self.tenant)))
+        self._change_tenant({GRAPH: tenant.graph, **dict(tenant.settings)})
+        self.tenancy, self._checked = tenancy, None
+
+    def take_tenant(self, scope: Scope, checks_lapsed: bool = False) -> None:
+        """Gain what `scope` gives, or refuse. A function's late answer comes with a statement."""
+        given = scope.known(self.options)[0]
+        if given is not self._checked:
+            if checks_lapsed:
+                self.tenancy.check_lapsed(given)
+            self._change_tenant(self.tenancy.check(scope, given, self.options.graph, True))
+
+    def check_commit(self) -> None:
+        scope = current_scope()
+        given = scope.known(self.options)[0] if scope else NOTHING
+        if given is not self._checked and not (self.follows_scope or self.phase is HOOK):
+            self._change_tenant(self.tenancy.check(scope, given, self.options.graph))
+
+    async def _keep_tenant(self, scope: Scope | None, query: object) -> None:
+        """Before a statement. One that only rolls back or closes is never refused."""
+        if self.phase is HOOK or self.phase is ENDED:
+            return
+        if isinstance(query, str) and _ONLY_UNDOES.fullmatch(query):
+            return
+        tenancy, options = self.tenancy, self.options
+        given = await scope.ainherited(options, GRAPH in tenancy.named) if scope else NOTHING
+        if self.follows_scope:
+            check_new_borrow(options, scope, given, tenancy.named)
+            self._change_tenant(tenancy.follow(given))
+        else:
+            self._change_tenant(tenancy.check(scope, given, options.graph))
+        # With nothing given, there is no telling that the next statement is the same request's.
+        self._checked = given if given or self.follows_scope else None
+
+    def _change_tenant(self, changes: Changes) -> None:
+        if not changes:
+            return
+        self._checked = None
+        if GRAPH in changes:
+            named, user = set(self.tenancy.named), self._handle() or self
+            user.use_graph(changes.pop(GRAPH))  # A user's class may have to know of it.
+            self.tenancy.named = named
+        settings = dict(self.tenant.settings) | changes
+        self.tenant = Tenant(
+            self.tenant.graph, in_order({n: it for n, it in settings.items() if it is not None})
+        )
+        if self.carried:
+            self.carried.override(changes)
 
     def tenant_in_force(self) -> Tenant:
         if self.carried is None:
@@ -267,13 +344,19 @@ class AsyncBorrow:
 
     # Turns.
 
-    async def enter_turn(self) -> AsyncBackend:
+    async def enter_turn(self, query: object = None) -> AsyncBackend:
         turns = self.turns
         if not (turns.block is None and turns.try_acquire()):
             await self._wait_for_turn()
         try:
-            if self.before_statement and self.phase is not ENDED:
-                await self.before_statement(self._handle())
+            scope = current_scope()
+            given, is_all = scope.known(self.options) if scope else (NOTHING, True)
+            if self.follows_scope:
+                self.follows = self.follows and (scope or _OUTSIDE)
+                is_all &= not (given or self.options.chosen_by_requests)
+            # The functions were asked a moment ago if this is the borrow's only statement.
+            if given is not self._checked or (not is_all and self.extras is NO_EXTRAS):
+                await self._keep_tenant(scope, query)
             if self.statement_budget:
                 if not self.pins and self.status == IDLE:
                     self.deadline = Deadline(self.statement_budget)

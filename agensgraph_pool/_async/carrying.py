@@ -7,7 +7,7 @@ import psycopg
 
 from .._policy.settings import Tenant
 from .._runtime import Expired
-from .._session.carried import Carried, Checkpoint, functions_query, name_array
+from .._session.carried import Carried, functions_query, name_array
 from .._session.health import Health
 from .._session.session import rows_of
 from .._session.transaction import ABORTED, IDLE
@@ -94,13 +94,3 @@ async def read_tenant(borrow: AsyncBorrow) -> Tenant:
     if carried.is_lost:
         raise psycopg.ProgrammingError(SETTINGS_LOST)
     return carried.applied_to(borrow.tenant)
-
-
-def checkpoint(borrow: AsyncBorrow) -> Checkpoint | None:
-    transaction, carried = borrow.transaction, borrow.carried
-    if transaction.depth or borrow.has_uncommitted_write:
-        return None
-    if has_unread_settings(borrow) or (carried and carried.is_lost):
-        return None
-    tenant = carried.applied_to(borrow.tenant) if carried else borrow.tenant
-    return Checkpoint(tenant, transaction.autocommit)

@@ -179,6 +179,7 @@ async def finish(borrow: AsyncBorrow) -> None:
         for name in borrow.transaction.cursors:
             borrow.backend.session.close_cursor_soon(name)
         check_may_end(borrow, "commit")
+        borrow.check_commit()
     if borrow.status != IDLE and not borrow.claim.is_scopes_own:
         borrow.drop_carried()
     return await end_transaction(borrow, commit=True)
@@ -187,6 +188,7 @@ async def finish(borrow: AsyncBorrow) -> None:
 def try_detach(borrow: AsyncBorrow, commit: bool) -> bool:
     if (
         borrow.phase is HOOK
+        or (borrow.follower and borrow.follower.holds_work())
         or carrying.has_unread_settings(borrow)
         or not try_finish(borrow, commit)
     ):

@@ -21,12 +21,12 @@ from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Dialect, Kind, SentStatement, Statement, bind
 from .._runtime import tasks as runtime
-from .._session.carried import Checkpoint
 from .._session.health import Health
-from .._session.transaction import ABORTED, IDLE, NO_OPENING
+from .._session.transaction import IDLE, NO_OPENING
 from .._session.wire import Execution
 from .._values import Result, check_graph_name, load, load_batches
-from ..errors import DeadlineExceeded, GraphNotFound, ReleasedConnection, TransactionAborted
+from ..errors import DeadlineExceeded, GraphNotFound
+from ..scope import GRAPH
 from . import carrying, commits, statements
 from .backend import AsyncBackend
 from .borrow import AsyncBorrow, Owner
@@ -42,10 +42,6 @@ _SCRIPT = Kind.SCRIPT
 _DECODED_AT_ONCE = 2000
 _LONGEST_STALL = 0.01
 _RESET_PATIENCE = 1.0
-_NOT_UNDONE = (
-    "nothing was committed: the route raised while a transaction() block or a statement kept its "
-    "work from being rolled back. Call rollback() before you write anything that should be stored"
-)
 _GRAPH_EXISTS = Statement(
     b"SELECT FROM pg_catalog.ag_graph WHERE graphname = $1", Kind.QUERY, reads_only=True
 )
@@ -167,11 +163,13 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         if name is not None:
             await _require_graph(self.borrow, check_graph_name(name))
         self.borrow.use_graph(name)
+        self.borrow.tenancy.named.add(GRAPH)
 
     def use_graph(self, name: str | None) -> None:
         """The same with no I/O: a missing graph fails at the next statement."""
         self.borrow.check_live()
         self.borrow.use_graph(None if name is None else check_graph_name(name))
+        self.borrow.tenancy.named.add(GRAPH)
 
     async def read_tenant(self) -> Tenant:
         """The graph, role and settings in force, local ones and those of functions included."""
@@ -180,6 +178,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
     def use_tenant(self, tenant: Tenant) -> None:
         """Put what `read_tenant()` gave in force, from the next statement on."""
         self.use_graph(tenant.graph)
+        self.borrow.tenancy.named.update(dict(self.borrow.tenant.settings + tenant.settings))
         self.borrow.use_settings(tenant.settings)
 
     @property
@@ -195,7 +194,9 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
     @settings.setter
     def settings(self, settings: Mapping[str, Any]) -> None:
         self.borrow.check_live()
-        self.borrow.use_settings(merged(self.borrow.tenant.settings, check_settings(settings)))
+        checked = check_settings(settings)
+        self.borrow.use_settings(merged(self.borrow.tenant.settings, checked))
+        self.borrow.tenancy.named.update(dict(checked))
 
     @property
     def deadline(self) -> Deadline:
@@ -216,22 +217,13 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         self.borrow.set_statement_budget(seconds)
 
     @property
-    def before_statement(self) -> Any:
-        """An adapter's function of the connection, which may choose the tenant, or refuse."""
-        return self.borrow.before_statement
+    def follows_scope(self) -> bool:
+        """Whether each statement takes the current scope's tenant and deadline, as a new borrow."""
+        return self.borrow.follows_scope
 
-    @before_statement.setter
-    def before_statement(self, hook: Any) -> None:
-        self.borrow.set_before_statement(hook)
-
-    @property
-    def check_caller(self) -> Any:
-        """An adapter's function that raises ReleasedConnection for a task that may not commit."""
-        return self.borrow.check_caller
-
-    @check_caller.setter
-    def check_caller(self, check: Any) -> None:
-        self.borrow.set_caller_check(check)
+    @follows_scope.setter
+    def follows_scope(self, follows: bool) -> None:
+        self.borrow.set_follows_scope(follows)
 
     # Transactions.
 
@@ -244,44 +236,12 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     async def commit(self) -> None:
         commits.check_may_end(self.borrow, "commit")
+        self.borrow.check_commit()
         await _end(self.borrow, commits.end_transaction, commit=True)
 
     async def rollback(self) -> None:
         commits.check_may_end(self.borrow, "rollback")
         await _end(self.borrow, commits.end_transaction, commit=False)
-
-    async def undo_work(self) -> None:
-        """Roll back, but keep the role and the settings that the transaction has set.
-
-        Where that cannot be done now, it makes sure that the work is never committed.
-        """
-        borrow, autocommit = self.borrow, self.autocommit
-        try:
-            await borrow.wait_for_others()
-            if not self.changed_settings:
-                await self.rollback()
-            # In an aborted transaction they cannot be read, and nothing can commit.
-            if self.broken or (self.changed_settings and borrow.status != ABORTED):
-                await self.detach(commit=False)
-                await self.set_autocommit(autocommit)
-        except psycopg.Error:
-            borrow.transaction.report_at_commit(TransactionAborted(_NOT_UNDONE))
-
-    def checkpoint(self) -> Checkpoint | None:
-        """What `return_to()` restores, with no I/O. None if a rollback would lose work."""
-        borrow = self.borrow
-        if self.closed or (borrow.follower and borrow.follower.holds_work()):
-            return None
-        return carrying.checkpoint(borrow)
-
-    async def return_to(self, checkpoint: Checkpoint) -> None:
-        """Roll back, and go on with a clean session that has the checkpoint's tenant."""
-        await self.borrow.wait_for_others()
-        self.borrow.transaction.take_unreported()
-        await self.detach(commit=False)
-        self.borrow.drop_carried()
-        self.use_tenant(checkpoint.tenant)
-        await self.set_autocommit(checkpoint.autocommit)
 
     @property
     def follower(self) -> Any:
@@ -392,6 +352,8 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         """
         if self.borrow.follower:
             commits.check_may_end(self.borrow, "detach")
+        if commit and not self.borrow.claim.is_scopes_own:
+            self.borrow.check_commit()
         await _end(self.borrow, _detach, commit)
 
     def try_detach(self, *, commit: bool = True) -> bool:
@@ -440,13 +402,6 @@ async def _end(
     borrow: AsyncBorrow, end: Callable[[AsyncBorrow, bool], runtime.Outcome[None]], commit: bool
 ) -> None:
     """End the transaction by `end`, and with it the work that its follower holds."""
-    if borrow.check_caller:
-        try:
-            borrow.check_caller()
-        except ReleasedConnection:
-            if commit:
-                raise
-            return None  # Its own work is undone, and the transaction is now another's.
     if not (follower := borrow.follower):
         return await end(borrow, commit)
     await borrow.wait_for_others()

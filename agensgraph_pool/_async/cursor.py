@@ -13,6 +13,7 @@ from .. import _psycopg_hooks as psycopg_hooks
 from .._query import Kind
 from .._session.effects import command_tag
 from .._session.wire import Execution
+from ..errors import TenantError
 from . import statements
 from .borrow import AsyncBorrow
 
@@ -45,7 +46,7 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
         borrow: AsyncBorrow = conn.borrow
         if borrow.in_pipeline or self.closed:
             return await super().execute(query, params, prepare=prepare and None, binary=binary)
-        backend = await borrow.enter_turn()
+        backend = await borrow.enter_turn(query)
         try:
             statement, values, types, formats = psycopg_hooks.convert(self, query, params)
             if statement.kind is not Kind.SCRIPT:
@@ -122,7 +123,10 @@ class AsyncNamedCursor(psycopg_hooks.CursorHooks, psycopg.AsyncServerCursor[Any]
         if conn.closed or conn.borrow.backend is None:
             psycopg_hooks.close_on_client(self)  # The server's cursor has gone with the borrow.
         else:
-            await super().close()
+            try:
+                await super().close()
+            except TenantError:
+                psycopg_hooks.close_on_client(self)  # The return closes the server's.
 
     def __del__(self, *_: Any) -> None:
         """The return closes it, so leaving it open is no leak to warn of."""

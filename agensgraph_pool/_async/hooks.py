@@ -70,13 +70,14 @@ async def set_up(conn: AsyncConnection, options: Options[Hook]) -> None:
     assert borrow.backend
     if borrow.backend.needs_configure and options.configure:
         borrow.backend.note_configured()
-        tenant = borrow.tenant
+        tenant, named = borrow.tenant, set(borrow.tenancy.named)
         borrow.use_graph(None)
         borrow.use_settings(())
         with Scope(inherit=False):
             await _set_up(conn, options.configure, "configure")
         (conn if tenant.graph else borrow).use_graph(tenant.graph)
         borrow.use_settings(tenant.settings)
+        borrow.tenancy.named = named
     if options.setup:
         await _set_up(conn, options.setup, "setup")
 

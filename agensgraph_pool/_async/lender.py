@@ -27,6 +27,7 @@ from .._session.restarts import ServerHistory
 from .._session.session import BAD
 from ..errors import BorrowTimeout, PoolTimeout, TooManyRequests
 from ..http import describe
+from ..scope import Scope
 from . import deadlock, hooks
 from .backend import PING_TIMEOUT, AsyncBackend, AsyncSlot
 from .connect import AsyncConnector
@@ -380,7 +381,10 @@ class AsyncLender:
     ) -> Discard | None:
         name = str(claim.holder).removesuffix("=")
         try:
-            with hooks.temporary_handle(backend, self._options, claim) as conn:
+            with (
+                Scope(inherit=False),
+                hooks.temporary_handle(backend, self._options, claim) as conn,
+            ):
                 await conn.rollback()
                 backend.session.state.forgive_lost_state()
                 await hooks.run_and_commit(conn, hook, name)

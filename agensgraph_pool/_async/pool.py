@@ -23,10 +23,11 @@ from .._policy.stats import Stats
 from .._runtime import tasks as runtime
 from .._session.restarts import ServerHistory, is_outage
 from .._session.retries import Retries
+from .._tenancy import check_new_borrow, named_by
 from .._values import Result, check_graph_name
 from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
 from ..http import describe, is_connection_loss
-from ..scope import Scope, current_scope
+from ..scope import NOTHING, Inherited, Scope, current_scope
 from . import commits
 from .backend import AsyncBackend
 from .connection import AsyncConnection, give_back, wait_for_reset
@@ -34,6 +35,7 @@ from .hooks import Hook
 from .lender import AsyncLender
 from .listener import AsyncFeed, AsyncListener, AsyncSubscription
 from .supply import AsyncKeepingSupply, AsyncNullSupply, AsyncSandboxSupply, AsyncSupply
+from .work import AsyncConnectionWork
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -61,7 +63,13 @@ class AsyncBlock(Struct, eq=False):
         conn = self._conn
         assert conn
         borrow = conn.borrow
+        if borrow.exit_taker and error_type is None:
+            borrow.exit_taker(self.__aexit__)
+            await conn.detach()
+            return
         try:
+            if borrow.follower and error_type is None:
+                await conn.commit()  # Which flushes its sessions.
             must_wait = error_type is None and not commits.try_finish(borrow)
             if must_wait and not (borrow.turns.locked() and conn.lock.is_left_unfinished()):
                 await commits.finish(borrow)
@@ -163,11 +171,11 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         """Like `getconn()`, but None unless a connection can be lent with no waiting or I/O."""
         claim = _claim(deadline, graph, settings, holder or calling_line(), False)
         scope = holder if isinstance(holder, Scope) else current_scope()
-        inherited = scope.known_tenant(self, graph) if scope else NO_TENANT
+        inherited, is_all = scope.known(self.options, bool(graph)) if scope else (NOTHING, True)
         lender = self._lender
-        if not (inherited and lender and lender.is_here()):
+        if not (is_all and lender and lender.is_here()):
             return None
-        claim = claim.resolved(scope, inherited, runtime.current_worker())
+        claim = self._admitted(claim, scope, inherited)
         return lender.lend_at_once(claim, pings_later=True)
 
     async def putconn(self, conn: AsyncConnection) -> None:
@@ -247,17 +255,26 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
     async def _lend(self, claim: Claim) -> AsyncConnection:
         scope = claim.holder if isinstance(claim.holder, Scope) else current_scope()
         if scope:
-            graph = claim.tenant.graph
-            tenant = scope.known_tenant(self, graph) or await scope.atenant(self, graph)
-            claim = claim.resolved(scope, tenant, runtime.current_worker())
-        elif claim.timeout or claim.deadline is None:
-            claim = claim.resolved(None, NO_TENANT, None)
+            inherited, is_all = scope.known(self.options, bool(claim.tenant.graph))
+            if not is_all:
+                inherited = await scope.ainherited(self.options, bool(claim.tenant.graph))
+            claim = self._admitted(claim, scope, inherited)
+        elif claim.timeout or claim.deadline is None or self.options.chosen_by_requests:
+            claim = self._admitted(claim, None, NOTHING)
         lender = self._lender
         if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
             if runtime.forbids_workers() and self._is_open:
                 return await self._lend_and_stop(claim)
             lender = await self._revive()
-        return lender.lend_at_once(claim) or await lender.lend(claim)
+        conn = lender.lend_at_once(claim) or await lender.lend(claim)
+        if scope and not claim.is_scopes_own:
+            scope.enlist(conn, AsyncConnectionWork)
+        return conn
+
+    def _admitted(self, claim: Claim, scope: Scope | None, inherited: Inherited) -> Claim:
+        if inherited or self.options.chosen_by_requests:
+            check_new_borrow(self.options, scope, inherited, named_by(claim.tenant))
+        return claim.resolved(scope, inherited, runtime.current_worker() if scope else None)
 
     async def _lend_and_stop(self, claim: Claim) -> AsyncConnection:
         lender = self._new_lender(AsyncNullSupply)

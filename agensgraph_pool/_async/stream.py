@@ -144,7 +144,7 @@ class AsyncStream:
                 and borrow.transaction.carries_stream
                 and not borrow.has_ended
             ):
-                backend = await borrow.enter_turn()
+                backend = await borrow.enter_turn("CLOSE")
                 try:
                     await commits.end_stream_transaction(borrow, backend)
                 finally:

@@ -12,7 +12,8 @@ _MOST_NAMED = 5
 
 def calling_line(skip: tuple[str, ...] = (), frame: FrameType | None = None) -> Holder:
     """A `holder=` for whoever called the caller, past the modules that begin with one of `skip`."""
-    frame = frame or sys._getframe(2)  # noqa: SLF001 (documented, despite its name)
+    # A greenlet that runs the caller itself has no frame above it.
+    frame = frame or sys._getframe(1).f_back  # noqa: SLF001 (documented, despite its name)
     while skip and frame and frame.f_globals.get("__name__", "").startswith(skip):
         frame = frame.f_back
     return (frame.f_code, frame.f_lasti) if frame else None

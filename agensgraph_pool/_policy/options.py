@@ -45,6 +45,7 @@ class Options(Generic[Hook]):
     check_connections: bool = True
     guard_updates: bool = True
     skip_guards: Iterable[str] = ()
+    require_scope: bool = True
     close_returns: bool = False
     reconnect_timeout: float = 300.0
     reconnect_failed: Callable[[Any], Any] | None = None
@@ -60,6 +61,8 @@ class Options(Generic[Hook]):
     on_timing: Callable[[str, float], None] | None = field(default=None, init=False)
     """Told the seconds of each "create", "wait" and "use" of a connection."""
     tracer: Tracer | None = field(default=None, init=False)
+    chosen_by_requests: set[str] = field(default_factory=set, init=False)
+    """Which of "graph" and "settings" a thread outside any request has to give."""
 
     is_async: ClassVar[bool]
     keeps_connections: ClassVar[bool] = True
@@ -76,7 +79,7 @@ class Options(Generic[Hook]):
         for name in ("timeout", "slow_query", "max_lifetime", "max_idle", "reconnect_timeout"):
             if name not in ("timeout", "slow_query") or getattr(self, name) is not None:
                 setattr(self, name, min(seconds_from(getattr(self, name), name), _FOREVER))
-        for name in ("check_connections", "guard_updates", "close_returns"):
+        for name in ("check_connections", "guard_updates", "require_scope", "close_returns"):
             setattr(self, name, flag_from(getattr(self, name), name))
         for name in ("configure", "setup", "reset", "reconnect_failed"):
             self._check_hook(getattr(self, name), name)

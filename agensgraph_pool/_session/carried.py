@@ -8,7 +8,6 @@ source of the functions that those call, and their values from the server.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from .._policy.settings import Settings, Tenant, in_order, literal, merged
 from .._query import UNKNOWN_SETTING
@@ -63,11 +62,6 @@ def functions_query(server_version: int) -> bytes:
 def name_array(functions: Iterable[str]) -> bytes:
     escaped = (name.replace("\\", "\\\\").replace('"', '\\"') for name in functions)
     return ("{" + ",".join(f'"{name}"' for name in escaped) + "}").encode()
-
-
-class Checkpoint(NamedTuple):
-    tenant: Tenant
-    autocommit: bool
 
 
 class Carried:

@@ -14,6 +14,7 @@ from .. import _psycopg_hooks as psycopg_hooks
 from .._query import Kind
 from .._session.effects import command_tag
 from .._session.wire import Execution
+from ..errors import TenantError
 from . import statements
 from .borrow import Borrow
 
@@ -46,7 +47,7 @@ class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
         borrow: Borrow = conn.borrow
         if borrow.in_pipeline or self.closed:
             return super().execute(query, params, prepare=prepare and None, binary=binary)
-        backend = borrow.enter_turn()
+        backend = borrow.enter_turn(query)
         try:
             statement, values, types, formats = psycopg_hooks.convert(self, query, params)
             if statement.kind is not Kind.SCRIPT:
@@ -121,7 +122,10 @@ class NamedCursor(psycopg_hooks.CursorHooks, psycopg.ServerCursor[Any]):
         if conn.closed or conn.borrow.backend is None:
             psycopg_hooks.close_on_client(self)  # The server's cursor has gone with the borrow.
         else:
-            super().close()
+            try:
+                super().close()
+            except TenantError:
+                psycopg_hooks.close_on_client(self)  # The return closes the server's.
 
     def __del__(self, *_: Any) -> None:
         """The return closes it, so leaving it open is no leak to warn of."""

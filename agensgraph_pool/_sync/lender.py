@@ -28,6 +28,7 @@ from .._session.restarts import ServerHistory
 from .._session.session import BAD
 from ..errors import BorrowTimeout, PoolTimeout, TooManyRequests
 from ..http import describe
+from ..scope import Scope
 from . import deadlock, hooks
 from .backend import PING_TIMEOUT, Backend, Slot
 from .connect import Connector
@@ -377,7 +378,10 @@ class Lender:
     ) -> Discard | None:
         name = str(claim.holder).removesuffix("=")
         try:
-            with hooks.temporary_handle(backend, self._options, claim) as conn:
+            with (
+                Scope(inherit=False),
+                hooks.temporary_handle(backend, self._options, claim) as conn,
+            ):
                 conn.rollback()
                 backend.session.state.forgive_lost_state()
                 hooks.run_and_commit(conn, hook, name)

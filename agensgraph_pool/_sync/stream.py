@@ -145,7 +145,7 @@ class Stream:
                 and borrow.transaction.carries_stream
                 and not borrow.has_ended
             ):
-                backend = borrow.enter_turn()
+                backend = borrow.enter_turn("CLOSE")
                 try:
                     commits.end_stream_transaction(borrow, backend)
                 finally:

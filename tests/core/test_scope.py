@@ -59,15 +59,17 @@ def test_the_deadline_reaches_every_pool_and_an_explicit_one_wins(keeping, dsn):
         assert one(other, "SELECT 1", deadline=Deadline(20)) == 1
 
 
-def test_a_task_that_outlives_its_scope_keeps_the_tenant_and_loses_the_deadline(dsn):
+@pytest.mark.parametrize("require_scope", [True, False])
+def test_a_task_that_outlives_its_scope_loses_the_deadline_and_the_tenant(dsn, require_scope):
     async def job(pool, scope_ended):
         async with pool.connection() as conn:
             await scope_ended.wait()
             await conn.execute("SELECT pg_sleep(0.6)")
+            assert (await conn.execute_query(TENANT)).records == [("north",)]
         return (await pool.execute_query(TENANT)).records
 
     async def main():
-        async with AsyncConnectionPool(dsn, min_size=1) as pool:
+        async with AsyncConnectionPool(dsn, min_size=1, require_scope=require_scope) as pool:
             ended = asyncio.Event()
             async with pool.scope(0.5, settings={"app.tenant": "north"}):
                 task = asyncio.create_task(job(pool, ended))
@@ -75,7 +77,99 @@ def test_a_task_that_outlives_its_scope_keeps_the_tenant_and_loses_the_deadline(
             ended.set()
             return await task
 
-    assert asyncio.run(main()) == [("north",)]
+    if require_scope:
+        with pytest.raises(errors.TenantError, match=r"pool\.scope\(settings=\.\.\.\)"):
+            asyncio.run(main())
+    else:
+        assert asyncio.run(main()) == [("north",)]
+
+
+def after(scope):
+    """The context of a task that began in `scope`, which has ended."""
+    with scope:
+        return contextvars.copy_context()
+
+
+def in_scope(pool, query, **options):
+    with pool.scope(**options):
+        return one(pool, query)
+
+
+def test_late_work_must_give_every_part_anew_and_keeps_other_settings(dsn, caplog):
+    who = f"{TENANT} || current_user || current_setting('work_mem')"
+    with ConnectionPool(dsn, min_size=1) as pool:
+        tenant = {"app.tenant": "north", "role": "pg_monitor"}
+        late = after(pool.scope(settings=tenant | {"work_mem": "5MB"}))
+        with pytest.raises(errors.TenantError, match="the role would come from"):
+            late.run(in_scope, pool, who, settings={"app.tenant": "south"})
+        assert late.run(in_scope, pool, who, settings=tenant) == "northpg_monitor5MB"
+        assert late.run(one, pool, who, settings=tenant) == "northpg_monitor5MB"
+        assert late.run(in_scope, pool, TENANT, inherit=False) == ""
+        assert after(pool.scope(settings={"work_mem": "5MB"})).run(one, pool, TENANT) == ""
+    assert "the role would come from" in caplog.text
+    assert "pg_monitor" not in caplog.text
+
+
+def test_late_work_cannot_drop_the_role_that_its_request_was_never_asked_for(dsn, graph):
+    with ConnectionPool(dsn, min_size=1) as pool:
+        request = Scope(request=True)
+        request.assign(pool, lambda: graph, lambda: {"role": "pg_monitor"})
+        with pytest.raises(errors.TenantError, match="the settings would come from"):
+            after(request).run(one, pool, TENANT, graph="north")
+
+
+def test_a_job_that_starts_its_successor_inside_its_scope_makes_no_chain(dsn):
+    def job(number):
+        with pool.scope(30, settings={"app.tenant": str(number)}) as scope:
+            scope.note_commit()
+            return contextvars.copy_context(), len(list(scope.lineage()))
+
+    with ConnectionPool(dsn, min_size=1) as pool:
+        context = contextvars.Context()
+        for number in range(3000):
+            context, depth = context.run(job, number)
+        assert depth == 2
+        assert context.run(in_scope, pool, TENANT, settings={"app.tenant": "last"}) == "last"
+        with pytest.raises(errors.TenantError):
+            context.run(one, pool, TENANT)
+
+
+def test_a_connection_has_one_tenant_and_can_always_roll_back(keeping, dsn, stored):
+    pool = keeping.open(dsn)
+    with pool.scope(settings={"app.tenant": "north"}):
+        conn = pool.getconn()
+        conn.execute("INSERT INTO t VALUES (1)")
+        conn.execute("SAVEPOINT s")
+    assert value(conn, TENANT) == "north"
+    with pool.scope(settings={"app.tenant": "south"}):
+        for refused in (lambda: conn.execute(TENANT), conn.commit, conn.detach):
+            with pytest.raises(errors.TenantError, match=r"another app\.tenant"):
+                refused()
+        conn.execute("ROLLBACK TO SAVEPOINT s")
+        conn.rollback()
+        conn.settings = {"app.tenant": "west"}
+        assert value(conn, TENANT) == "west"
+    pool.putconn(conn)
+    assert stored() == []
+
+
+def test_a_connection_from_outside_takes_no_tenant_from_a_scope(keeping, dsn, graph):
+    pool = keeping.open(dsn, graph=graph)
+    with pool.connection() as conn:
+        with pool.scope(graph=graph, settings={"work_mem": "5MB"}):
+            assert value(conn, "SHOW work_mem") == "4MB"
+        with pool.scope(settings={"role": "pg_monitor"}), pytest.raises(errors.TenantError):
+            conn.execute("SELECT 1")
+
+
+def test_a_connection_that_follows_the_scope_takes_and_drops_its_parts(keeping, dsn):
+    pool = keeping.open(dsn)
+    with pool.connection() as conn:
+        conn.follows_scope = True
+        for name in ("north", "south"):
+            with pool.scope(20, settings={"app.tenant": name}):
+                assert (value(conn, TENANT), conn.deadline.total) == (name, 20)
+        assert (value(conn, TENANT), conn.deadline.total) == ("", float("inf"))
 
 
 def test_a_thread_inherits_only_if_it_carries_the_context(dsn):
@@ -253,7 +347,7 @@ def test_a_scope_that_another_context_ended_lends_nothing_under_its_tenant(pools
         assert one(pool, TENANT) == "north"
         next(rows := yields_in_scope(pool, settings={"app.tenant": "south"}))
         contextvars.copy_context().run(rows.close)  # As asyncio does with an async generator.
-        with pytest.raises(RuntimeError, match="tenant is unknown"):
+        with pytest.raises(errors.TenantError):
             one(pool, TENANT)
     assert one(pool, TENANT) == ""
 
@@ -265,20 +359,18 @@ def test_scopes_left_out_of_order_lend_nothing_until_all_have_ended(pools, dsn, 
         blocks = [yields_in_scope(pool, settings={"app.tenant": name}) for name in "abc"]
         for block in blocks:
             next(block)
-        task = contextvars.copy_context()
         for block in blocks[:2]:
             block.close()
-            with pytest.raises(RuntimeError, match="tenant is unknown"):
+            with pytest.raises(errors.TenantError):
                 one(pool, TENANT)
         blocks[2].close()
         assert one(pool, TENANT) == outer
-        assert task.run(one, pool, TENANT) == "c"
 
 
 def test_requests_that_each_start_in_the_last_ones_context_make_no_chain():
     def serve():
-        scope = Scope(inherit=False)
-        scope.open(as_root=True)
+        scope = Scope(request=True)
+        scope.open()
         scope.note_commit()
         carried = contextvars.copy_context()  # As a server does that resumes reading its socket.
         scope.close()
@@ -287,4 +379,4 @@ def test_requests_that_each_start_in_the_last_ones_context_make_no_chain():
     context = contextvars.Context()
     for _ in range(3000):
         scope, context = context.run(serve)
-    assert scope.outer is None
+    assert len(list(scope._chain())) == 2
