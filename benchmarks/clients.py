@@ -92,13 +92,17 @@ def by_jsonb(conn: Any, call: Call) -> Any:
 
 
 def by_switching(conn: Any, call: Call) -> Any:
-    """The official driver's ways to choose a graph and to give an id."""
+    """The official driver's ways to choose a graph and to give an id.
+
+    It gets jsonb, or it would prepare each statement once for small numbers and again for large.
+    """
     if call.graph:
         conn.graph(call.graph)
-    if call.params and type(call.params[0]) is Id:
-        params = (agensgraph.GraphId(*map(int, call.params[0].split("."))),)
-        return conn.execute_query(call.query, params).records
-    return by_query(conn, call)
+    params = [
+        agensgraph.GraphId(*map(int, each.split("."))) if type(each) is Id else Jsonb(each)
+        for each in call.params
+    ]
+    return conn.execute_query(call.query, params).records
 
 
 def _jsonb(call: Call) -> list[Jsonb | Id]:

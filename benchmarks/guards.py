@@ -77,7 +77,7 @@ TIMINGS = [
            _ALL + "WHERE abs(p.joined) = %(start)s RETURN p.number"),
     Timing("number-argument", "For each person", _ALL + "RETURN count(ceil(p.joined))"),
     Timing("to-string", "For each person", _ALL + "RETURN count(toStringOrNull(p.city::int8))"),
-    Timing("zone-argument", "For each person", _ALL + "RETURN count(localdatetime(p.zone::text))"),
+    Timing("zone-argument", "For each person", _ALL + "RETURN count(localdatetime(p.zone::text::name))"),
     Timing("percentile", "1,000 people",
            _SOME + "RETURN count(percentileCont([p.city, p.joined], p.city / 100.0))"),
     Timing("loop-result", "For each person",

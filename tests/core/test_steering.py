@@ -7,6 +7,9 @@ import pytest
 from psycopg import sql
 
 from agensgraph_pool import ConnectionPool, errors
+from agensgraph_pool._proofs import PROOFS
+from agensgraph_pool._query.tokens import Tokens
+from tests.query.client import dialect
 
 pytestmark = pytest.mark.cypher
 
@@ -197,3 +200,16 @@ def test_the_line_of_unreadable_cypher_shows_no_value(conn):
             run()
         assert pointed_at(raised.value) == (1, "RETRUN ?")
         assert "hunter" not in str(raised.value) and "4711" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", PROOFS)
+def test_whatever_a_guard_writes_has_a_place_in_the_users_text(name):
+    query = PROOFS[name].query
+    statement = dialect().statement_for(query, PROOFS[name].params)
+    if not statement.origin:
+        assert statement.text.decode() == query
+        return
+    starts = {start for start, _ in Tokens(query.encode(), True).spans}
+    for start, _ in Tokens(statement.text, True).spans:
+        written, offset = statement.origin(statement.text, start)
+        assert written.decode() == query and offset in starts
