@@ -3,7 +3,9 @@
 import argparse
 import logging
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 from agensgraph_pool.testing import Server, ServerError
@@ -69,6 +71,19 @@ def measure(cases: list[Case], lab: Lab) -> report.Results:
     return results
 
 
+def run_groups(
+    selected: dict[str, list[Case]], timings: list[guards.Timing], lab: Lab
+) -> Iterator[tuple[str, Callable[[bool], str], report.Results, list[str]]]:
+    """Each group's name, its table with or without our goals, its results, and our faults."""
+    for group, cases in selected.items():
+        results = measure(cases, lab)
+        faults = [it.fault for _, scores in results for it in scores if it.contender.ours]
+        yield group, partial(report.table, results), results, faults
+    if timings:  # They come last, since their indexes and dead rows would slow the others.
+        costs = list(guards.measure(timings, lab))
+        yield GUARDS, partial(report.guard_table, costs, lab.people), [], [it.fault for it in costs]
+
+
 def main() -> None:
     arguments = parse_arguments()
     names = arguments.names
@@ -81,35 +96,23 @@ def main() -> None:
     if not server.has_cypher:
         sys.exit("the benchmarks need AgensGraph: put its bin directory (with ag_ctl) on PATH")
     logging.disable(logging.WARNING)  # Every pool warns of the faults that some cases cause.
-    groups, faults, began = {}, [], monotonic()
+    failed, began = False, monotonic()
     with server:
         dsn = server.create_database(jobs.GRAPH)
         lab = Lab(dsn, server, arguments.quick, arguments.profile, arguments.people)
         jobs.load(lab.dsn)
-        tables = {"environment": report.environment(lab.dsn)}
-        print(tables["environment"], flush=True)
+        print(environment := report.environment(lab.dsn), flush=True)
         if lab.quick:
             print("A quick run: the figures are rough, and long cases are cut short.")
-        for group, cases in selected.items():
-            results = groups[group] = measure(cases, lab)
-            faults += [it.fault for _, scores in results for it in scores if it.contender.ours]
-            tables[group] = report.table(results)
-            show(group, report.table(results, goals=True), began)
-        if timings:  # They come last, since their indexes and dead rows would slow the others.
-            costs = list(guards.measure(timings, lab))
-            faults += [cost.fault for cost in costs]
-            tables[GUARDS] = report.guard_table(costs, lab.people)
-            show(GUARDS, report.guard_table(costs, lab.people, goals=True), began)
-    if any(faults):
+        for group, table, results, faults in run_groups(selected, timings, lab):
+            print(f"\n## {group}, after {monotonic() - began:.0f} s\n\n{table(True)}\n", flush=True)
+            failed |= any(faults)
+            if arguments.publish and not any(faults):
+                from .publish import publish  # matplotlib is slow to import.
+
+                publish({"environment": environment, group: table(False)}, {group: results})
+    if failed:
         sys.exit("our pool failed or gave a wrong answer: see the tables")
-    if arguments.publish:
-        from .publish import publish  # matplotlib is slow to import.
-
-        publish(tables, groups)
-
-
-def show(group: str, table: str, began: float) -> None:
-    print(f"\n## {group}, after {monotonic() - began:.0f} s\n\n{table}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from typing import Any
 
 import flask
 import psycopg
+from agensgraph_pool.following import Gate, HeldTenant
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline
 from agensgraph_pool.errors import ReleasedConnection
-from agensgraph_pool.following import Gate, HeldTenant
 from agensgraph_pool.scope import Participant, Phase, Scope, current_scope
 
 from ._stalls import StallWatch

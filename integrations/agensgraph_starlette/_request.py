@@ -16,12 +16,12 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import psycopg
+from agensgraph_pool.following import Gate, HeldTenant
 from starlette.requests import empty_send
 from starlette.types import Message, Receive, Send
 from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline, errors
-from agensgraph_pool.following import Gate, HeldTenant
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_pool.scope import Scope
 
