@@ -17,12 +17,16 @@ IDENTITY_COLUMNS = b"""pg_catalog.pg_is_in_recovery(),
 
 # libpq gives no SQLSTATE for a failed attempt to connect, so its words have to tell.
 _OUTAGE = re.compile(
-    r"Is the server running|(resolve|translate) host|closed the connection|SSL SYSCALL"
-    r"|could not (receive|send|fork)|Connection reset|closed unexpectedly|timeout expired"
-    r"|the database system is|terminating connection|is a standby|in hot standby|is read-only"
-    r"|too many c|connection slots|max_client_conn"
-    r"|server login has been failing(?!.*(password|does not exist))|cannot connect to server"
-    r"|query_wait_timeout|client_login_timeout|server conn crashed|server shutting down"
+    # The network.
+    r"Is the server running|(resolve|translate) host|closed the connection|closed unexpectedly"
+    r"|could not (receive|send)|Connection reset|SSL SYSCALL|unexpected eof|timeout expired"
+    # A server that is starting, stopping or full, or not yet in the role that was asked for.
+    r"|the database system is|terminating connection|not (currently )?accepting|could not fork"
+    r"|too many c|connection slots|is a standby|in hot standby|session is (not )?read-only"
+    # A pooler that is full, or has no server.
+    r"|max_client_conn|server login has been failing(?!.*(password|does not exist))"
+    r"|cannot connect to server|(query_wait|client_login)_timeout|server (conn crashed|shutting)"
+    r"|failed to create a backend"
 )
 
 

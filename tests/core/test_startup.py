@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -11,7 +12,7 @@ from psycopg.conninfo import make_conninfo
 from agensgraph_pool import ConnectionPool, errors
 from agensgraph_pool._async import hosts as async_hosts
 from agensgraph_pool._sync import hosts as sync_hosts
-from agensgraph_pool.testing import Proxy
+from agensgraph_pool.testing import PgBouncer, Proxy, Server
 from tests.driving import ask, backends, eventually
 
 WRONG = [
@@ -120,3 +121,28 @@ def test_a_service_that_is_not_defined_is_named(tmp_path, monkeypatch, server):
     monkeypatch.setenv("PGSERVICEFILE", str(file))
     with pytest.raises(psycopg.OperationalError, match='service "shop" not found'):
         ConnectionPool(f"{server.dsn} service=shop").start()
+
+
+def test_a_wrong_password_stops_the_startup():
+    with Server(password="right") as server, pytest.raises(psycopg.OperationalError, match="passw"):
+        ConnectionPool(make_conninfo(server.dsn, password="wrong")).start()
+
+
+def test_behind_pgbouncer_an_outage_does_not_stop_the_startup(own_server):
+    with PgBouncer(own_server) as bouncer:
+        ask(bouncer.dsn, "SELECT 1")
+        with pytest.raises(psycopg.OperationalError, match="does not exist"):
+            ConnectionPool(make_conninfo(bouncer.dsn, dbname="missing")).start()
+        own_server.stop()
+        for _ in range(3):  # Its words change as it learns of the outage.
+            pool = ConnectionPool(bouncer.dsn)
+            assert pool.start(timeout=0.5)
+        own_server.start()
+        with closing(pool):
+            assert pool.execute_query("SELECT 1").scalar() == 1
+
+
+@pytest.mark.parametrize("role", ["standby", "read-only"])
+def test_a_server_in_another_role_does_not_stop_the_startup(dsn, role):
+    with closing(ConnectionPool(make_conninfo(dsn, target_session_attrs=role))) as pool:
+        assert pool.start()
