@@ -109,8 +109,12 @@ class RequestTransaction:
     _route_scope: Scope | None = None
     """The innermost that a dependency or a middleware has opened round the route."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, answered: bool = False) -> None:
+        """A WebSocket is `answered` from the start: it has no transaction."""
         self.scope = scope
+        if answered:
+            self.stage = _ANSWERED
+            scope.start_streaming()
         self.conns: dict[Source, AnyConnection] = {}
         self._dead: dict[Source, tuple[AnyConnection, Tenant | str]] = {}
         """The connections of a route that raised, each with its tenant or why that is unknown."""
@@ -118,6 +122,17 @@ class RequestTransaction:
     @property
     def is_open(self) -> bool:
         return self.stage is _RUNNING or self.stage is _ROLLBACK_ONLY
+
+    @property
+    def holds_more_than_reads(self) -> bool:
+        """Whether its connections have work or a tenant that new ones would lack."""
+        return any(
+            borrow.has_uncommitted_write
+            or borrow.carried
+            or borrow.tenancy.named
+            or (borrow.follower and borrow.follower.holds_work())
+            for borrow in (conn.borrow for conn in self.conns.values())
+        )
 
     # While the route runs.
 
@@ -175,6 +190,10 @@ class RequestTransaction:
             if conn.borrow.transaction.depth
         ]
         return [work for work in (*own, *self.scope.enlisted()) if work.is_pending()]
+
+    def note_failure(self, error: Exception) -> None:
+        """Other work of the request has failed to commit."""
+        self.failure = error
 
     def set_rollback(self) -> None:
         if self.is_open:

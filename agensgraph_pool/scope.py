@@ -167,12 +167,16 @@ class Scope:
         if self.phase is _OPEN:
             self.phase, self._work = _STREAMING, None
 
+    def stop_streaming(self) -> None:
+        """The response was given up before it was sent, and the request is tried again."""
+        if self.phase is _STREAMING:
+            self.phase = _OPEN
+
     def close(self) -> None:
         """End it, from any context. The running one goes back to the scope outside."""
         self.phase, self._work, self._is_closed = _ENDED, None, True
         if _current.get() is self:
             _current.set(self._previous)
-            self._previous = None
 
     def __enter__(self) -> Self:
         if self._outer or self.phase is _ENDED or _current.get() is self:

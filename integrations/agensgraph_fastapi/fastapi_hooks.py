@@ -3,28 +3,20 @@
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
 from contextvars import copy_context
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-from fastapi import APIRouter, routing
+from fastapi import APIRouter
 from fastapi.dependencies import utils
 
 from agensgraph_pool.scope import current_scope
-from agensgraph_starlette._access import follow_tenants
-from agensgraph_starlette._scope import REQUEST_KEY, entering_dependency
 from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK, require
 
+from ._yielding import enter_dependency
+
 _solve_generator = require(utils, "_solve_generator", "FastAPI")
-_solve_dependencies = require(utils, "solve_dependencies", "FastAPI")
 _in_threadpool = require(utils, "contextmanager_in_threadpool", "FastAPI")
-require(routing, "solve_dependencies", "FastAPI")
 _make_router, _include_router = APIRouter.__init__, APIRouter.include_router
-
-
-async def _solve_marked(*args: Any, **kwargs: Any) -> Any:
-    """A session that a dependency begins encloses the response. One in a job's thread does not."""
-    with entering_dependency():
-        return await _solve_generator(*args, **kwargs)
 
 
 class _SyncDependency:
@@ -60,14 +52,6 @@ async def _in_threadpool_with_scope(manager: AbstractContextManager[Any]) -> Asy
             dependency.outer.activate()
 
 
-async def _solve_and_follow(*, request: Any, **kwargs: Any) -> Any:
-    """Runs before each dependency and the route, which get a cached `conn` without asking us."""
-    solved = await _solve_dependencies(request=request, **kwargs)
-    if request is not None and REQUEST_KEY in request.scope:
-        await follow_tenants(request.scope)
-    return solved
-
-
 # FastAPI hides the lifespans that it is given, so a router keeps the check of a `pool_lifespan`.
 
 
@@ -89,8 +73,7 @@ def _pass_check(source: object, router: APIRouter) -> None:
         setattr(router, LIFESPAN_CHECK, check)
 
 
-utils._solve_generator = _solve_marked
+utils._solve_generator = partial(enter_dependency, _solve_generator)
 utils.contextmanager_in_threadpool = _in_threadpool_with_scope  # type: ignore[attr-defined, assignment]
-utils.solve_dependencies = routing.solve_dependencies = _solve_and_follow  # type: ignore[attr-defined]
 APIRouter.__init__ = _make_marked  # type: ignore[method-assign]
 APIRouter.include_router = _include_marked  # type: ignore[method-assign]

@@ -13,11 +13,10 @@ from agensgraph_pool import (
     ConnectionPool,
     Deadline,
 )
-from agensgraph_pool.scope import Scope, current_scope
 
 from ._litestar import watch_litestar
+from ._location import REQUEST_KEY, SOURCES_KEY
 from ._request import RequestState
-from ._scope import REQUEST_KEY, SOURCES_KEY, MountScope
 from ._sources import Pool
 from ._tenants import CHOOSING_KEY
 
@@ -48,7 +47,7 @@ def set_deadline(request: HTTPConnection | ASGIScope, seconds: float | str | Non
 
 def set_rollback(request: HTTPConnection | ASGIScope) -> None:
     """Roll this request back whatever its status, as when an error is reported inside a 200."""
-    state_of(request).set_rollback()
+    state_of(request).transaction.set_rollback()
 
 
 def may_have_committed(request: HTTPConnection | ASGIScope) -> bool:
@@ -78,11 +77,8 @@ def borrow(
         watch_litestar(asgi["litestar_app"])
     for source, scope in asgi[SOURCES_KEY]:
         if source.is_sync is is_sync and (pool is None or source.pool is pool):
-            if CHOOSING_KEY in asgi:
-                if asgi[CHOOSING_KEY] is source.pool:
-                    raise RuntimeError(_CHOOSER_BORROWS)
-            elif (current := current_scope()) is not scope:
-                scope = _opened_by_the_app(current, state) or scope
+            if asgi.get(CHOOSING_KEY) is source.pool:
+                raise RuntimeError(_CHOOSER_BORROWS)
             return state.conn(source, scope)
     kind, other = ("sync", "get_conn") if is_sync else ("async", "get_sync_conn")
     named = f" {pool.name!r}" if pool else ""
@@ -90,25 +86,6 @@ def borrow(
         f"the app has no {kind} pool{named}: give it to `pool_lifespan` or `PoolMiddleware`, or "
         f"use `{other}` for a pool of the other kind"
     )
-
-
-async def follow_tenants(asgi: ASGIScope) -> None:
-    """Give the connections that the request has the tenant that `get_conn` would give them now."""
-    state, current = asgi[REQUEST_KEY], current_scope()
-    pools: list[Pool] = []
-    for source, scope in asgi[SOURCES_KEY]:
-        if source.pool in pools:
-            continue  # An outer middleware's, which has a tenant of its own.
-        pools += [source.pool]
-        holder = scope if current is scope else _opened_by_the_app(current, state) or scope
-        if state.lags_behind(source, holder):
-            await state.conn(source, holder)
-
-
-def _opened_by_the_app(scope: Scope | None, state: RequestState) -> Scope | None:
-    """`scope`, if it is a `pool.scope()` inside this request, such as a dependency's."""
-    inside = scope is not None and scope.root is state.scope
-    return scope if inside and not isinstance(scope, MountScope) else None
 
 
 _CHOOSER_BORROWS = (

@@ -1,7 +1,7 @@
-"""Turning the database's errors into responses."""
+"""Seeing a route's answer or its exception, and turning the database's errors into responses."""
 
-import logging
 from collections.abc import Awaitable, Callable
+from enum import Enum
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
@@ -16,63 +16,67 @@ from starlette.websockets import WebSocket
 
 from agensgraph_pool import http
 
-from ._request import BEGINNINGS, Phase, RequestState
-from ._scope import REQUEST_KEY, route_of
-
-logger = logging.getLogger("agensgraph_pool")
+from ._location import REQUEST_KEY, route_of
+from ._request import BEGINNINGS, RequestState
 
 _CLIENT_GONE = http.Answer(499, "The client closed the request.", {})
 _NOT_COMMITTED = http.Answer(500, "The request's changes could not be committed.", {})
 _TRY_AGAIN_LATER, _INTERNAL_ERROR = 1013, 1011
 
 
+class Place(Enum):
+    ROUTE = "just round a route and its dependencies"
+    ROUTER = "just inside the app's exception handlers"
+    OUTERMOST = "outside the app's middleware, where only a handler for `Exception` is left"
+
+
 class AnswerErrors:
-    """Answers for a database that is busy, slow or away, and notes every other exception."""
+    """Tells the request of each status and exception, and answers for the database's errors."""
 
-    __slots__ = ("app",)
+    __slots__ = ("app", "place")
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, place: Place) -> None:
+        self.app, self.place = app, place
 
     async def __call__(self, asgi: ASGIScope, receive: Receive, send: Send) -> None:
         if REQUEST_KEY not in asgi:
             return await self.app(asgi, receive, send)
         request: RequestState = asgi[REQUEST_KEY]
-        if request.location.asgi is not asgi:
-            request.location.move_to(asgi)
-        if request.route_status or request.phase is Phase.RAISED:
-            await request.start_over()
-        request.note_entry()
+        is_route = self.place is Place.ROUTE
+        request.enter(asgi, is_route)
         begun, unfinished = "", False
+        withheld: Message = {}
+
+        async def begin(start: Message) -> None:
+            nonlocal begun, withheld, unfinished
+            withheld = start
+            start = await request.decide(start, is_route)
+            begun, unfinished = start["type"], True
+            await send(start)
 
         def forward(message: Message) -> Awaitable[None]:
             nonlocal begun, unfinished
+            if (kind := message["type"]) == "http.response.start":
+                return begin(message)
             unfinished = message.get("more_body", False)
-            if message["type"] in BEGINNINGS:
-                begun = message["type"]
-                request.note_answer(message.get("status", 0))
-                if begun == "http.response.start" and _is_streamed(message):
-                    unfinished = True
-                    return request.begin_stream(message, send)
+            if kind in BEGINNINGS:
+                begun = kind
             return send(message)
 
         try:
             await self.app(asgi, receive, forward)
             if unfinished:  # The client left, and the body was cancelled.
-                request.note_cut_short()
+                request.transaction.cut_short()
         except Exception as error:
             begun = begun or request.handshake  # A route's WebSocket sends round `forward`.
-            if begun:
-                request.note_cut_short()
-            else:
-                await request.note_exception()
-            if request.failure or not await _answer(error, asgi, send, begun):
+            await request.note_exception(is_route)
+            if self.place is Place.OUTERMOST and not begun and (cause := request.take_failure()):
+                await _answer_failure(cause, asgi, send, withheld)
+            elif not await _answer(error, asgi, send, begun):
                 raise
-
-
-def _is_streamed(start: Message) -> bool:
-    headers = start["headers"] = [*start.get("headers", ())]
-    return b"content-length" not in dict(headers) and start["status"] not in (204, 304)
+        except BaseException:
+            request.note_cancelled(is_route)
+            raise
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
@@ -103,12 +107,12 @@ async def _answer(error: Exception, asgi: ASGIScope, send: Send, begun: str) -> 
         if handler:
             return False
         code = _TRY_AGAIN_LATER if answer.status == 503 else _INTERNAL_ERROR
-        _log(asgi, code, cause)
+        http.log_answer(route_of(asgi), code, cause)
         await send({"type": "websocket.close", "code": code, "reason": answer.message})
         return True
     response = await _call(handler, cause, asgi, send) if handler else _render(answer)
     if response:
-        _log(asgi, response.status_code, cause)
+        http.log_answer(route_of(asgi), response.status_code, cause)
         await response(asgi, request.client.receive, send)
     return True
 
@@ -117,37 +121,23 @@ def _can_refuse(asgi: ASGIScope) -> bool:
     return "websocket.http.response" in (asgi.get("extensions") or ())
 
 
-async def answer_failure(request: RequestState, send: Send) -> None:
-    """Replace the app's response. The app believes it sent, so its handlers are called here."""
-    assert request.failure
-    (error, withheld), asgi = request.failure, request.location.asgi
+async def _answer_failure(error: Exception, asgi: ASGIScope, send: Send, withheld: Message) -> None:
+    """A failed commit that nothing has handled. Outside, a catch-all could still answer 200."""
+    request: RequestState = asgi[REQUEST_KEY]
     answer, response = answer_for(error, request), None
     if not request.client.gone and (handler := _handler_for(error, asgi, answer is None)):
-        await request.admit_handler()
         response = await _call(handler, error, asgi, send)
-        await request.dismiss_handler()
     if response is None or response.status_code < 400:
         response = _render(answer or _NOT_COMMITTED)
-    _log(asgi, response.status_code, error)
-    # The middleware inside has had its turn, and without these a browser hides the answer.
+    http.log_answer(route_of(asgi), response.status_code, error)
+    # Where a framework hides the route, its middleware has had its turn. Without these headers
+    # a browser hides the answer.
     response.raw_headers += [
         (name, value)
         for name, value in withheld.get("headers", ())
         if name.lower().startswith(b"access-control-")
     ]
     await response(asgi, request.client.receive, send)
-
-
-class LastResort:
-    """An app's handler for `Exception`. After a failed commit, `answer_failure()` calls it."""
-
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self._handler = handler
-
-    async def __call__(self, connection: Request, error: Exception) -> Any:
-        if (request := connection.scope.get(REQUEST_KEY)) and request.failure:
-            raise error
-        return await _run(self._handler, connection, error)
 
 
 def _handler_for(
@@ -164,10 +154,7 @@ async def _call(
     handler: Callable[..., Any], error: BaseException, asgi: ASGIScope, send: Send
 ) -> Any:
     kind = Request if asgi["type"] == "http" else WebSocket
-    return await _run(handler, kind(asgi, asgi[REQUEST_KEY].client.receive, send), error)
-
-
-async def _run(handler: Callable[..., Any], connection: object, error: BaseException) -> Any:
+    connection = kind(asgi, asgi[REQUEST_KEY].client.receive, send)
     response: Any
     if iscoroutinefunction(handler):
         response = handler(connection, error)
@@ -178,8 +165,3 @@ async def _run(handler: Callable[..., Any], connection: object, error: BaseExcep
 
 def _render(answer: http.Answer) -> Response:
     return JSONResponse({"detail": answer.message}, answer.status, answer.headers)
-
-
-def _log(asgi: ASGIScope, status: int, error: BaseException) -> None:
-    level = logging.INFO if status < 500 else logging.WARNING
-    logger.log(level, "%s answered %d: %s", route_of(asgi), status, http.describe(error))

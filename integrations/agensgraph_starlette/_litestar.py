@@ -5,7 +5,7 @@ from typing import Any
 from starlette.types import Scope as ASGIScope
 
 from ._answers import answer_for
-from ._scope import REQUEST_KEY
+from ._location import REQUEST_KEY
 
 
 def watch_litestar(app: Any) -> None:
@@ -17,6 +17,6 @@ def watch_litestar(app: Any) -> None:
 
 async def _note_exception(error: Exception, asgi: ASGIScope) -> None:
     if request := asgi.get(REQUEST_KEY):
-        await request.note_exception()
+        await request.transaction.fail()
         if answer_for(error, request):
-            request.replace_500_for(error)
+            request.behind_500 = error

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from operator import attrgetter
+from contextvars import ContextVar
 
 from starlette.applications import Starlette
 from starlette.middleware.errors import ServerErrorMiddleware
@@ -13,21 +13,23 @@ from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
-from agensgraph_pool.scope import Scope
+from agensgraph_pool.scope import Phase, Scope, leave_alone
 
 from . import starlette_hooks  # noqa: F401 (it installs them)
-from ._answers import AnswerErrors, answer_failure
+from ._answers import AnswerErrors, Place
 from ._client import InFlight
 from ._lifespan import run_lifespan
 from ._litestar import watch_litestar
-from ._request import Phase, RequestState
-from ._scope import REQUEST_KEY, SOURCES_KEY, MountScope
+from ._location import REQUEST_KEY, SOURCES_KEY
+from ._request import RequestState
 from ._sources import Pool, Source, source_for
 from ._tenants import Choosers, GraphChooser, Settings, SettingsChooser
 
-_is_unopened = attrgetter("unopened")
 _lifespans: Counter[Pool] = Counter()
-"""How many running lifespans use each pool. The last one closes it."""
+"""How many running lifespans use each pool that one of them opened. The last one closes it."""
+
+_in_lifespan = ContextVar("agensgraph_pool_lifespan", default=False)
+leave_alone(_in_lifespan.get)
 
 
 class PoolMiddleware:
@@ -51,11 +53,12 @@ class PoolMiddleware:
             raise ValueError("pool= is empty: give at least one pool")
         self.app = app
         answers_itself = isinstance(app, Starlette | ServerErrorMiddleware)  # Through the hooks.
-        self._answering = app if answers_itself else AnswerErrors(app)
+        self._answering = app if answers_itself else AnswerErrors(app, Place.OUTERMOST)
         self._choosers = Choosers(graph, settings)
-        self._choosers.check()
         self._chooses = graph is not None or settings is not None
         self._sources = [source_for(each, self._choosers) for each in pools]  # type: ignore[arg-type]
+        for source in self._sources:
+            self._choosers.check(source.pool)
         self._budget = Deadline(deadline).total
         self._in_flight: InFlight | None = None
 
@@ -65,34 +68,22 @@ class PoolMiddleware:
         in_flight = self._in_flight
         if in_flight is None or in_flight.loop is not asyncio.get_running_loop():
             in_flight = self._start_serving(scope)
-        if REQUEST_KEY in scope and scope[REQUEST_KEY].phase is not Phase.ENDED:
+        if REQUEST_KEY in scope and scope[REQUEST_KEY].scope.phase is not Phase.ENDED:
             return await self._serve_within(scope, receive, send)
         request = scope[REQUEST_KEY] = RequestState(scope, receive, send, self._budget)
         scope[SOURCES_KEY] = [self._enter(each, request.scope, request) for each in self._sources]
         if scope["type"] == "http":
             in_flight.add(request.client)
-        request.scope.open(as_root=True)
-        request.scope.note_host()
+        request.scope.open()
+        completed = False
         try:
-            if any(map(_is_unopened, self._sources)):
-                await self._try_open()
             await self._answering(scope, request.client.receive, request.send)
-            await request.commit_rest()
-        except Exception:
-            if not request.failure:
-                raise
+            completed = True
         finally:
             try:
-                if request.failure:
-                    await answer_failure(request, send)
+                await request.end(completed)
             finally:
                 in_flight.discard(request.client)
-                await request.end()
-
-    async def _try_open(self) -> None:
-        """Where no lifespan runs, as in a mounted app."""
-        for source in filter(_is_unopened, self._sources):
-            await source.try_open()
 
     def _enter(self, source: Source, scope: Scope, request: RequestState) -> tuple[Source, Scope]:
         if self._chooses:
@@ -106,20 +97,20 @@ class PoolMiddleware:
         asgi.setdefault("state", {})
         outer, inner = asgi[SOURCES_KEY], {**asgi}
         request.location.move_to(inner)
-        with MountScope() as scope:
+        with Scope() as scope:
             inner[SOURCES_KEY] = [
                 next((each for each in outer if source.defers_to(each[0])), None)
                 or self._enter(source, scope, request)
                 for source in self._sources
             ] + outer
             try:
-                if any(map(_is_unopened, self._sources)):
-                    await self._try_open()
                 await self._answering(inner, receive, send)
             finally:
                 asgi.update(inner | {SOURCES_KEY: outer})
 
     def _start_serving(self, asgi: ASGIScope) -> InFlight:
+        for source in self._sources:
+            source.pool.open_lazily()  # Where no lifespan runs, as in a mounted app.
         watch_litestar(self.app)
         watch_litestar(asgi.get("app"))
         self._in_flight = InFlight(asyncio.get_running_loop())
@@ -128,11 +119,12 @@ class PoolMiddleware:
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         """Keep the pools open for a block."""
+        _in_lifespan.set(True)
         async with AsyncExitStack() as stack:
             for source in self._sources:
-                await source.open(DEFAULT_TIMEOUT)
-                _lifespans[source.pool] += 1
-                stack.push_async_callback(_close, source)
+                if await source.call(source.pool.start) or source.pool in _lifespans:
+                    _lifespans[source.pool] += 1
+                    stack.push_async_callback(_close, source)
             yield
 
     async def drain(self) -> None:

@@ -12,7 +12,7 @@ from agensgraph_pool import AsyncNullConnectionPool, Deadline, NullConnectionPoo
 from agensgraph_pool.scope import Scope
 
 from ._access import state_of
-from ._scope import SOURCES_KEY
+from ._location import SOURCES_KEY
 from ._sources import Source
 
 logger = logging.getLogger("agensgraph_pool")
@@ -58,9 +58,7 @@ async def _probe(source: Source) -> str:
 
 
 async def _ask_through_pool(source: Source) -> None:
-    if source.unopened:
-        await source.open(_CONNECT_WITHIN)
-    conn = await source.borrow(Scope(_BORROW_WITHIN, name="the readiness check"))
+    conn = await source.borrow(Scope(_BORROW_WITHIN, name="the readiness check", inherit=False))
     try:
         conn.deadline = Deadline(_CONNECT_WITHIN)
         await source.call(conn.execute, "SELECT 1")

@@ -1,20 +1,20 @@
-"""Both kinds of pool behind one async interface, so that a request's borrow is written once."""
+"""Both kinds of pool behind one async interface: the sources of a request's connections."""
 
 import asyncio
-import logging
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from math import inf
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
 
-from agensgraph_pool import AsyncConnectionPool, Connection, ConnectionPool, Deadline, http
+from agensgraph_pool import AsyncConnectionPool, Connection, ConnectionPool, Deadline
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
+from agensgraph_pool.request import AnyConnection
 from agensgraph_pool.scope import Scope
 
 from ._tenants import Choosers
@@ -24,9 +24,6 @@ Pool: TypeAlias = AsyncConnectionPool | ConnectionPool
 
 _MOST_WAITING_THREADS = 32
 _LAST_CHANCE = 0.05
-_OPENING_HOLDS_UP = 0.5
-
-logger = logging.getLogger("agensgraph_pool")
 
 # Not the framework's threads, which the routes need in order to finish and free a connection.
 # The pools' sizes and SyncSource's gate bound how many of these are ever started.
@@ -45,13 +42,10 @@ class Source:
     """One of a middleware's pools. An async pool's methods need no help."""
 
     is_sync = False
-    _opening: asyncio.Task[None] | None = None
 
     def __init__(self, pool: Pool, choosers: Choosers) -> None:
         self.pool: Any = pool
         self.choosers = choosers
-        self.unopened = True
-        """Whether a request has to open the pool, because no lifespan has."""
 
     def defers_to(self, outer: "Source") -> bool:
         """Whether an outer middleware's borrow serves this one too, and so keeps its tenant."""
@@ -61,29 +55,11 @@ class Source:
         """Run a method of the pool, or of one of its connections."""
         return method(*args, **kwargs)  # type: ignore[no-any-return]
 
-    async def open(self, timeout: float) -> None:
-        await self.call(self.pool.open, timeout=timeout)
-        self.unopened = False
-
-    async def try_open(self) -> None:
-        """For a request that may use the pool directly, or not at all, so it waits only briefly."""
-        task = self._opening
-        if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
-            task = self._opening = asyncio.create_task(self._open_or_log(), context=Context())
-        await asyncio.wait([task], timeout=_OPENING_HOLDS_UP)
-
-    async def _open_or_log(self) -> None:
-        try:
-            await self.open(DEFAULT_TIMEOUT)
-        except Exception as error:
-            logger.warning("pool %r could not open: %s", self.pool.name, http.describe(error))
-
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self.call(self.pool.close)
-        self.unopened = True
 
-    def borrow(self, holder: Scope) -> Awaitable[Any]:
+    def borrow(self, holder: Scope) -> Awaitable[AnyConnection]:
         return self.pool.getconn(holder=holder)  # type: ignore[no-any-return]
 
     def give_back(self, conn: Any) -> Awaitable[None]:
@@ -98,8 +74,8 @@ class SyncSource(Source):
         return in_thread(method, *args, **kwargs)
 
     async def borrow(self, holder: Scope) -> Connection:
-        if holder.known_tenant(self.pool) is None:
-            await holder.atenant(self.pool)
+        if not holder.known(self.pool.options)[1]:
+            await holder.ainherited(self.pool.options)
         conn: Connection | None = self.pool.try_getconn(holder=holder)
         return conn or await self._wait_for_conn(holder)
 

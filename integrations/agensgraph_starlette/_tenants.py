@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from starlette.requests import HTTPConnection
 
-from agensgraph_pool.scope import Scope
+from agensgraph_pool.scope import Pool, Scope
 
-from ._scope import Location
+from ._location import Location
 
 Settings: TypeAlias = Mapping[str, object]
 GraphChooser: TypeAlias = Callable[[HTTPConnection], str | Awaitable[str | None] | None]
@@ -24,19 +24,20 @@ class Choosers(NamedTuple):
     graph: GraphChooser | None
     settings: SettingsChooser | Settings | None
 
-    def check(self) -> None:
+    def check(self, pool: Pool) -> None:
+        """This also tells the pool that its requests choose a tenant."""
         if self.graph is not None and not callable(self.graph):
             raise TypeError("graph= is a function of the request: give a fixed graph to the pool")
-        Scope().assign(None, None, self.settings)  # type: ignore[arg-type]
+        self.assign(Scope(), pool, Location({}))
 
     def add_nothing_to(self, outer: "Choosers") -> bool:
         return self.graph in (None, outer.graph) and self.settings in (None, outer.settings)
 
-    def assign(self, scope: Scope, pool: object, location: Location) -> None:
+    def assign(self, scope: Scope, pool: Pool, location: Location) -> None:
         graph, settings = (
             partial(_ask, each, pool, location) if callable(each) else each for each in self
         )
-        scope.assign(pool, graph, settings)  # type: ignore[arg-type]
+        scope.assign(pool, graph, settings, fixed=True)  # type: ignore[arg-type]
 
 
 def _ask(chooser: Callable[..., Any], pool: object, location: Location) -> Any:

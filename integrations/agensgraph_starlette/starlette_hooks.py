@@ -1,20 +1,20 @@
 """Where we reach into Starlette, which tells middleware nothing of an exception that it handles.
 
 From outside, a handler's redirect looks like a success. So `AnswerErrors` goes just inside each
-place that turns an exception into a response. There it also answers ahead of middleware such as
-CORS. An app that no pool serves is left as it is.
+place that turns an exception into a response. There it ends the transaction ahead of the handlers
+and the middleware. An app that no pool serves is left as it is.
 """
 
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import anyio
 from starlette import responses, routing
 from starlette.applications import Starlette
 from starlette.middleware import exceptions
-from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Send
@@ -22,9 +22,8 @@ from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool.scope import current_scope
 
-from ._answers import AnswerErrors, LastResort
-from ._relay import Relay
-from ._scope import REQUEST_KEY
+from ._answers import AnswerErrors, Place
+from ._location import REQUEST_KEY
 
 LIFESPAN_CHECK = "check_pool_lifespan"
 """An attribute of a `pool_lifespan` and its router: raises if the app's lifespan is not running."""
@@ -46,14 +45,12 @@ def require(owner: Any, name: str, library: str = "Starlette") -> Any:
 _wrap = require(routing, _WRAPPER)
 require(exceptions, _WRAPPER)
 require(ServerErrorMiddleware(routing.Router()), "app")
-require(ServerErrorMiddleware(routing.Router()), "handler")
-require(BaseHTTPMiddleware(routing.Router()), "dispatch_func")
-_catch_all, _dispatch = ServerErrorMiddleware.__call__, BaseHTTPMiddleware.__call__
+_catch_all = ServerErrorMiddleware.__call__
 _stream, _iterate = StreamingResponse.__call__, require(responses, _ITERATE)
 
 
-def _wrap_answering(app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
-    inner = AnswerErrors(app) if REQUEST_KEY in connection.scope else app
+def _wrap_answering(place: Place, app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    inner = AnswerErrors(app, place) if REQUEST_KEY in connection.scope else app
     return _wrap(inner, connection, *args, **kwargs)
 
 
@@ -67,20 +64,9 @@ async def _catch_all_answering(
                 if check := getattr(owner, LIFESPAN_CHECK, None):
                     check(app)
                     break
-        if type(self.app) is not AnswerErrors and getattr(app, "user_middleware", True):
-            self.app = AnswerErrors(self.app)
-        if self.handler and type(self.handler) is not LastResort:
-            self.handler = LastResort(self.handler)
+        if type(self.app) is not AnswerErrors:
+            self.app = AnswerErrors(self.app, Place.OUTERMOST)
     await _catch_all(self, scope, receive, send)
-
-
-async def _dispatch_in_step(
-    self: BaseHTTPMiddleware, scope: ASGIScope, receive: Receive, send: Send
-) -> None:
-    if REQUEST_KEY in scope and scope["type"] == "http":
-        relay = Relay(self.app, self.dispatch_func, send, scope[REQUEST_KEY])
-        self, send = BaseHTTPMiddleware(relay.app, relay.dispatch), relay.send
-    await _dispatch(self, scope, receive, send)
 
 
 async def _stream_and_close(
@@ -112,13 +98,13 @@ def _install() -> None:
     for name in (_wrap.__module__, routing.__name__, exceptions.__name__, "fastapi.routing"):
         if module := sys.modules.get(name):
             require(module, _WRAPPER, name.partition(".")[0])
-            setattr(module, _WRAPPER, _wrap_answering)
+            place = Place.ROUTER if module is exceptions else Place.ROUTE
+            setattr(module, _WRAPPER, partial(_wrap_answering, place))
     for name in (responses.__name__, _iterate.__module__, "fastapi.routing"):
         if hasattr(sys.modules.get(name), _ITERATE):
             setattr(sys.modules[name], _ITERATE, _iterate_in_scope)
     ServerErrorMiddleware.__call__ = _catch_all_answering  # type: ignore[method-assign]
     StreamingResponse.__call__ = _stream_and_close  # type: ignore[method-assign]
-    BaseHTTPMiddleware.__call__ = _dispatch_in_step  # type: ignore[method-assign]
 
 
 _install()

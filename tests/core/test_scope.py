@@ -211,7 +211,7 @@ def test_a_chooser_borrows_outside_the_scope_and_its_failure_is_raised(keeping, 
             raise answer
         return answer and {"app.tenant": answer}
 
-    scope = Scope()
+    scope = Scope(request=True)
     scope.assign(target, settings=choose)
     scope.assign(directory, settings={"app.tenant": "the directory's"})
     with directory, scope:
