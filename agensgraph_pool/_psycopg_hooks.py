@@ -199,6 +199,7 @@ class ConnectionHooks:
     def _start_query(self) -> PQGen[None]:
         """psycopg calls this before each statement that it sends by itself."""
         self._prepared.forget()
+        yield from self.lock.look_ahead()
         commands, begins = self.lock.preamble()
         for command in commands:
             yield from self._exec_command(command)  # type: ignore[attr-defined]

@@ -86,6 +86,8 @@ def restore_command(settings: Settings) -> bytes:
     """Give up the role and the advisory locks, and apply `settings`."""
     calls = [
         b"pg_catalog.set_config('session_authorization', NULL, false)",
+        # Without the fix of CVE-2024-10978, that leaves the role to come back after a SET LOCAL.
+        b"pg_catalog.set_config('role', NULL, false)",
         b"pg_catalog.pg_advisory_unlock_all()",
         *(b"pg_catalog.set_config(%b, %b, false)" % tuple(map(literal, each)) for each in settings),
     ]

@@ -10,6 +10,8 @@ _QUERY = b"""SELECT %s, pg_catalog.pg_backend_pid(), session_user,
     pg_catalog.current_setting('statement_timeout'), pg_catalog.current_setting('role'),
     pg_catalog.current_setting('transaction_read_only'),
     pg_catalog.has_table_privilege(1255::oid, 'SELECT'),
+    (SELECT pg_catalog.bool_and(pg_catalog.has_table_privilege('public', name, 'SELECT'))
+        FROM pg_catalog.unnest('{pg_proc,pg_language,pg_depend,pg_foreign_table}'::text[]) AS name),
     pg_catalog.current_setting('graph_path', true), pg_catalog.inet_client_port(), %s"""
 _GRAPH_EXISTS = b"EXISTS (SELECT FROM pg_catalog.ag_graph WHERE graphname = %s)"
 
@@ -23,6 +25,8 @@ class Greeting(NamedTuple):
     writable: bool
     reads_functions: bool
     """Whether the role may read pg_proc, whose oid is 1255."""
+    reads_catalogs: bool
+    """Whether every role may read those that are looked at along with a borrower's statements."""
     graph: str
     client_port: int
     """0 on a Unix socket."""
@@ -34,7 +38,7 @@ def greeting_query(graph: str | None) -> bytes:
 
 
 def greeting_from(row: list[str], address: str) -> Greeting:
-    pid, login, limit, role, read_only, reads_functions, graph, port, exists = row[3:]
+    pid, login, limit, role, read_only, reads_functions, catalogs, graph, port, exists = row[3:]
     return Greeting(
         identity=identity_from(row, address),
         pid=int(pid),
@@ -43,6 +47,7 @@ def greeting_from(row: list[str], address: str) -> Greeting:
         role=role,
         writable=read_only == "off",
         reads_functions=reads_functions == "t",
+        reads_catalogs=catalogs == "t",
         graph=graph,
         client_port=int(port or 0),
         graph_exists=exists == "t",

@@ -18,12 +18,13 @@ class Reset:
         self.deallocates = False
         """Whether the prepared statements must go too."""
         self._wire, self._reseeds = wire, False
-        self._for_pooler = (*WIPE, restore_command(pooler_settings), b"DISCARD PLANS")
+        # Pgpool-II sends RESET to every server, but set_config() to the primary alone.
+        self._for_pooler = (*WIPE, b"RESET ROLE", restore_command(pooler_settings))
         self._planned_for: tuple[float, Framing, Baseline] | None = None
 
     def distrust_prepared(self) -> None:
         """DDL, PREPARE and DEALLOCATE spoil prepared statements."""
-        self._wire.set_prepares(False)
+        self._wire.stop_preparing()
         self.deallocates = True
 
     def distrust_seed(self) -> None:
@@ -34,7 +35,6 @@ class Reset:
         """Restore the baseline. Gives the limit left in force, which suits the same budget."""
         if self.deallocates:
             self._deallocate()
-            self._wire.set_prepares(True)
         if self._reseeds:
             self._reseed()
         if self._planned_for != (budget, framing, baseline):
@@ -42,8 +42,10 @@ class Reset:
         self._wire.send_series(self._commands, self._values)
         return self._limit
 
-    def send_for_pooler(self) -> None:
+    def send_for_pooler(self, discards_plans: bool) -> None:
         """Leave nothing of ours on a server connection that another client gets next."""
+        if discards_plans or self.deallocates:
+            self._wire.send_once(b"DISCARD PLANS")
         if self.deallocates:
             self._deallocate()
         if self._reseeds:

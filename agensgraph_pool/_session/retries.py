@@ -1,5 +1,6 @@
 """When a failed statement, or a failed transaction, can be tried again unobserved."""
 
+import re
 from random import uniform
 from time import monotonic
 
@@ -10,6 +11,15 @@ from .._query import Statement, is_conflict
 from .failures import is_stale_plan
 
 _DUPLICATE_KEY = ("23505", "23P01")
+_UPDATES = re.compile(rb"\b(?:set|remove|delete|merge)\b", re.IGNORECASE)
+
+
+def most_savepoints(statement: Statement) -> int:
+    """Each takes a transaction id, and more than 64 in one transaction slow the whole server.
+
+    A plain CREATE conflicts only at a label's first use, so it leaves some to the others.
+    """
+    return 32 if _UPDATES.search(statement.text) else 8
 
 
 class Retries:
@@ -41,7 +51,7 @@ class Retries:
         return is_conflict(error)
 
     def may_repeat(self, error: psycopg.Error, statement: Statement, guards: bool) -> bool:
-        """For a statement that is alone or first in its transaction."""
+        """For a statement that is alone, first in its transaction, or under a savepoint."""
         if is_stale_plan(error):
             return self.failures == 1
         lost = statement.cypher and guards and self.lost_race(error, statement.merges)

@@ -3,6 +3,7 @@ transactions, and what its failures mean."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from os import urandom
 from time import monotonic
 from typing import NamedTuple
 
@@ -28,14 +29,16 @@ from .failures import (
     pooler_had_no_server,
 )
 from .framing import DIRECT, NESTED, SHARED, PoolMode
+from .functions import NEW_FUNCTION
 from .greeting import Greeting
 from .health import Health
+from .plans import WATCHED_VALUES, Plans, runs_plans
 from .read_only import STAY_READ_ONLY
 from .reset import Reset
 from .restarts import IDENTITY_COLUMNS, identity_from
-from .state import SessionState, runs_plans
+from .state import SessionState
 from .transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint, TransactionState
-from .wire import OUT_OF_STEP, Execution, Wire, sever
+from .wire import OUT_OF_STEP, Execution, Wire, abandon_pooled_statements, sever
 
 BAD = int(pq.ConnStatus.BAD)
 
@@ -46,10 +49,23 @@ _BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
 _NOTHING = Execution(Statement(b"", Kind.BEGIN, reads_only=True))
 # Follows each query. It takes a snapshot, so after anything else only SHOW is sent.
 _PROBE = b"""SELECT CASE WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL THEN 'wrote'
-WHEN pg_catalog.current_setting('transaction_isolation') = 'serializable' THEN 'unknown' END,
-pg_catalog.current_setting('graph_path', true)"""
+WHEN pg_catalog.current_setting('transaction_isolation') = 'serializable' OR %b THEN 'unknown' END,
+pg_catalog.current_setting('graph_path', true), %b"""
+# A write to one takes no transaction id here, and can fail at the commit.
+_HAS_FOREIGN_TABLES = b"EXISTS (SELECT FROM pg_catalog.pg_foreign_table)"
 # The reset that follows a wrapped statement would hide a change of encoding.
-_WRAPPED_PROBE = _PROBE + b", pg_catalog.current_setting('client_encoding')"
+_ENCODING = b", pg_catalog.current_setting('client_encoding')"
+# From 1.21 it can prepare statements on whichever server connection needs them, under such names.
+_POOLER_PREPARES = b"""SELECT FROM pg_catalog.pg_prepared_statements
+WHERE statement = pg_catalog.current_query() AND name ^@ 'PGBOUNCER_' """
+_SAVEPOINT, _RELEASE = b"SAVEPOINT agensgraph_pool_retry", b"RELEASE agensgraph_pool_retry"
+_UNDO = (
+    b"ROLLBACK TO agensgraph_pool_retry",
+    # At any other level a retry is of no use, and this leaves the transaction aborted.
+    b"SELECT pg_catalog.current_setting('a conflict that needs its whole transaction repeated') "
+    b"WHERE pg_catalog.current_setting('transaction_isolation') !~ 'committed'",
+    _RELEASE,
+)
 _SHOW_GRAPH = b"SHOW graph_path"
 _PREPARED = (b"BEGIN", WRITABLE_CHECK)
 _NO_TRANSACTIONS = (
@@ -82,6 +98,7 @@ class Extras(NamedTuple):
     reset_for: float = 0.0
     """The budget of a borrow that ends with this statement, whose reset can trail it."""
     looks_into_calls: bool = False
+    savepoint: bool = False
 
 
 NO_EXTRAS = Extras()
@@ -96,16 +113,18 @@ class Session:
     """What the last statement's functions may have set, if that was asked."""
     stopped_before_commit = False
     """Whether the server itself said that the last statement failed."""
+    is_saved = False
+    """Whether the last error is one that `undo_statement()` can undo."""
     rows_unreadable = False
     """Whether the last statement's rows came in an encoding that libpq has not heard of."""
 
     def __init__(self, pgconn: PGconn) -> None:
         self.pgconn = pgconn
         self.wire = Wire(pgconn)
-        self.reset = Reset(self.wire)
+        self.reset, self.plans = Reset(self.wire), Plans(self.wire)
         self.agversion = (pgconn.parameter_status(b"agversion") or b"").decode() or None
         self.has_graphs = self.agversion is not None
-        self.state = SessionState(Baseline("", NO_LIMIT), "", self.has_graphs)
+        self.state = SessionState(Baseline("", NO_LIMIT), "", self.has_graphs, self.plans)
         self.framing = DIRECT
         self.health = Health.SOUND
         self.status = IDLE
@@ -129,16 +148,36 @@ class Session:
             guard_updates=guard_updates,
         )
         self.reset = Reset(self.wire, server.pooler_settings)
+        foreign = _HAS_FOREIGN_TABLES if greeting.reads_catalogs else b"true"
+        self._probe = _PROBE % (foreign, WATCHED_VALUES)
         if server.mode in (None, PoolMode.SESSION):
             role = (("role", greeting.role),) if greeting.role != "none" else ()
             settings = server.pooler_settings + role
             baseline = Baseline(graph or greeting.graph, greeting.limit, settings)
-            self.state = SessionState(baseline, greeting.graph, self.has_graphs)
+            self.state = SessionState(baseline, greeting.graph, self.has_graphs, self.plans)
         else:
-            self.state = SessionState(Baseline(graph or "", greeting.limit), "", self.has_graphs)
+            baseline = Baseline(graph or "", greeting.limit)
+            self.state = SessionState(baseline, "", self.has_graphs, self.plans)
+            self.wire.set_prepares(False)
             self._share()
         self.refresh()
         self._usual_dialect = self.dialect
+
+    def start_keeping_plans(self) -> PQGen[None]:
+        """For a connection that will be lent many times."""
+        wire = self.wire
+        if self.server.mode is PoolMode.TRANSACTION:
+            name = b"_agp" + urandom(8).hex().encode()
+            wire.start()
+            wire.send_named(name, _POOLER_PREPARES)
+            wire.set_prepares((yield from wire.read())[1].ntuples > 0, pooled=True)
+        if wire.prepares and self.server.greeting.reads_catalogs:
+            wire.start()
+            self.plans.send_look()
+            self._raise_any(results := (yield from wire.read()))
+            self.plans.take_answers(results)
+        if self.state.shared:
+            self.plans.handed_back(self.server.pooler_settings)
 
     def rebase(self, baseline: Baseline) -> None:
         """After configure=."""
@@ -149,7 +188,7 @@ class Session:
     def _share(self) -> None:
         """From now on, leave nothing on the server connection after any transaction."""
         self.framing = SHARED
-        self.wire.set_prepares(False)
+        self.plans.handed_back(self.server.pooler_settings)
         if self.server.mode is PoolMode.STATEMENT:
             self.wire.sync_late()
         self.state.set_shared(True)
@@ -250,7 +289,6 @@ class Session:
         transaction: TransactionState,
         tenant: Tenant,
         expires_at: float,
-        plans: bool = True,
         wrapped: bool = False,
     ) -> list[bytes]:
         """Everything that must precede a statement: BEGIN, settings, savepoints, graph and limit.
@@ -275,13 +313,44 @@ class Session:
         begins = status == IDLE and bool(commands)
         if begins:
             self.status, commands[0] = IN_TRANSACTION, self.framing.begin or commands[0]
+        self.plans.serve(self._given(tenant), state.lacks(graph, tenant.settings))
         if tenant.settings != state.settings:
             # Ahead of the savepoints, whose rollback would otherwise undo them.
             commands[begins:begins] = state.put_in_force(tenant.settings, status != IDLE)
         if self.status == IN_TRANSACTION and transaction.read_only:
             commands.append(STAY_READ_ONLY)
         self.used, self._reset_sent, self._asked_graph = True, False, graph
-        return commands + state.prelude(graph, now, expires_at, plans)
+        return commands + state.prelude(graph, now, expires_at)
+
+    def _given(self, tenant: Tenant) -> Settings:
+        state, graph = self.state, ("graph_path", tenant.graph or self.state.baseline.graph)
+        usual = self.server.pooler_settings + state.baseline.settings + state.local_settings
+        return (*usual, *tenant.settings, graph)
+
+    def has_plans_for(self, tenant: Tenant) -> bool:
+        return self.plans.has_served(self._given(tenant))
+
+    def look_ahead(self, tenant: Tenant) -> PQGen[None]:
+        """What psycopg sends by itself cannot be repeated, so its look is waited for."""
+        if self.status == IN_TRANSACTION or (self.status == IDLE and not self.state.shared):
+            self.plans.serve(self._given(tenant), resent=False)
+            if self.plans.is_due and self.plans.must_look():
+                yield from self._run_apart((), looks=True)
+
+    def _ready_plans(
+        self, commands: list[bytes], repeatable: bool, fresh: bool, wrapped: bool
+    ) -> PQGen[bool]:
+        """Ask what must be known before a statement. Gives whether a look must travel with it."""
+        plans = self.plans
+        while True:
+            asks, looks = plans.is_unsure and self.wire.prepares, plans.must_look()
+            if not asks and (repeatable or not looks):
+                return looks
+            yield from self._run_apart(commands, fresh, wrapped, asks, looks)
+            repeatable &= self.status == IDLE
+            commands.clear()
+            if self.status == IDLE:
+                self.state.committed()
 
     def was_last_sent(self, tenant: Tenant) -> bool:
         graph = tenant.graph or self.state.baseline.graph
@@ -302,46 +371,62 @@ class Session:
         extras: Extras,
     ) -> PQGen[PGresult]:
         """Run one statement in one round trip."""
-        wire, statement, fresh = self.wire, execution.statement, not self.used
-        is_query = statement.kind is _QUERY
-        alone = self.status == IDLE and transaction.autocommit and not transaction.depth
+        wire, plans, statement, fresh = self.wire, self.plans, execution.statement, not self.used
+        is_query, first = statement.kind is _QUERY, self.status == IDLE
+        alone = first and transaction.autocommit and not transaction.depth
         wrapped = alone and self.framing.wraps
-        self.stopped_before_commit = False
-        if is_query:
-            commands = self.preamble(transaction, tenant, expires_at, True, wrapped)
-        else:
+        self.stopped_before_commit = guards = False
+        if not is_query:
             if alone:
                 check_runs_alone(statement)
             if wrapped and statement.kind is Kind.BEGIN:  # The framing has to stand in for it.
                 transaction, execution = TransactionState(False, statement.text), _NOTHING
                 wrapped = alone = False
-            commands = self.preamble(
-                transaction, tenant, expires_at, runs_plans(statement), wrapped
-            )
-            if statement.kind is Kind.OTHER:
-                self.reset.distrust_prepared()
-                if alone and not wrapped:
-                    # VACUUM and its like refuse to share their transaction with a preamble.
-                    yield from self._run_apart(commands, fresh)
-                    self.state.committed()
-                    commands = []
+        commands = self.preamble(transaction, tenant, expires_at, wrapped)
+        planned = is_query or runs_plans(statement)
+        if is_due := plans.is_due and planned and self.status != ABORTED:
+            guards = yield from self._ready_plans(commands, first and is_query, fresh, wrapped)
+        if statement.kind is Kind.OTHER:
+            commands += plans.discard() if is_due else ()
+            self.reset.distrust_prepared()
+            if alone and not wrapped:
+                # VACUUM and its like refuse to share their transaction with a preamble.
+                yield from self._run_apart(commands, fresh)
+                self.state.committed()
+                commands = []
         if statement.refused_read_only:
             commands.append(WRITABLE_CHECK)
         behind = wire.unread
         wire.start()
         while self._dead_cursors:
             wire.close_portal(self._dead_cursors.pop())
+        if guards:  # Ahead of a search_path, under which the look would be planned anew.
+            if self.status != IDLE:
+                self._send_command(commands.pop(0))
+            plans.send_look(guards=True)
         for command in commands:
-            (wire.send_own if command in _PREPARED else wire.send_once)(command)
-        place = wire.send(execution)
+            self._send_command(command)
+        if is_due and statement.kind is not Kind.OTHER:
+            for command in plans.discard():
+                wire.send_once(command)
+            plans.send_usual()
+        if saved := extras.savepoint and wire.unread + 1:
+            wire.send_once(_SAVEPOINT)
+        place = wire.send(execution, plans.owner)
         if probes := is_query or wrapped or execution.takes_snapshot:
-            wire.send_own(_WRAPPED_PROBE if wrapped else _PROBE)
+            wire.send_own(self._probe + _ENCODING if wrapped else self._probe)
         elif self.has_graphs:
             wire.send_own(_SHOW_GRAPH)
         probed = wire.unread - 1
         if looks := extras.looks_into_calls and statement.calls:
             wire.send_own(functions_query(self.pgconn.server_version), [name_array(looks)])
         looked = wire.unread - 1
+        if saved:
+            wire.send_once(_RELEASE)
+        if statement.sets or statement.calls:
+            plans.note(statement, execution.values)
+            if is_query and statement.sets and not alone and plans.must_look():
+                plans.send_look()  # Or the next statement would have to wait for it.
         ended = self._send_end(self.framing.commit) if wrapped else 0
         if trails := extras.reset_for and alone and is_query and not wrapped:
             trails = not self.reset.deallocates
@@ -355,13 +440,20 @@ class Session:
             if wire.failed_at >= 0 and not (wrapped and wire.failed_at >= ended):
                 failure = results[wire.failed_at]
                 self.stopped_before_commit = wire.failed_at <= place and from_server(failure)
-                yield from self._fail(results, behind, wrapped)
+                is_saved = 0 < saved <= wire.failed_at <= place
+                yield from self._fail(results, behind, wrapped, is_saved)
+            if is_due or statement.sets:
+                plans.take_answers(results)
             self.function_settings = rows_of(results[looked]) if looks else None
             probe = results[probed]
             self.footprint = _FOOTPRINTS[probe.get_value(0, 0) if probes else b"unknown"]
+            if not probes and (statement.sets or statement.calls or statement.kind is Kind.OTHER):
+                plans.ran_unwatched(planned)
+            elif probes and not (wrapped and self.state.shared):
+                plans.ran(probe.get_value(0, 2))
             if wrapped:
                 self._ended(results)
-                self.rows_unreadable = probe.get_value(0, 2) != b"UTF8"
+                self.rows_unreadable = probe.get_value(0, 3) != b"UTF8"
             elif is_query and statement.reads_only:
                 self.state.ran(probe.get_value(0, 1) if self.has_graphs else None, alone)
             else:
@@ -372,25 +464,48 @@ class Session:
                 self._reset_sent = True
         return results[place]
 
+    def _send_command(self, command: bytes) -> None:
+        (self.wire.send_own if command in _PREPARED else self.wire.send_once)(command)
+
+    def undo_statement(self) -> PQGen[None]:
+        """Go back to just before the statement that failed under its savepoint."""
+        self.is_saved = False
+        yield from self._run_apart(_UNDO)
+        self.refresh()
+
     def _after_command(self, result: PGresult, probe: PGresult) -> None:
         self.refresh()
         if result.command_status == b"ROLLBACK":
             self.state.rolled_back(to_savepoint=True)
         else:
-            graph = probe.get_value(0, probe.nfields - 1) if self.has_graphs else None
+            graph = probe.get_value(0, min(1, probe.nfields - 1)) if self.has_graphs else None
             self.state.ran(graph, self.status == IDLE)
 
-    def _run_apart(self, commands: Sequence[bytes], fresh: bool = False) -> PQGen[None]:
-        if (behind := self.wire.unread) or commands:
+    def _run_apart(
+        self,
+        commands: Sequence[bytes],
+        fresh: bool = False,
+        wrapped: bool = False,
+        asks: bool = False,
+        looks: bool = False,
+    ) -> PQGen[None]:
+        if (behind := self.wire.unread) or commands or asks or looks:
             self.wire.start()
             for command in commands:
                 self.wire.send_once(command)
+            if asks:
+                self.plans.send_question()
+            if looks:
+                self.plans.send_look()
             results = yield from self.wire.read()
             self._take_notifications(fresh and behind > 0)
             if self.wire.failed_at >= 0:
-                yield from self._fail(results, behind, False)
+                yield from self._fail(results, behind, wrapped)
+            self.plans.take_answers(results)
 
-    def _fail(self, results: list[PGresult], behind: int, wrapped: bool) -> PQGen[None]:
+    def _fail(
+        self, results: list[PGresult], behind: int, wrapped: bool, is_saved: bool = False
+    ) -> PQGen[None]:
         """Raise the error of a batch whose first `behind` results nobody had waited for."""
         place = self.wire.failed_at
         error = error_from_result(results[place])
@@ -400,7 +515,7 @@ class Session:
             place == 0 and pooler_had_no_server(error)
         ):
             raise NeverRan(str(error)) from error
-        self.lose_track()
+        self.lose_track(is_saved)
         if wrapped and self.pgconn.status != BAD:
             try:
                 yield from self.end(commit=False)
@@ -413,11 +528,13 @@ class Session:
         finally:
             del error  # A cycle through the traceback would keep a dropped handle's slot.
 
-    def lose_track(self) -> None:
+    def lose_track(self, is_saved: bool = False) -> None:
         """After an error, which has undone an implicit transaction or aborted an open one."""
         self.refresh()
-        self.state.forget_plans()
-        self.state.rolled_back(to_savepoint=self.status == ABORTED)
+        self.plans.failed()
+        self.is_saved = is_saved
+        if not is_saved:
+            self.state.rolled_back(to_savepoint=self.status == ABORTED)
 
     def explain(self, error: psycopg.Error) -> psycopg.Error:
         """What a server error means for the borrow and the session."""
@@ -437,6 +554,11 @@ class Session:
             self.mark(Health.SUSPECT)  # Its real reply may still be on the way.
         elif is_refused_write(explained):
             self._note_refused_write()
+        elif NEW_FUNCTION in (error.diag.message_primary or ""):
+            self.plans.distrust_functions()
+        elif is_stale_plan(error) and self.server.mode is PoolMode.TRANSACTION:
+            abandon_pooled_statements()
+            self.wire.forget_prepared()
         elif is_stale_plan(error):
             self.reset.distrust_prepared()
         return explained
@@ -472,7 +594,7 @@ class Session:
         wire.start()
         while self._dead_cursors:
             wire.close_portal(self._dead_cursors.pop())
-        ended = self._send_end(commands, prepared=commit and not text)
+        ended = self._send_end(commands, prepared=commit and not text and framing is DIRECT)
         results = yield from wire.read()
         self._take_notifications(stale=False)
         if 0 <= wire.failed_at < ended:
@@ -502,7 +624,7 @@ class Session:
             (wire.send_own if prepared else wire.send_once)(command)
         ended = wire.unread
         if self.framing is SHARED:
-            self.reset.send_for_pooler()
+            self.reset.send_for_pooler(self.plans.handed_back(self.server.pooler_settings))
             if self._asks_identity:
                 wire.send_once(b"SELECT " + IDENTITY_COLUMNS)
             self.state.handed_back()

@@ -3,8 +3,6 @@
 Invariants:
 - The graph, the limit and each setting are what we last set, or unknown. Whatever may have undone
   one, such as an error or a rollback, makes it unknown, and an unknown one is sent again.
-- Every cached plan was made on `_plans_for`. A plan stays on its graph whatever graph_path says
-  later, so a statement for another graph discards the plans first.
 - The limit in force ends a statement before the deadline, and is never above the baseline's.
 """
 
@@ -14,6 +12,7 @@ from .._policy.settings import Settings, in_order, literal, set_commands
 from .._query import Kind, Statement
 from ..errors import PoolerLimit
 from .baseline import NO_LIMIT, Baseline
+from .plans import Plans
 
 _UNKNOWN_LIMIT = NO_LIMIT + 1
 _UNKNOWN_VALUE = "\0"
@@ -27,15 +26,9 @@ def limit_for(remaining: float) -> int:
     return int(milliseconds) or 1 if milliseconds < NO_LIMIT else NO_LIMIT
 
 
-def runs_plans(statement: Statement) -> bool:
-    """DISCARD PLANS takes a snapshot, which would keep these from choosing an isolation level."""
-    word = statement.commands[0].words[0] if statement.commands else b""
-    return statement.kind is not Kind.BEGIN and word not in (b"set", b"show", b"lock")
-
-
 class SessionState:
-    def __init__(self, baseline: Baseline, graph: str, has_graphs: bool) -> None:
-        self.baseline = baseline
+    def __init__(self, baseline: Baseline, graph: str, has_graphs: bool, plans: Plans) -> None:
+        self.baseline, self._plans = baseline, plans
         self.shared = False
         """Behind a pooler that may hand each transaction to another server connection."""
         self.limit_ends_at = inf
@@ -52,22 +45,18 @@ class SessionState:
         """Behind a pooler, what configure= and setup= set, which each transaction sets again."""
         self._has_graphs = has_graphs
         self._graph: str | None = graph
-        self._plans_for: str | None = baseline.graph
         self._limit = self._ceiling = baseline.limit
         self._values: dict[str, str | None] = {}
         self._uncommitted: dict[str, bool] = {}
         """The settings that a rollback would undo, and whether one to a savepoint could."""
         self._left_state = self._set_graph = self._set_limit = False
 
-    def prelude(self, graph: str, now: float, expires_at: float, plans: bool) -> list[bytes]:
+    def prelude(self, graph: str, now: float, expires_at: float) -> list[bytes]:
         """The commands that put the graph and the limit in force; in steady state, none."""
         commands = []
         if graph != self._graph and self._has_graphs:
             commands.append(self._set(b"graph_path", literal(graph) if graph else b"DEFAULT"))
             self._graph, self._set_graph = graph, True
-        if graph != self._plans_for and self._has_graphs and plans:
-            commands.append(b"DISCARD PLANS")
-            self._plans_for = None if self.strayed else graph
         if not self.borrower_owns_limit:
             remaining, ceiling = expires_at - now, self._ceiling
             if (wanted := limit_for(remaining)) > ceiling:
@@ -79,6 +68,9 @@ class SessionState:
                 self._limit, self._set_limit = wanted, True
             self.limit_ends_at = now + self._limit / 1000 if self._limit < ceiling else inf
         return commands
+
+    def lacks(self, graph: str, settings: Settings) -> bool:
+        return settings != self.settings or (graph != self._graph and self._has_graphs)
 
     def _set(self, name: bytes, value: bytes) -> bytes:
         return b"SET %s%s = %s" % (b"LOCAL " if self.shared else b"", name, value)
@@ -118,22 +110,19 @@ class SessionState:
     def ran(self, graph: bytes | None, committed: bool) -> None:
         """`graph` is graph_path after the statement, which a function may have changed."""
         if graph is not None and graph.decode(errors="replace") != self._graph:
-            self.strayed, self._plans_for = True, None
-        if committed and (self._set_graph or self._set_limit or self._uncommitted):
+            self.strayed = True
+        if committed:
             self.committed()
 
     def forget_graph(self) -> None:
         """The borrower may have set another by hand."""
         self._graph = None
 
-    def forget_plans(self) -> None:
-        """After a statement whose effect on the graph we could not watch."""
-        self._plans_for = None
-
     def forget_reports(self) -> None:
         self.reports_stale = True
 
     def rolled_back(self, to_savepoint: bool = False) -> None:
+        self._plans.transaction_ended(wholly=not to_savepoint)
         if self._set_graph:
             self._graph = None
         if self._set_limit:
@@ -144,6 +133,7 @@ class SessionState:
 
     def committed(self) -> None:
         """No rollback can undo what was set so far."""
+        self._plans.transaction_ended(wholly=True)
         self._set_graph = self._set_limit = False
         self._uncommitted.clear()
 
@@ -159,10 +149,10 @@ class SessionState:
         """The baseline was just read from this session, so it is in force without a reset."""
         self.baseline = baseline
         self.restored(baseline.limit)
-        self.forget_plans()
 
     def restored(self, limit: int) -> None:
         """The baseline's reset was sent."""
+        self._plans.restored()
         self._graph, self._ceiling, self._limit = self.baseline.graph, self.baseline.limit, limit
         self.borrower_owns_limit = self.reports_stale = self._left_state = self.lost_state = False
         self.strayed = self._set_graph = self._set_limit = False
@@ -179,7 +169,7 @@ class SessionState:
 
     def handed_back(self) -> None:
         """The pooler has the server connection: the next transaction may run on any other."""
-        self._graph = self._plans_for = None
+        self._graph = None
         self.lost_state = self._left_state
         self._limit = _UNKNOWN_LIMIT
         self._values, self._uncommitted = {}, {}

@@ -29,6 +29,8 @@ class TransactionState(Struct):
     """How many `transaction()` blocks are open."""
     pending: tuple[bytes, ...] = ()
     """SAVEPOINT and RELEASE commands that will travel with the next statement."""
+    savepoints: int = 0
+    """How many statements have had one of the pool's, so that they could be tried again."""
     two_phase: Any = None
     """psycopg's record of a two-phase transaction."""
     carries_stream: bool = False
@@ -62,6 +64,13 @@ class TransactionState(Struct):
 
     def defer(self, *commands: bytes) -> None:
         self.pending += commands
+
+    def take_savepoint(self, most: int) -> bool:
+        """With one snapshot for the whole transaction, a retry would meet the same conflict."""
+        if self.savepoints >= most or b"REPEATABLE" in self.begin or b"SERIALIZABLE" in self.begin:
+            return False
+        self.savepoints += 1
+        return True
 
     def withdraw(self, command: bytes) -> bool:
         """Take back this very command, if no statement has carried it to the server."""
@@ -99,7 +108,7 @@ class TransactionState(Struct):
 
     def end(self) -> Footprint:
         footprint = self.footprint
-        self.footprint, self.pending = Footprint.READ, ()
+        self.footprint, self.pending, self.savepoints = Footprint.READ, (), 0
         return footprint
 
 

@@ -3,10 +3,12 @@
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from hashlib import blake2b
 from itertools import count
 from operator import attrgetter
-from os import dup
+from os import dup, urandom
 from threading import get_native_id
+from time import monotonic
 from typing import Any
 
 import psycopg
@@ -45,8 +47,20 @@ _SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _READ, _READ_OR_WRITE = Wait.R, Wait.RW
 _LONGEST_PREPARED = 32_768
 _MOST_PREPARED = 10_000
+_FULL_TENANTS = 4
+"""A session keeps `prepared_max` statements for each tenant that it serves, up to so many."""
 
-_Key = bytes | tuple[bytes, tuple[int, ...]]
+Owner = frozenset[tuple[str, str | None]]
+"""The graph, role and settings that a prepared statement is for."""
+_Key = tuple[bytes, tuple[int, ...], Owner]
+
+
+class _Prepared(Struct, gc=False):
+    name: bytes
+    cost: float = 0.0
+    """The seconds of its first run, which planned it."""
+    rank: float = 0.0
+    """Its cost, above the rank of the last to be dropped before its last use. The lowest goes."""
 
 
 OUT_OF_STEP = (
@@ -70,6 +84,13 @@ def sever(pgconn: PGconn) -> None:
 
 _last_reader = [0]
 """The thread that last read from any connection."""
+_edition = [b""]
+"""Part of each text that this process prepares through a pooler."""
+
+
+def abandon_pooled_statements() -> None:
+    """A pooler keeps a stale statement for all its clients, so only another text gets past it."""
+    _edition[0] = urandom(8)
 
 
 class Wire:
@@ -82,18 +103,23 @@ class Wire:
         """Commands sent whose results have not been read."""
         self.failed_at = -1
         """Which result of the last batch was the first error."""
-        self.prepares = True
-        self._syncs_late = False
-        self._own: dict[_Key, bytes] = {}
-        self._prepared: dict[_Key, bytes] = {}
+        self.prepares = self._may_prepare = True
+        self._syncs_late = self._is_pooled = False
+        self._own: dict[bytes, bytes] = {}
+        self._prepared: dict[_Key, _Prepared] = {}
         self._series: dict[tuple[bytes, ...], list[bytes]] = {}
         self._synced_after: int | None = None
-        self._uses: dict[_Key, int] = {}
-        self._unconfirmed: list[tuple[int, _Key]] = []
+        self._uses: dict[tuple[bytes, tuple[int, ...]], int] = {}
+        self._unconfirmed: list[tuple[int, _Key | bytes]] = []
         self._numbers = count()
+        self._prepared_at = self._floor = 0.0
 
-    def set_prepares(self, prepares: bool) -> None:
-        self.prepares = prepares
+    def set_prepares(self, prepares: bool, pooled: bool = False) -> None:
+        self.prepares, self._may_prepare, self._is_pooled = prepares, prepares, pooled
+
+    def stop_preparing(self) -> None:
+        """Until `deallocate_all()`."""
+        self.prepares = False
 
     def sync_late(self) -> None:
         """For a pooler that drops a client at a Sync in a failed transaction, error and all."""
@@ -107,7 +133,8 @@ class Wire:
         """Send a command that the pool repeats, as a prepared statement."""
         if not self.prepares:
             return self.send_once(text, values)
-        name = self._own.get(text) or self._prepare(self._own, text, text, ())
+        if not (name := self._own.get(text)):
+            name = self._own[text] = self._prepare(text, text, (), frozenset())
         self._calls.send_query_prepared(name, values)
         self.unread += 1
         return None
@@ -122,16 +149,14 @@ class Wire:
         if self.prepares:
             self._series[series] = [self._own[text] for text in series]
 
-    def send(self, execution: Execution) -> int:
+    def send(self, execution: Execution, owner: Owner) -> int:
         """Send a borrower's statement, prepared once it is used often enough. Gives its place."""
         statement, values, formats = execution.statement, execution.values, execution.formats
-        threshold, name = execution.prepare_threshold, None
-        is_preparable = statement.kind is _QUERY and statement.may_prepare
-        if threshold is not None and self.prepares and is_preparable:
-            key, most = (statement.text, execution.types), execution.prepared_max
-            name = self._prepared.get(key) or self._prepare_if_due(
-                key, threshold, _MOST_PREPARED if most is None else most
-            )
+        is_preparable, name = statement.kind is _QUERY and statement.may_prepare, None
+        if execution.prepare_threshold is not None and self.prepares and is_preparable:
+            key = (statement.text, execution.types, owner)
+            if prepared := self._prepared.get(key) or self._prepare_if_due(key, execution):
+                name, prepared.rank = prepared.name, self._floor + prepared.cost
         if name:
             self.pgconn.send_query_prepared(name, values, formats, execution.result_format)
         else:
@@ -141,41 +166,70 @@ class Wire:
         self.unread += 1
         return self.unread - 1
 
-    def _prepare_if_due(
-        self, key: tuple[bytes, tuple[int, ...]], threshold: int, most: int
-    ) -> bytes | None:
+    def _prepare_if_due(self, key: _Key, execution: Execution) -> _Prepared | None:
+        threshold, most = execution.prepare_threshold or 0, execution.prepared_max
+        most = _MOST_PREPARED if most is None else most
+        if execution.statement.cypher:
+            # Planning is most of its cost. With no parameters, its text may never come again.
+            threshold = min(threshold, 0 if execution.values else 1)
+        elif self._is_pooled:
+            return None  # A change of its columns would fail it for every client of the pooler.
         if len(key[0]) > _LONGEST_PREPARED or most < 1:
             return None
-        uses = self._uses.pop(key, 0)
-        if uses < threshold:
-            self._uses[key] = uses + 1
-            if len(self._uses) > most:
-                del self._uses[next(iter(self._uses))]
+        uses = self._uses[key[:2]] = self._uses.pop(key[:2], 0) + 1
+        if len(self._uses) > most:
+            del self._uses[next(iter(self._uses))]
+        if uses <= threshold:
             return None
-        if len(self._prepared) >= most:
-            self.pgconn.send_close_prepared(self._prepared.pop(next(iter(self._prepared))))
-            self.unread += 1
-        return self._prepare(self._prepared, key, *key)
+        cache = self._prepared
+        if len(cache) >= most:
+            most *= min(len({key[2], *(owner for *_, owner in cache)}), _FULL_TENANTS)
+        while len(cache) >= most:
+            dropped = cache.pop(min(cache, key=lambda it: cache[it].rank))
+            self.close_prepared(dropped.name)
+            self._floor = dropped.rank
+        cache[key], self._prepared_at = _Prepared(self._prepare(key, *key)), monotonic()
+        return cache[key]
 
     def _prepare(
-        self, cache: dict[_Key, bytes], key: _Key, text: bytes, types: tuple[int, ...]
+        self, key: _Key | bytes, text: bytes, types: tuple[int, ...], owner: Owner
     ) -> bytes:
-        name = cache[key] = b"_agp%d" % next(self._numbers)
+        name = b"_agp%d" % next(self._numbers)
+        if self._is_pooled:
+            # The pooler shares statements by their text. If it stops, names must not collide.
+            meaning = repr((text, types, sorted(owner, key=repr), _edition)).encode()
+            tag = blake2b(meaning, digest_size=16).hexdigest().encode()
+            name, text = name + tag, text + b"\n-- " + tag
         self.pgconn.send_prepare(name, text, types)
         self._unconfirmed.append((self.unread, key))
         self.unread += 1
         return name
+
+    def send_named(self, name: bytes, text: bytes) -> None:
+        """Prepare a statement, run it and close it."""
+        self.pgconn.send_prepare(name, text)
+        self.pgconn.send_query_prepared(name, None)
+        self.unread += 2
+        self.close_prepared(name)
+
+    def close_prepared(self, name: bytes) -> None:
+        self.pgconn.send_close_prepared(name)
+        self.unread += 1
 
     def close_portal(self, name: bytes) -> None:
         """Unlike CLOSE, this is no error when a rollback has already taken the cursor."""
         self.pgconn.send_close_portal(name)
         self.unread += 1
 
-    def deallocate_all(self) -> None:
+    def forget_prepared(self) -> None:
         self._own.clear()
         self._series.clear()
         self._prepared.clear()
+
+    def deallocate_all(self) -> None:
+        self.forget_prepared()
         self.send_once(b"DEALLOCATE ALL")
+        self.prepares = self._may_prepare
 
     def sync(self) -> None:
         """End the batch. What is sent from now on belongs to the next."""
@@ -261,9 +315,13 @@ class Wire:
         return self.failed_at
 
     def _confirm(self, count: int) -> None:
-        """Forget the statements whose Parse the server skipped or refused."""
+        """Forget the statements whose Parse the server skipped or refused, and time the others."""
         for place, key in self._unconfirmed:
             if 0 <= self.failed_at <= place < count:
-                (self._own if isinstance(key, bytes) else self._prepared).pop(key, None)
+                cache: dict[Any, Any] = self._own if isinstance(key, bytes) else self._prepared
+                cache.pop(key, None)
                 self._series.clear()
+            elif not isinstance(key, bytes) and (prepared := self._prepared.get(key)):
+                prepared.cost = monotonic() - self._prepared_at
+                prepared.rank += prepared.cost
         self._unconfirmed = [(n - count, key) for n, key in self._unconfirmed if n >= count]

@@ -201,9 +201,11 @@ class Bridge:
             borrow.transaction.note(Footprint.UNKNOWN)
 
     @contextmanager
-    def pinned(self) -> Iterator[None]:
+    def pinned(self, looks: bool = False) -> Iterator[None]:
         """Keep one backend, ready for psycopg, across several turns."""
         with self:
+            if looks and (backend := self._borrow.backend):
+                self._borrow.exchange(backend, self.look_ahead())
             self._borrow.pin()
         try:
             yield
@@ -223,6 +225,11 @@ class Bridge:
         """By the time that we see its text, its parameters are in it."""
         self._operation, self._query = _Operation.COPY, query
 
+    def look_ahead(self) -> PQGen[None]:
+        """A pipeline has its look before it begins."""
+        if not self._borrow.pgconn.pipeline_status:
+            yield from self._session.look_ahead(self._borrow.tenant_in_force())
+
     def preamble(self) -> tuple[list[bytes], bool]:
         """The commands that must come first, and whether they begin a transaction."""
         borrow, session = self._borrow, self._session
@@ -236,10 +243,9 @@ class Bridge:
         opens = bool(transaction.pending) or (was_idle and (wrapped or not alone))
         # A session that has ended already must be found out before a write is sent.
         pings = alone and not (wrapped or self._pipeline) and self._has_news()
-        commands = session.preamble(
-            transaction, borrow.tenant_in_force(), expires_at, True, wrapped
-        )
-        session.state.forget_plans()  # Nothing will show whether this statement switches graph.
+        commands = session.preamble(transaction, borrow.tenant_in_force(), expires_at, wrapped)
+        if session.plans.is_due and session.status != ABORTED:
+            commands += session.plans.discard()
         self._lone_transaction |= wrapped
         self.is_sending, self._began = True, monotonic()
         if not self._unsynced:
@@ -263,6 +269,8 @@ class Bridge:
         if statement.refused_read_only and self._is_read_only(session):
             raise refused_write()
         borrow.note_unwatched(statement)
+        session.plans.note(statement, values)
+        session.plans.ran_unwatched(may_have_planned=True)
         if statement.cypher and not (self._cypher and self._cypher.merges):
             self._cypher = statement
         if statement.reads_only and runs_query(statement):
@@ -359,7 +367,7 @@ class Bridge:
     @contextmanager
     def around_pipeline(self, theirs: Any) -> Iterator[Any]:
         borrow = self._borrow
-        with self.pinned():
+        with self.pinned(looks=True):
             blocks = borrow.turns.open_block()
             try:
                 with theirs if self._pipeline else self._outermost(theirs) as pipeline:

@@ -165,6 +165,8 @@ class Connector:
         options, backend = self._options, reached.backend
         server = self._learn(reached, deadline)
         backend.session.start(server, options.graph, options.guard_updates, options.skip_guards)
+        if options.keeps_connections:
+            backend.drive_own(backend.session.start_keeping_plans(), deadline.expires_at)
         backend.set_client(_client_state(target.client, options.connection_class))
         generation = self.meet(backend)
         if options.configure:

@@ -18,9 +18,10 @@ from .._runtime import threads as runtime
 from .._session.effects import effects_for
 from .._session.failures import NeverRan
 from .._session.framing import NESTED
+from .._session.functions import NEW_FUNCTION
 from .._session.health import Health
 from .._session.read_only import check_read_only
-from .._session.retries import Retries, as_retryable
+from .._session.retries import Retries, as_retryable, most_savepoints
 from .._session.session import NO_EXTRAS, Extras, Rows, Session, rows_of
 from .._session.transaction import IDLE, Footprint, TransactionState
 from .._session.wire import Execution
@@ -62,7 +63,7 @@ def run(
     if statement.kind is _END:
         return _run_end(borrow, backend, statement)
     is_plain = statement.kind is _QUERY and statement.reads_only and not statement.sets
-    retries = None
+    retries, saves = None, False
     while True:
         session = backend.session
         untouched, first, pending = not session.used, session.status == IDLE, transaction.pending
@@ -73,6 +74,8 @@ def run(
                 borrow.exchange(backend, session.ask(b""))  # A loss now leaves no doubt.
             admit(borrow, session, statement, execution.values, not alone)
             extras = _extras_for(borrow, session, statement)
+            if saves := not first and (saves or _gets_savepoint(borrow, statement)):
+                extras = extras._replace(savepoint=True)
         tenant = borrow.tenant_in_force() if borrow.carried else borrow.tenant
         expires_at = borrow.deadline.expires_at
         steps = session.run(execution, transaction, tenant, expires_at, extras)
@@ -90,6 +93,8 @@ def run(
                 backend = borrow.replace_backend()
             elif first and _may_repeat(borrow, error, statement, retries):
                 _prepare_retry(borrow, backend, retries)
+            elif saves and _undone_alone(borrow, backend, error, statement, retries):
+                continue
             else:
                 _fail_statement(borrow, error, statement, alone)
             borrow.transaction.end()
@@ -202,9 +207,41 @@ def _may_move(
 
 
 def _may_repeat(borrow: Borrow, error: Exception, statement: Statement, retries: Retries) -> bool:
-    if not isinstance(error, psycopg.Error) or borrow.sync_pipeline or borrow.closed:
+    if not isinstance(error, psycopg.Error) or borrow.closed:
         return False
-    return retries.may_repeat(error, statement, borrow.options.guard_updates)
+    if NEW_FUNCTION in (error.diag.message_primary or ""):
+        return True
+    guards = borrow.options.guard_updates
+    return not borrow.sync_pipeline and retries.may_repeat(error, statement, guards)
+
+
+def _gets_savepoint(borrow: Borrow, statement: Statement) -> bool:
+    """A Cypher write fails where SQL's would wait and read the row again, so we do that for it."""
+    may_conflict = statement.cypher and statement.writes and statement.kind is _QUERY
+    if not (may_conflict and borrow.options.guard_updates) or borrow.sync_pipeline:
+        return False
+    return borrow.transaction.take_savepoint(most_savepoints(statement))
+
+
+def _undone_alone(
+    borrow: Borrow,
+    backend: Backend,
+    error: Exception,
+    statement: Statement,
+    retries: Retries,
+) -> bool:
+    """A deadlock would only come again, since both sides keep their earlier locks."""
+    if not backend.session.is_saved or isinstance(error, psycopg.errors.DeadlockDetected):
+        return False
+    if not _may_repeat(borrow, error, statement, retries):
+        return False
+    runtime.sleep(retries.pause())  # While aborted, so that a cancellation leaves it so.
+    borrow.check_live()
+    try:
+        borrow.exchange(backend, backend.session.undo_statement())
+    except psycopg.ProgrammingError:
+        return False
+    return True
 
 
 def _prepare_retry(borrow: Borrow, backend: Backend, retries: Retries) -> None:
