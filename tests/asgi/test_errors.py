@@ -1,10 +1,9 @@
-# ruff: noqa: B008
 import asyncio
 from contextlib import suppress
 
 import psycopg
 import pytest
-from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, WebSocket
+from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Request, WebSocket
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.middleware.cors import CORSMiddleware
 from starlette.testclient import TestClient, WebSocketDenialResponse
@@ -46,6 +45,7 @@ async def test_a_busy_pool_answers_503_and_the_log_names_routes_not_urls(service
 
 @pytest.mark.parametrize("limit", [{"deadline": 1}, {"timeout": 1}], ids=str)
 async def test_a_long_queue_keeps_its_time_limit_and_its_reason(service, caplog, limit):
+    caplog.set_level("INFO", "agensgraph_pool")
     s = service(**limit)
     s.app.get("/", dependencies=[s.conn])(lambda: None)
     async with s.serving() as client, s.exhausted(), asyncio.timeout(15):
@@ -150,23 +150,25 @@ async def test_a_swallowed_error_is_never_a_success(service, dsn, caplog):
     assert "TransactionAborted" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("scope", "status", "stored"), [("request", 500, []), ("function", 200, [1])]
-)
-async def test_a_transaction_block_must_end_before_the_response(dsn, caplog, scope, status, stored):
+async def test_a_block_that_a_middleware_keeps_open_is_no_success(dsn, caplog):
     s = Service(AsyncConnectionPool, dsn, kwargs={"autocommit": True})
 
-    async def in_transaction(conn: Conn):
-        async with conn.transaction():
-            yield conn
+    def enclosing(app):
+        async def enclose(scope, receive, send):
+            async with (await s.get_conn(Request(scope))).transaction():
+                await app(scope, receive, send)
+
+        return lambda scope, *more: (enclose if scope["type"] == "http" else app)(scope, *more)
+
+    s.app.add_middleware(enclosing)
 
     @s.app.post("/")
-    async def route(conn=Depends(in_transaction, scope=scope)):
+    async def route(conn=s.conn):
         await sell(conn)
 
     async with s.serving() as client:
-        assert ((await client.post("/")).status_code, sold(dsn)) == (status, stored)
-    assert ('scope="function"' in caplog.text) == (status == 500)
+        assert ((await client.post("/")).status_code, sold(dsn)) == (500, [])
+    assert "still open" in caplog.text
 
 
 @pytest.mark.parametrize("handled", [psycopg.IntegrityError, Exception])

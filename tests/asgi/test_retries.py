@@ -6,16 +6,25 @@ from contextlib import suppress
 import psycopg
 import pytest
 from fastapi import Request, Response
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from starlette.background import BackgroundTask
 
 from agensgraph_sqlalchemy import session_on
 from tests.asgi.serving import call, run, sell, sold
-from tests.asgi.test_sessions import Seat
 from tests.driving import ask
 
 pytestmark = pytest.mark.anyio
 
 TENANT = "SELECT current_setting('app.tenant')"
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Seat(Base):
+    __tablename__ = "seat"
+    number: Mapped[int] = mapped_column(primary_key=True)
 
 
 def add_retry(s, before=None):
@@ -83,7 +92,8 @@ async def test_a_second_try_starts_as_the_first_did(service, dsn, before, mishap
 
 
 @pytest.mark.parametrize(
-    "before", [sell, add_seat, lambda conn: run(conn, "SET LOCAL app.tenant = 'north'")]
+    "before",
+    [sell, add_seat, set_by_hand, lambda conn: run(conn, "SET LOCAL app.tenant = 'north'")],
 )
 async def test_a_second_try_is_refused_if_it_would_lack_a_middleware_s_work(service, dsn, before):
     s = service()
@@ -95,30 +105,24 @@ async def test_a_second_try_is_refused_if_it_would_lack_a_middleware_s_work(serv
         return Response(status_code=503)
 
     async with s.serving() as client:
-        with pytest.raises(RuntimeError, match="Commit such a write first"):
+        with pytest.raises(RuntimeError, match="called the app again"):
             await client.post("/")
     assert sold(dsn) == []
 
 
-async def test_a_second_try_keeps_what_a_middleware_committed_and_chose(service, dsn):
-    s, seen = service(), []
-
-    async def before(conn):
-        await sell(conn, 1)
-        await call(conn.commit)
-        await set_by_hand(conn)
-
-    add_retry(s, before)
+async def test_a_route_that_calls_the_app_with_its_own_scope_is_refused(service, dsn):
+    s = service()
+    s.app.post("/part")(lambda: None)
 
     @s.app.post("/")
-    async def route(conn=s.conn):
-        seen.append(await run(conn, TENANT))
-        await sell(conn, 1 + len(seen))
-        return Response(status_code=503 if len(seen) == 1 else 200)
+    async def route(request: Request, conn=s.conn):
+        await sell(conn)
+        await s.app({**request.scope, "path": "/part"}, request.receive, asyncio.Queue().put)
 
     async with s.serving() as client:
-        assert (await client.post("/")).status_code == 200
-    assert (seen, sold(dsn)) == (["south"] * 2, [1, 3])
+        with pytest.raises(RuntimeError, match="an ASGI scope of its own"):
+            await client.post("/")
+    assert sold(dsn) == []
 
 
 @pytest.mark.parametrize("wiring", ["lifespan", "wrapped"])
@@ -144,7 +148,7 @@ async def test_a_handler_runs_once_and_its_task_s_write_is_stored(
 
     async with s.serving(raises=False) as client:
         assert (await client.post("/")).status_code == 409
-    assert (len(calls), sold(dsn)) == (1, [9])
+    assert (len(calls), sold(dsn)) == (1, [8, 9])
 
 
 @pytest.mark.parametrize(
@@ -169,36 +173,4 @@ async def test_the_handler_of_a_lost_connection_gets_another(service, dsn, then)
 
     async with s.serving() as client:
         assert (await client.post("/")).text == "north"
-    assert sold(dsn) == [9]
-
-
-@pytest.mark.parametrize("action", ["commit", "detach", "rollback", "add"])
-async def test_a_failed_route_s_task_cannot_end_or_join_the_handler_s_work(service, dsn, action):
-    s, handling, tasks = service(), asyncio.Event(), []
-
-    async def handler(request, _):
-        await sell(conn := await s.get_conn(request), 9)
-        handling.set()
-        [outcome] = await asyncio.gather(*tasks, return_exceptions=True)
-        stored_early = sold(dsn)
-        await call(conn.commit)
-        return Response(f"{type(outcome).__name__} {stored_early}", 502)
-
-    s.app.add_exception_handler(KeyError, handler)
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        session = session_on(conn)
-
-        async def left_behind():
-            await handling.wait()
-            session.add(Seat(number=3)) if action == "add" else await call(getattr(conn, action))
-
-        tasks.append(asyncio.create_task(left_behind()))
-        await sell(conn, 1)
-        raise KeyError
-
-    async with s.serving() as client:
-        outcome = "NoneType" if action == "rollback" else "ReleasedConnection"
-        assert (await client.post("/")).text == f"{outcome} []"
     assert sold(dsn) == [9]

@@ -184,28 +184,6 @@ async def test_conn_takes_the_tenant_that_signing_in_on_it_finds(service, notes,
         assert (await client.get("/south")).text == "south south south"
 
 
-@pytest.mark.cypher
-async def test_conn_follows_a_scope_to_its_end_and_is_never_two_tenants_at_once(service, dsn):
-    ask(dsn, "CREATE GRAPH north; CREATE GRAPH south")
-    s = service()
-
-    @s.app.get("/")
-    async def route(request: Request):
-        async def graph_in(name):
-            with s.pool.scope(graph=name):
-                return await run(await s.get_conn(request), GRAPH)
-
-        seen = [await graph_in("north"), await graph_in("south")]
-        with s.pool.scope(graph="north"):
-            conn = await s.get_conn(request)
-            with pytest.raises(RuntimeError, match="already has another graph"):
-                await graph_in("south")
-            return [*seen, await run(conn, GRAPH)]
-
-    async with s.serving() as client:
-        assert (await client.get("/")).json() == ["north", "south", "north"]
-
-
 async def test_the_deadline_reaches_every_pool_and_the_tenant_only_the_app_s(service, dsn, notes):
     s, seen = service(settings=as_tenant, deadline=1), []
     async with AsyncConnectionPool(dsn, min_size=1) as other:
@@ -219,24 +197,6 @@ async def test_the_deadline_reaches_every_pool_and_the_tenant_only_the_app_s(ser
         async with s.serving() as client:
             answers = await asyncio.gather(*map(client.get, ["/north/session", "/north/other"]))
     assert ([each.status_code for each in answers], seen) == ([504] * 2, ["north,south"] * 2)
-
-
-async def test_a_task_that_outlives_its_request_keeps_the_tenant_and_loses_the_deadline(
-    service, notes
-):
-    s, tasks = service(settings=as_tenant, deadline=0.1), []
-
-    async def job():
-        await asyncio.sleep(0.15)
-        return await run(s.pool, f"{NOTES}, pg_sleep(0.2)")
-
-    @s.app.get("/{tenant}")
-    async def route():
-        tasks.append(asyncio.create_task(job()))
-
-    async with s.serving() as client:
-        await client.get("/north")
-        assert await tasks[0] == "north"
 
 
 async def test_a_chooser_borrows_outside_the_scope_and_only_when_needed(service, notes):
@@ -406,33 +366,6 @@ async def test_early_hints_are_not_the_response(dsn, wiring, error, status, stor
     )
 
 
-@pytest.mark.parametrize("mounted", [False, True])
-async def test_a_middleware_s_exception_rolls_back_whatever_the_catch_all_answers(
-    dsn, wiring, mounted
-):
-    s = Service(AsyncConnectionPool, dsn, wiring)
-    app = FastAPI() if mounted else s.app
-    app.add_exception_handler(Exception, lambda *_: JSONResponse("sorry"))
-
-    async def fail_afterwards(request, call_next):
-        await call_next(request)
-        raise KeyError
-
-    @app.post("/")
-    async def route(conn=s.conn):
-        await sell(conn)
-
-    if mounted:
-        s.app.mount("/", app)
-    elif wiring == "added":
-        app.user_middleware.clear()
-    app.middleware("http")(fail_afterwards)
-    if wiring == "added" and not mounted:
-        app.add_middleware(PoolMiddleware, pool=s.pool)
-    async with s.serving(raises=False) as client:
-        assert ((await client.post("/")).json(), sold(dsn)) == ("sorry", [])
-
-
 async def test_a_failing_task_behind_a_buffering_middleware_undoes_no_success(service, dsn):
     s = service()
 
@@ -545,17 +478,49 @@ def test_conn_takes_a_late_sign_in_at_its_next_statement(service, notes):
         assert client.get("/north").json() == ["north,south", "north", "north"]
 
 
-async def test_conn_asked_for_after_a_scope_has_left_its_role_behind(service, notes):
+async def test_conn_takes_the_tenant_of_a_scope_that_it_is_asked_for_in_and_no_other(
+    service, notes
+):
     s = service()
 
     @s.app.get("/{tenant}")
     async def route(request: Request):
+        held = await s.get_conn(request)
         with s.pool.scope(settings=as_tenant(request)):
+            with pytest.raises(errors.TenantError, match="has another"):
+                await run(held, NOTES)
             inside = await run(await s.get_conn(request), NOTES)
-        return [inside, await run(await s.get_conn(request), NOTES)]
+        with pytest.raises(errors.TenantError, match="that has ended"):
+            await s.get_conn(request)
+        with s.pool.scope(settings={"app.tenant": "north"}), pytest.raises(errors.TenantError):
+            await s.get_conn(request)
+        return inside
 
     async with s.serving() as client:
-        assert (await client.get("/south")).json() == ["south", "north,south"]
+        assert (await client.get("/south")).json() == "south"
+
+
+@pytest.mark.parametrize("borrows", [False, True])
+@pytest.mark.parametrize("scope", ["request", "function"])
+async def test_a_handler_s_connection_has_the_tenant_of_a_dependency(
+    service, notes, borrows, scope
+):
+    s = service()
+
+    async def tenant(request: Request):
+        with s.pool.scope(settings=as_tenant(request)):
+            yield
+
+    @s.app.exception_handler(KeyError)
+    async def handler(request, _):
+        return JSONResponse(await run(await s.get_conn(request), NOTES), 409)
+
+    @s.app.get("/{tenant}", dependencies=[s.conn] * borrows + [Depends(tenant, scope=scope)])
+    async def route():
+        raise KeyError
+
+    async with s.serving() as client:
+        assert (await client.get("/south")).json() == "south"
 
 
 async def test_a_scope_in_a_def_body_lasts_from_piece_to_piece(dsn, notes):

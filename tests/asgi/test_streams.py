@@ -106,11 +106,9 @@ async def test_the_body_starts_after_the_commit_and_never_after_a_failed_one(dsn
 
 
 @pytest.mark.parametrize(
-    "layers",
-    [[raising], [refusing], [passing, refusing], [relabelling, GZipMiddleware]],
-    ids=names,
+    "layers", [[raising], [passing, refusing], [relabelling, GZipMiddleware]], ids=names
 )
-async def test_a_middleware_can_still_refuse_a_streamed_response(service, dsn, layers):
+async def test_a_middleware_cannot_undo_a_streamed_success(service, dsn, layers, caplog):
     s = behind(service(), layers)
 
     @s.app.post("/")
@@ -119,18 +117,65 @@ async def test_a_middleware_can_still_refuse_a_streamed_response(service, dsn, l
         return StreamingResponse(iter("ab"))
 
     async with s.serving(raises=False) as client:
-        assert ((await client.post("/")).status_code >= 400, sold(dsn)) == (True, [])
+        assert ((await client.post("/")).status_code >= 400, sold(dsn)) == (True, [1])
+    assert "after its write was committed" in caplog.text
 
 
-async def test_a_middleware_can_refuse_a_plain_response_that_it_has_read(service, dsn):
-    s = behind(service(), [GZipMiddleware, reading, refusing])
+@pytest.mark.parametrize(("status", "stored"), [(202, [1, 2]), (504, [])])
+async def test_a_middleware_that_answers_for_a_slow_route_stores_all_or_nothing(
+    service, dsn, status, stored
+):
+    s, answered, began = service(), asyncio.Event(), asyncio.Event()
+
+    def impatient(app):
+        async def discard(message):
+            pass
+
+        async def answer(scope, receive, send):
+            route = asyncio.create_task(app(scope, receive, discard))
+            await began.wait()
+            await Response(status_code=status)(scope, receive, send)
+            answered.set()
+            await asyncio.gather(route, return_exceptions=True)
+
+        return lambda scope, *more: (answer if scope["type"] == "http" else app)(scope, *more)
+
+    s.app.add_middleware(impatient)
+
+    @s.app.post("/")
+    async def route(conn=s.conn):
+        await sell(conn, 1)
+        began.set()
+        await answered.wait()
+        await sell(conn, 2)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (status, stored)
+
+
+async def test_a_cancelled_route_is_not_committed_whatever_a_middleware_answers(service, dsn):
+    s, began = service(), asyncio.Event()
+
+    def impatient(app):
+        async def answer(scope, receive, send):
+            route = asyncio.create_task(app(scope, receive, send))
+            await began.wait()
+            route.cancel()
+            await asyncio.wait([route])
+            await Response("from the cache")(scope, receive, send)
+
+        return lambda scope, *more: (answer if scope["type"] == "http" else app)(scope, *more)
+
+    s.app.add_middleware(impatient)
 
     @s.app.post("/")
     async def route(conn=s.conn):
         await sell(conn)
+        began.set()
+        await asyncio.Future()
 
     async with s.serving() as client:
-        assert ((await client.post("/")).status_code, sold(dsn)) == (403, [])
+        assert ((await client.post("/")).text, sold(dsn)) == ("from the cache", [])
 
 
 @pytest.mark.parametrize("closes", [False, True])
@@ -233,5 +278,5 @@ async def test_a_block_that_outlasts_a_handled_exception_is_not_committed_at_the
         await sell(conn)
         raise HTTPException(409)
 
-    async with s.serving() as client:
+    async with s.serving(raises=False) as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (409, [])

@@ -47,6 +47,14 @@ def test_one_app_starts_twice_and_leaves_no_connection(service, dsn, wiring):
     assert sold(dsn) == [1, 2]
 
 
+def test_a_pool_that_was_found_open_is_left_open(dsn, wiring):
+    s = with_a_route(Service(ConnectionPool, dsn, wiring))
+    with s.pool:
+        with TestClient(s.asgi) as client:
+            client.post("/1")
+        assert s.pool.execute_query("TABLE seat").records == [(1,)]
+
+
 async def test_shutdown_waits_for_requests_and_their_background_tasks(service, dsn, wiring):
     s = service(wiring=wiring)
 
@@ -115,7 +123,9 @@ async def test_with_no_lifespan_and_no_database_other_routes_are_served(service,
     s = service(psycopg.conninfo.make_conninfo(dsn, dbname="nowhere"), wiring="added")
     s.app.get("/")(lambda: "a page")
     assert (await client_of(s.app).get("/")).json() == "a page"
-    await until(lambda: '"nowhere" does not exist' in caplog.text)
+    assert (await client_of(with_a_route(s).app).post("/1")).status_code == 503
+    assert '"nowhere" does not exist' in caplog.text
+    await call(s.pool.close)
 
 
 async def test_without_its_lifespan_the_error_names_a_fix_that_works(service, dsn):
