@@ -222,14 +222,14 @@ async def test_a_browser_may_read_our_answers(service):
 
     @s.app.post("/")
     async def route(conn=s.conn):
-        await run(conn, "INSERT INTO seat VALUES (1), (1)")
+        await run(conn, CONFLICT)
 
     async with s.serving() as client:
         answers = [await client.post("/", headers={"origin": "http://page"})]
         async with s.exhausted():
             answers.append(await client.post("/", headers={"origin": "http://page"}))
     allowed = [(each.status_code, each.headers["access-control-allow-origin"]) for each in answers]
-    assert allowed == [(500, "*"), (503, "*")]
+    assert allowed == [(503, "*"), (503, "*")]
 
 
 async def test_errors_of_a_task_group_are_answered_too(dsn):

@@ -14,7 +14,16 @@ from starlette.testclient import TestClient
 
 import agensgraph_fastapi
 from agensgraph_fastapi import Conn, SyncConn, pool_lifespan
-from agensgraph_pool import AsyncConnectionPool, Deadline, Edge, GraphId, Path, Result, Vertex
+from agensgraph_pool import (
+    AsyncConnectionPool,
+    ConnectionPool,
+    Deadline,
+    Edge,
+    GraphId,
+    Path,
+    Result,
+    Vertex,
+)
 from agensgraph_sqlalchemy import create_async_engine
 from agensgraph_starlette import GraphResponse, PoolMiddleware, get_conn
 from tests.asgi.serving import Service, Visit, call, client_of, run, sell, serving, sold, until
