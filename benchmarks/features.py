@@ -10,7 +10,6 @@ from flask import Flask
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import TracerProvider
 
-import agensgraph_flask
 import agensgraph_pool
 import agensgraph_sqlalchemy
 from agensgraph_pool import Deadline, metrics
@@ -82,6 +81,8 @@ def flask_app(wiring: str, setup: Setup) -> Flask:
     pool = setup.pool(agensgraph_pool if wiring == "ours" else agensgraph, "", graph=GRAPH)
     pool.open(wait=True)
     if wiring == "ours":
+        import agensgraph_flask  # Only this case needs it, so the others run without it.
+
         agensgraph_flask.init_app(app, pool, deadline=setup.budget)
         app.json.sort_keys = False
     app.get("/people/<int:number>")(ours if wiring == "ours" else by_hand)
