@@ -30,6 +30,7 @@ from psycopg.types.string import StrDumperUnknown
 
 from ._query import Statement, check_literals, check_sent
 from ._runtime import handshakes
+from ._session.dates import reading_under
 from ._session.failures import WRITABLE_CHECK
 
 # For each class, the private methods that we call or override, and the attributes that it sets.
@@ -404,10 +405,12 @@ def convert(cursor: Any, query: Any, params: Any) -> tuple[Statement, Any, Any, 
 
 
 def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
-    if moved:
-        cursor._tx = Transformer(cursor)
+    backend = cursor._conn.borrow.backend
+    unreported = backend and backend.session.unreported
+    if moved or unreported:
+        cursor._tx = Transformer(reading_under(unreported, cursor) if unreported else cursor)
     cursor._set_results([result])
-    cursor._last_query = query
+    cursor._last_query = None if unreported else query
 
 
 def set_status_message(cursor: Any, message: bytes) -> None:

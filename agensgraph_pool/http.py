@@ -40,7 +40,7 @@ class Answer(NamedTuple):
 
 def answer_for(error: BaseException, *, may_have_committed: bool) -> Answer | None:
     """None when the error is not the database's being slow, busy or away."""
-    error = _unwrapped(error)
+    error = unwrapped(error)
     if isinstance(error, PoolTimeout | TooManyRequests | PoolClosed):
         message = "No database connection is available."
     elif isinstance(error, DeadlineExceeded):
@@ -66,7 +66,7 @@ def log_answer(route: object, status: int, error: BaseException) -> None:
     logger.log(level, "%s answered %d: %s", str(route), status, describe(error))
 
 
-def _unwrapped(error: BaseException) -> BaseException:
+def unwrapped(error: BaseException) -> BaseException:
     """SQLAlchemy raises an error of its own, with the driver's as `orig`."""
     original = getattr(error, "orig", None)
     return original if isinstance(original, psycopg.Error) else error
@@ -85,7 +85,7 @@ def is_connection_loss(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """An error for a log. Its text is left out, unless that is known to quote no query or value."""
-    error = _unwrapped(error)
+    error = unwrapped(error)
     kind = type(error)
     if isinstance(error, psycopg.Error) and error.sqlstate:
         return f"{kind.__name__} (SQLSTATE {error.sqlstate})"

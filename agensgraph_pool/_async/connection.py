@@ -10,7 +10,7 @@ from weakref import ref
 
 import psycopg
 from psycopg import pq, sql
-from psycopg.abc import Params, PQGen
+from psycopg.abc import AdaptContext, Params, PQGen
 from psycopg.pq.abc import PGresult
 from psycopg.rows import TupleRow
 
@@ -21,6 +21,7 @@ from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Dialect, Kind, SentStatement, Statement, bind
 from .._runtime import tasks as runtime
+from .._session.dates import reading_under
 from .._session.health import Health
 from .._session.transaction import IDLE, NO_OPENING
 from .._session.wire import Execution
@@ -82,9 +83,11 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
                     raise psycopg.NotSupportedError(statements.CHANGED_ENCODING)
+                unreported = borrow.backend and borrow.backend.session.unreported
+                context = reading_under(unreported, self) if unreported else self
                 if result.ntuples > _DECODED_AT_ONCE:
-                    return await _load_in_steps(self, result)
-                return load(result, self)
+                    return await _load_in_steps(borrow, result, context)
+                return load(result, context)
         finally:
             borrow.leave_turn()
         return await _execute_script(self, query, params, skip_guards)
@@ -456,12 +459,12 @@ async def _execute_script(
         return load(cursor.pgresult, conn)
 
 
-async def _load_in_steps(conn: AsyncConnection, result: PGresult) -> Result:
+async def _load_in_steps(borrow: AsyncBorrow, result: PGresult, context: AdaptContext) -> Result:
     """A large result must neither stall the event loop nor outlast the deadline."""
-    borrow, paused_at = conn.borrow, monotonic()
+    paused_at = monotonic()
     # DeadlineExceeded would tell the caller of a committed write that nothing was stored.
     may_give_up = borrow.last_was_read or borrow.status != IDLE
-    batches = load_batches(result, conn)
+    batches = load_batches(result, context)
     loaded = next(batches)
     for batch in batches:
         loaded.records.extend(batch.records)

@@ -85,8 +85,13 @@ class AsyncLender:
     # Lending.
 
     def lend_at_once(self, claim: Claim, pings_later: bool = False) -> AsyncConnection | None:
-        """The hottest backend, if it is fit to lend with no waiting and no hook."""
-        options, now = self._options, monotonic()
+        """The hottest backend, if it is fit to lend with no waiting and no hook.
+
+        One that has the tenant's plans counts as the hottest, for a `lend()` that follows too.
+        """
+        options, now, tenant = self._options, monotonic(), claim.tenant
+        if (tenant.graph or tenant.settings) and len(self.queue.idle) > 1:
+            self.queue.bring_up(lambda it: it.session.has_plans_for(tenant))
         if options.setup or self._check or not self.queue.idle:
             return None
         if now >= (claim.deadline or claim.budget).expires_at:

@@ -50,7 +50,8 @@ FROM unsafe""" % (
     GRAPH | ROLE | SETTING,
     ROLE | SETTING,
     SETTING,
-    *[ROLE | SETTING | CUSTOM | HIDDEN] * 2,
+    ROLE | SETTING | CUSTOM | HIDDEN,
+    ROLE | SETTING | CUSTOM | HIDDEN,
     HIDDEN,
     NEW_FUNCTION.encode(),
 )

@@ -7,7 +7,6 @@ a function makes unsafe. Any client can create one, so the server is asked at ea
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import zip_longest
 from time import monotonic
 
 from psycopg.abc import Buffer
@@ -39,6 +38,10 @@ def runs_plans(statement: Statement) -> bool:
     """A look or a discard takes a snapshot, after which no isolation level can be chosen."""
     word = statement.commands[0].words[0] if statement.commands else b""
     return statement.kind is not Kind.BEGIN and word not in _RUN_NO_PLANS
+
+
+def watched_values(shown: bytes | None) -> dict[str, bytes]:
+    return dict(zip(_WATCHED, (shown or b"").split(b"\1"), strict=False))
 
 
 def _is_custom(name: str) -> bool:
@@ -173,9 +176,8 @@ class Plans:
         self._safe = ~(self._unsafe | GRAPH * is_blind)
 
     def _see(self, values: bytes | None) -> None:
-        usual = self._usual.get(_owner(self._given), b"").split(b"\1")
-        rows = zip_longest(_WATCHED, (values or b"").split(b"\1"), usual, fillvalue=b"")
-        strays = {name: now.decode(errors="replace") for name, now, was in rows if now != was}
+        now, usual = watched_values(values), watched_values(self._usual.get(_owner(self._given)))
+        strays = {name: it.decode(errors="replace") for name, it in now.items() - usual.items()}
         self._may_be_undone |= strays != self._strays
         self._shown, self._strays, self.is_unsure, self.is_due = values, strays, False, True
 

@@ -18,6 +18,7 @@ from .._query import Dialect, Kind, Statement, dialect_for, explain_error, guard
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .baseline import NO_LIMIT, Baseline
 from .carried import functions_query, name_array
+from .dates import DATE_SETTINGS
 from .failures import (
     WRITABLE_CHECK,
     NeverRan,
@@ -32,7 +33,7 @@ from .framing import DIRECT, NESTED, SHARED, PoolMode
 from .functions import NEW_FUNCTION
 from .greeting import Greeting
 from .health import Health
-from .plans import WATCHED_VALUES, Plans, runs_plans
+from .plans import WATCHED_VALUES, Plans, runs_plans, watched_values
 from .read_only import STAY_READ_ONLY
 from .reset import Reset
 from .restarts import IDENTITY_COLUMNS, identity_from
@@ -115,6 +116,8 @@ class Session:
     """Whether the server itself said that the last statement failed."""
     is_saved = False
     """Whether the last error is one that `undo_statement()` can undo."""
+    unreported: dict[str, bytes] | None = None
+    """The settings that the last statement's dates were written under, if libpq lacks them."""
     rows_unreadable = False
     """Whether the last statement's rows came in an encoding that libpq has not heard of."""
 
@@ -376,6 +379,7 @@ class Session:
         alone = first and transaction.autocommit and not transaction.depth
         wrapped = alone and self.framing.wraps
         self.stopped_before_commit = guards = False
+        self.unreported = None
         if not is_query:
             if alone:
                 check_runs_alone(statement)
@@ -454,6 +458,7 @@ class Session:
             if wrapped:
                 self._ended(results)
                 self.rows_unreadable = probe.get_value(0, 3) != b"UTF8"
+                self.unreported = self._unreported(probe.get_value(0, 2))
             elif is_query and statement.reads_only:
                 self.state.ran(probe.get_value(0, 1) if self.has_graphs else None, alone)
             else:
@@ -463,6 +468,11 @@ class Session:
                 self.state.restored(limit)
                 self._reset_sent = True
         return results[place]
+
+    def _unreported(self, shown: bytes | None) -> dict[str, bytes] | None:
+        values, reported = watched_values(shown), self.pgconn.parameter_status
+        is_known = all(values[name.lower().decode()] == reported(name) for name in DATE_SETTINGS)
+        return None if is_known else values
 
     def _send_command(self, command: bytes) -> None:
         (self.wire.send_own if command in _PREPARED else self.wire.send_once)(command)

@@ -11,7 +11,7 @@ from weakref import ref
 
 import psycopg
 from psycopg import pq, sql
-from psycopg.abc import Params, PQGen
+from psycopg.abc import AdaptContext, Params, PQGen
 from psycopg.pq.abc import PGresult
 from psycopg.rows import TupleRow
 
@@ -22,6 +22,7 @@ from .._policy.options import Options
 from .._policy.settings import Tenant, check_settings, merged
 from .._query import UNKNOWN_SETTING, Dialect, Kind, SentStatement, Statement, bind
 from .._runtime import threads as runtime
+from .._session.dates import reading_under
 from .._session.health import Health
 from .._session.transaction import IDLE, NO_OPENING
 from .._session.wire import Execution
@@ -83,9 +84,11 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
                     raise psycopg.NotSupportedError(statements.CHANGED_ENCODING)
+                unreported = borrow.backend and borrow.backend.session.unreported
+                context = reading_under(unreported, self) if unreported else self
                 if result.ntuples > _DECODED_AT_ONCE:
-                    return _load_in_steps(self, result)
-                return load(result, self)
+                    return _load_in_steps(borrow, result, context)
+                return load(result, context)
         finally:
             borrow.leave_turn()
         return _execute_script(self, query, params, skip_guards)
@@ -457,12 +460,12 @@ def _execute_script(
         return load(cursor.pgresult, conn)
 
 
-def _load_in_steps(conn: Connection, result: PGresult) -> Result:
+def _load_in_steps(borrow: Borrow, result: PGresult, context: AdaptContext) -> Result:
     """A large result must neither stall the event loop nor outlast the deadline."""
-    borrow, paused_at = conn.borrow, monotonic()
+    paused_at = monotonic()
     # DeadlineExceeded would tell the caller of a committed write that nothing was stored.
     may_give_up = borrow.last_was_read or borrow.status != IDLE
-    batches = load_batches(result, conn)
+    batches = load_batches(result, context)
     loaded = next(batches)
     for batch in batches:
         loaded.records.extend(batch.records)

@@ -27,7 +27,7 @@ from .._session.retries import Retries
 from .._tenancy import check_new_borrow, named_by
 from .._values import Result, check_graph_name
 from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
-from ..http import describe, is_connection_loss
+from ..http import describe, is_connection_loss, unwrapped
 from ..scope import NOTHING, Inherited, Scope, current_scope
 from . import commits
 from .backend import Backend
@@ -232,7 +232,9 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
                     if transaction.status is not transaction.Status.COMMITTED:
                         raise psycopg.Rollback
                     return result
-            except psycopg.Error as error:
+            except Exception as raised:
+                if not isinstance(error := unwrapped(raised), psycopg.Error):
+                    raise
                 retries = retries or Retries(claim.budget, self.options.patience)
                 retries.note_failure()
                 merges = conn is not None and conn.borrow.merge_failed

@@ -87,6 +87,14 @@ class Queue(Generic[T]):
             for waiter in [it for it in reversed(self.waiters) if is_chosen(it.claim)]:
                 self.waiters.move_to_end(waiter, last=False)
 
+    def bring_up(self, is_wanted: Callable[[T], bool]) -> None:
+        """Put the hottest idle item that is wanted on top of the stack."""
+        item = next(filter(is_wanted, self.idle[::-1]), None)
+        if item and [item] != self.idle[-1:]:
+            with self._lock, suppress(ValueError):  # Just lent.
+                self.idle.remove(item)
+                self.idle.append(item)
+
     def in_line(self) -> list[Waiter[T]]:
         with self._lock:
             return [*self.waiters]

@@ -432,3 +432,29 @@ def test_an_error_swallowed_in_a_pipeline_does_not_hide_a_lost_write(keeping, ds
         with conn.pipeline():
             conn.execute(INSERT, (2,))
     assert stored() == [2]
+
+
+def test_a_commit_that_fails_on_a_foreign_server_raises(keeping, dsn, stored):
+    if not ask(dsn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'postgres_fdw'"):
+        pytest.skip("the server has no postgres_fdw")
+    pool, own = keeping.open(dsn), psycopg.conninfo.conninfo_to_dict(dsn)
+    pool.execute_query("SELECT 1")
+    address, login = (
+        ", ".join(f"{name} '{own[name]}'" for name in names if name in own)
+        for names in (("host", "port", "dbname"), ("user", "password"))
+    )
+    ask(
+        dsn,
+        f"""CREATE EXTENSION postgres_fdw;
+        CREATE SERVER far FOREIGN DATA WRAPPER postgres_fdw OPTIONS ({address});
+        CREATE USER MAPPING FOR CURRENT_USER SERVER far OPTIONS ({login});
+        CREATE FOREIGN TABLE far_t (n int) SERVER far OPTIONS (table_name 't');
+        CREATE FUNCTION put() RETURNS int LANGUAGE sql
+        AS 'INSERT INTO far_t VALUES (1) RETURNING n';
+        CREATE VIEW putting AS SELECT put()""",
+    )
+    with pool.connection() as conn:
+        conn.execute("SELECT * FROM putting")
+    assert stored() == [1]
+    with pytest.raises(psycopg.errors.UniqueViolation), pool.connection() as conn:
+        conn.execute("SELECT * FROM putting")

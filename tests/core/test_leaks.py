@@ -11,6 +11,7 @@ from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
+from agensgraph_pool._session.baseline import restore_command
 from tests.driving import ask, backends, eventually, value
 
 SESSION = """SELECT current_user, session_user, current_setting('work_mem'),
@@ -310,3 +311,12 @@ def test_a_keyboard_interrupt_at_any_call_of_a_borrow_loses_no_slot(pools, dsn):
         assert pool.execute_query("SELECT 2", deadline=Deadline(5)).records == [(2,)], step
         assert pool.get_stats()["pool_size"] <= 1
     assert interrupted > 50
+
+
+def test_the_reset_gives_up_the_role_by_name(dsn):
+    """Before the fix of CVE-2024-10978, resetting the session's user leaves the setting `role`."""
+    as_before_the_fix = restore_command(()).replace(b"'session_authorization'", b"'work_mem'")
+    with psycopg.connect(dsn) as conn:
+        conn.execute("SET ROLE pg_monitor")
+        conn.execute(as_before_the_fix)
+        assert value(conn, "SHOW role") == "none"

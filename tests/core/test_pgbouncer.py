@@ -14,7 +14,8 @@ from tests.driving import ask, eventually, value
 INSERT = "INSERT INTO t VALUES (%s)"
 LEFT_BEHIND = """SELECT concat_ws(' ', current_setting('statement_timeout'), current_user,
     current_setting('work_mem'), nullif(current_setting('graph_path', true), ''),
-    (SELECT count(*) FROM pg_prepared_statements), to_regclass('pg_temp.scratch'),
+    (SELECT count(*) FROM pg_prepared_statements WHERE name !~ '^PGBOUNCER_'),
+    to_regclass('pg_temp.scratch'),
     (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()))"""
 
 
@@ -244,3 +245,24 @@ def test_restarts_of_pgbouncer_and_of_the_server_are_survived(keeping, own_serve
         eventually(lambda: served() and pool.generation)
         assert served()
         assert pool.generation == 1
+
+
+@pytest.mark.parametrize("mode", ["transaction", "statement"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"timezone": "Asia/Tokyo"}, {"datestyle": "SQL, DMY"}, {"datestyle": "German"}],
+    ids=str,
+)
+def test_dates_are_read_under_the_borrows_own_settings(through, keeping, dsn, mode, settings):
+    def read(pool, settings):
+        with pool.connection(settings=settings) as conn:
+            cursor = conn.cursor()
+            rows = [cursor.execute(query, binary=it).fetchone() for it in (False, True)]
+        return repr([*rows, pool.execute_query(query, settings=settings).records])
+
+    query = "SELECT d, ARRAY[d], daterange(d, d + 1), d::timestamp FROM make_date(2024, 2, 3) AS d"
+    if "timezone" in settings:
+        query = "SELECT t, ARRAY[t] FROM to_timestamp(0) AS t"
+    direct, pooled = (keeping.open(it, autocommit=True) for it in (dsn, through(mode)))
+    for each in (settings, {}):
+        assert read(pooled, each) == read(direct, each)

@@ -334,3 +334,28 @@ def test_the_oldest_go_first_but_the_slow_last_and_all_tenants_share_a_bound(kee
     for memory in range(101, 108):
         kept = run(memory, *(f"SELECT 1 AS as_{n}" for n in range(5)))
     assert len(kept) == 20
+
+
+@pytest.mark.parametrize("setup", [{}, {"setup": lambda conn: None}])
+def test_a_borrower_gets_the_idle_connection_that_has_its_plans(keeping, dsn, setup):
+    def pid(conn):
+        return value(conn, "SELECT pg_backend_pid()")
+
+    pool, tenants = keeping.open(dsn, 2, **setup), [{"work_mem": "5MB"}, {"work_mem": "6MB"}]
+    with pool.connection(settings=tenants[0]) as a, pool.connection(settings=tenants[1]) as b:
+        pids = [pid(a), pid(b)]
+    for n in (0, 1, 1, 0, 1):
+        with pool.connection(settings=tenants[n]) as conn:
+            assert pid(conn) == pids[n]
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("change", ["ALTER TABLE item ADD more int", "DEALLOCATE ALL"])
+def test_a_statement_that_went_stale_is_prepared_again(keeping, route, graphs, change):
+    query = "SELECT * FROM (MATCH (n:v) WHERE n.of = %s RETURN n.of) AS t LEFT JOIN item ON true"
+    pools = [keeping.open(route, graph="a") for _ in range(2)]
+    for pool in pools:
+        assert pool.execute_query(query, ["a"]).keys == ["of", "n", "changed"]
+    ask(route, change)
+    for pool in [*pools, keeping.open(route, graph="a")] * 2:
+        assert len(pool.execute_query(query, ["a"]).keys) == (4 if "more" in change else 3)
