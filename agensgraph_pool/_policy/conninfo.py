@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import msgspec
 import psycopg
@@ -107,7 +108,18 @@ def _parse(conninfo: str) -> dict[str, Any]:
         or ("://" in conninfo and "@" in str(params.get("dbname", "")) and "%40" not in conninfo)
     ):
         raise ValueError(f"{_NOT_SHOWN}: {_cause(conninfo, complaint)}")
-    return params
+    return params | _listed_hosts(conninfo, params.get("port", ""))
+
+
+def _listed_hosts(conninfo: str, port: object) -> dict[str, str]:
+    """SQLAlchemy's URLs say ?host=a:5432&host=b:5433, of which libpq would keep the last."""
+    given = re.findall(r"[?&]host=([^&]*)", conninfo) if re.match(r"\w+://", conninfo) else []
+    found = [re.fullmatch(r"([^:]*):(\d+)|.*", unquote(each), re.DOTALL) for each in given]
+    pairs = [(it[1] or it[0], it[2] or str(port)) for it in found if it]
+    if len(pairs) < 2 and not any(it and it[2] for it in found):
+        return {}
+    hosts, ports = zip(*pairs, strict=True)
+    return {"host": ",".join(hosts), "port": ports[0] if len({*ports}) == 1 else ",".join(ports)}
 
 
 def _cause(conninfo: str, complaint: str) -> str:

@@ -1,44 +1,127 @@
 """An engine's dialect, for which connecting is a borrow and closing is a return."""
 
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg.types.json import set_json_dumps, set_json_loads
 from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection
+from sqlalchemy import URL, Connection, Engine, NullPool, PoolResetState, event
 from sqlalchemy.dialects.postgresql.psycopg import PGDialectAsync_psycopg
-from sqlalchemy.util import await_only
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.util import asbool, await_only
 
-from agensgraph_pool.errors import ReleasedConnection
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool
+from agensgraph_pool.errors import DeadlineExceeded, ReleasedConnection, TenantError
+from agensgraph_pool.scope import current_scope
 
-from ._checkout import Checkout
+from ._checkout import CHECKOUT, BorrowingEngine, Checkout, asked
 from ._dialect import Dialect, wrapping_errors
-from .sqlalchemy_hooks import OptionEngine, adapt_async, type_options
+from ._url import POOL_ARGUMENTS, make_pool
+from ._work import watch_sessions
+from .sqlalchemy_hooks import adapt_async, type_options
 
-asked: ContextVar[Checkout] = ContextVar("asked")
-"""SQLAlchemy passes nothing from an engine through its pool to the dialect that connects."""
+_GRAPH_IS_DUE = """SELECT pg_catalog.to_regnamespace(pg_catalog.quote_ident(%s)) IS NOT NULL
+    OR pg_catalog.current_setting('graph_path', true) IS DISTINCT FROM ''"""
+"""Whether it exists, or else Cypher would reach the graph that the server has as its default."""
 
-CHECKOUT = "agensgraph_checkout"
-"""In a connection's `info`: its `Checkout`."""
+
+class _Borrows(NullPool):
+    """SQLAlchemy's pool, which keeps nothing."""
+
+    def __init__(self, creator: Any, dialect: Any, **options: Any) -> None:
+        options["reset_on_return"] = None  # _end_transaction() does it.
+        # SQLAlchemy's `creator` would ask the do_connect listeners at every checkout.
+        super().__init__(lambda: dialect.connect(), dialect=dialect, **options)
+
+    def dispose(self) -> None:
+        dialect: Any = self._dialect
+        if dialect.owns_pool:
+            dialect.finish(dialect.lender.close())
+            dialect.lender.open_lazily()
 
 
 class BorrowingDialect(Dialect):
     supports_statement_cache = True
+    _deadline = None
+    _awaits_graph = False
 
-    def __init__(self, lender: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        # SQLAlchemy hands a dialect the arguments of create_engine() that it names here.
+        pool: Any = None,
+        hide_parameters: bool | str = True,
+        connect_args: Mapping[str, Any] | None = None,
+        client_encoding: object = None,
+        creator: object = None,
+        poolclass: object = None,
+        pool_size: object = None,
+        max_overflow: object = None,
+        pool_timeout: object = None,
+        pool_recycle: object = None,
+        pool_pre_ping: object = None,
+        pool_use_lifo: object = None,
+        pool_reset_on_return: object = None,
+        **options: Any,
+    ) -> None:
+        given = {name: it for name, it in locals().items() if name in POOL_ARGUMENTS}
         super().__init__(**options)
-        self._lender = lender
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self.lender, self.owns_pool, self._hides = pool, pool is None, asbool(hide_parameters)
         self._dumps, self._loads, self._native_inet = type_options(self)
+
+    # Making the engine.
 
     @classmethod
     def get_async_dialect_cls(cls, url: URL) -> type["AsyncBorrowingDialect"]:
         return AsyncBorrowingDialect
 
+    @classmethod
+    def get_pool_class(cls, url: URL) -> type[_Borrows]:
+        return _Borrows
+
+    def create_connect_args(self, url: URL) -> Any:
+        if self.owns_pool:
+            _, params = super().create_connect_args(url)  # type: ignore[no-untyped-call]
+            del params["context"]  # Each borrow is given the engine's adapters.
+            params |= self._given.get("connect_args", {})
+            self._deadline = params.pop("deadline", None)
+            pool = self.lender = make_pool(params, self._given, self.is_async)
+            pool.kwargs = partial(_ask_listeners, weakref.proxy(self), params)
+            pool.open_lazily()
+            self._awaits_graph = pool.graph is not None
+        elif not isinstance(self.lender, AsyncConnectionPool if self.is_async else ConnectionPool):
+            raise TypeError(
+                "create_engine() takes a ConnectionPool of agensgraph_pool, and "
+                f"create_async_engine() an AsyncConnectionPool, got {type(self.lender).__name__}. "
+                "A URL goes to SQLAlchemy's own functions of those names"
+            )
+        elif refused := [f"{name}= ({POOL_ARGUMENTS[name]})" for name in self._given]:
+            raise TypeError(f"the engine is given its pool, so leave out {'; '.join(refused)}")
+        return (), {}
+
+    @classmethod
+    def engine_created(cls, engine: Engine) -> None:
+        if not isinstance(engine, BorrowingEngine):  # Both dialects hear of an async engine.
+            cast(BorrowingDialect, engine.dialect).adopt(engine)
+
+    def adopt(self, engine: Engine) -> None:
+        """create_engine() has no argument for the engine's class."""
+        engine.__class__, engine.hide_parameters = BorrowingEngine, self._hides
+        fixed = {"deadline": self._deadline} if self._deadline else {}
+        engine.update_execution_options(**fixed | dict(engine.get_execution_options()))
+        event.listen(engine, "reset", _end_transaction)
+        event.listen(engine, "handle_error", _keep_after_deadline)
+        watch_sessions()
+
+    # A borrow.
+
     def connect(self, *_: Any, **__: Any) -> Any:
-        conn = (asked.get(None) or Checkout({})).borrow(self._lender, self.finish)
+        conn = self.finish((asked.get(None) or Checkout({})).borrow(self.lender))
         # SQLAlchemy counts on these, whatever the pool's other borrowers prefer.
         conn.managed, conn.row_factory = True, tuple_row
         if conn.autocommit:
@@ -52,9 +135,16 @@ class BorrowingDialect(Dialect):
             conn.adapters.register_loader("cidr", TextLoader)
         return conn
 
+    def do_commit(self, dbapi_connection: Any) -> None:
+        try:
+            dbapi_connection.commit()
+        except TenantError:
+            dbapi_connection.rollback()  # SQLAlchemy takes a failed commit to have done so.
+            raise
+
     def do_close(self, dbapi_connection: Any) -> None:
         with suppress(ReleasedConnection):  # Under close_returns, closing it has returned it.
-            self.finish(self._lender.putconn(self.get_driver_connection(dbapi_connection)))
+            self.finish(self.lender.putconn(self.get_driver_connection(dbapi_connection)))
 
     def do_terminate(self, dbapi_connection: Any) -> None:
         dbapi_connection.close()
@@ -69,12 +159,21 @@ class BorrowingDialect(Dialect):
 
     def before_statement(self, connection: Connection, options: Mapping[str, Any]) -> None:
         """A connection that was lost has borrowed again by now, with its engine's options."""
-        if not isinstance(connection.engine, OptionEngine):
-            return  # SQLAlchemy's own, on which it reads the server's version.
         proxy = connection.connection
-        checkout: Checkout = proxy.info[CHECKOUT]
-        if checkout.lags_behind(options):
-            checkout.follow(proxy.driver_connection, options)
+        conn: Any = proxy.driver_connection
+        # The connection on which SQLAlchemy reads the server's version has no options.
+        if options and (checkout := proxy.info[CHECKOUT]).options is not options:
+            checkout.change(conn, options)
+        if (self._awaits_graph and not current_scope()) or conn.graph_name == "":
+            self._look_for_graph(conn)
+
+    def _look_for_graph(self, conn: Any) -> None:
+        """Until the URL's graph exists a statement has none, so that a migration can create it."""
+        if not conn.graph_name and conn.info.transaction_status != TransactionStatus.INERROR:
+            conn.borrow.use_graph("")
+            if self.finish(conn.execute_query(_GRAPH_IS_DUE, [self.lender.graph]))[0][0]:
+                conn.borrow.use_graph(None)
+                self._awaits_graph = False
 
 
 class AsyncBorrowingDialect(BorrowingDialect, PGDialectAsync_psycopg):
@@ -83,3 +182,29 @@ class AsyncBorrowingDialect(BorrowingDialect, PGDialectAsync_psycopg):
 
     def connect(self, *_: Any, **__: Any) -> Any:
         return adapt_async(self.loaded_dbapi, super().connect())
+
+
+def _ask_listeners(dialect: Dialect, params: dict[str, Any]) -> dict[str, Any]:
+    """A `do_connect` listener may change each new connection's arguments, as for a token."""
+    params = dict(params)
+    for listener in dialect.dispatch.do_connect:
+        if listener(dialect, None, [], params) is not None:
+            raise TypeError("the pool makes its own connections, so do_connect must return None")
+    return params
+
+
+def _end_transaction(dbapi_connection: Any, record: Any, state: PoolResetState) -> None:
+    if record is not None and record.fairy_ref and record.fairy_ref() is None:
+        # The garbage collector may have interrupted the pool itself, so a return could deadlock.
+        # The pool reclaims a handle that nothing refers to.
+        record.dbapi_connection = None
+    elif not (state.transaction_was_reset or dbapi_connection.closed):
+        dbapi_connection.rollback()
+
+
+def _keep_after_deadline(context: ExceptionContext) -> None:
+    """SQLAlchemy takes any TimeoutError for a lost connection, and would close a good one."""
+    connection = context.connection
+    late = isinstance(context.original_exception, DeadlineExceeded)
+    if late and connection and not connection.invalidated:
+        context.is_disconnect = connection.connection.closed

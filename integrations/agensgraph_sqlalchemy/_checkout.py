@@ -1,86 +1,58 @@
 """One checkout of an engine: the borrow that it asks for, and later changes to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
 from greenlet import getcurrent  # type: ignore[import-untyped]
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
-from agensgraph_pool import AsyncConnectionPool, Deadline
+from agensgraph_pool import Deadline
 from agensgraph_pool.pool import calling_line
-from agensgraph_pool.scope import Tenant, current_scope
+from agensgraph_pool.scope import Scope, current_scope
 
-from ._options import BorrowOptions
+from ._work import ConnectionWork
+from .sqlalchemy_hooks import OptionEngine
+
+CHECKOUT = "agensgraph_checkout"
+"""In a connection's `info`: its `Checkout`."""
+
+asked: ContextVar["Checkout"] = ContextVar("asked")
+"""SQLAlchemy passes nothing from an engine through its pool to the dialect that connects."""
 
 _PLUMBING = ("sqlalchemy.", "sqlmodel.", "agensgraph_sqlalchemy.", "contextlib")
 
 
 class Checkout:
-    """Seconds count from when the connection was asked for, even if they are set after it."""
+    """`options` are the execution options in force. The borrow inherits what they do not give."""
 
-    __slots__ = (
-        *("_awaits_tenant", "_began", "_finish", "_given", "_holder", "_options"),
-        *("_pool", "_scope"),
-    )
+    __slots__ = ("_began", "_scope", "options")
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._given, self._options = given, BorrowOptions.of(given)
-        self._began, self._scope = monotonic(), current_scope()
-        self._holder = None if self._scope and self._scope.name else _calling_line()
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options, self._began, self._scope = options, monotonic(), current_scope()
 
-    def borrow(self, pool: Any, finish: Callable[[Any], Any]) -> Any:
-        options, scope = self._options, self._scope
-        self._pool, self._finish = pool, finish
-        self._awaits_tenant = scope is not None and scope.known_tenant(pool, options.graph) is None
-        return finish(
-            pool.getconn(
-                None,
-                options.budget(),
-                options.graph,
-                settings=options.settings,
-                holder=self._holder,
-            )
+    def borrow(self, pool: Any) -> Any:
+        holder = None if self._scope and self._scope.name else _calling_line()
+        get = self.options.get
+        return pool.getconn(
+            None, get("deadline"), get("graph"), settings=get("settings"), holder=holder
         )
 
-    def lags_behind(self, given: Mapping[str, Any]) -> bool:
-        return given is not self._given or self._awaits_tenant
-
-    def follow(self, conn: Any, given: Mapping[str, Any]) -> None:
-        """Bring the borrow to a connection's execution options, and to its scope's tenant."""
-        if given is not self._given:
-            self._change(conn, BorrowOptions.of(given))
-            self._given = given
-        if self._awaits_tenant:
-            self._take_tenant(conn)
-
-    def _change(self, conn: Any, wanted: BorrowOptions) -> None:
-        held = self._options
-        if wanted.deadline != held.deadline:
-            inherited = self._scope.deadline if self._scope else Deadline(None)
-            conn.deadline = wanted.budget(monotonic() - self._began) or inherited
-        if wanted.settings != held.settings:
-            conn.settings = {**conn.settings, **(wanted.settings or {})}
-        if wanted.graph != held.graph:
-            self._finish(conn.graph(wanted.graph or self._inherited(None).graph))
-        self._options = wanted
-
-    def _take_tenant(self, conn: Any) -> None:
-        """A session often signs the user in, and only then does a request know its tenant."""
-        assert self._scope
-        graph = self._options.graph
-        tenant = self._inherited(graph)
-        self._awaits_tenant = self._scope.known_tenant(self._pool, graph) is None
-        if tenant.graph and not conn.graph_name:
-            conn.use_graph(tenant.graph)
-        if (settings := {**dict(tenant.settings), **conn.settings}) != conn.settings:
-            conn.settings = settings
-
-    def _inherited(self, graph: str | None) -> Tenant:
-        if not self._scope:
-            return Tenant(graph)
-        is_async = isinstance(self._pool, AsyncConnectionPool)
-        choose = self._scope.atenant if is_async else self._scope.tenant
-        return self._finish(choose(self._pool, graph))  # type: ignore[no-any-return]
+    def change(self, conn: Any, options: Mapping[str, Any]) -> None:
+        """Seconds count from when the connection was asked for, even if they are set after it."""
+        held, deadline, graph = self.options.get, options.get("deadline"), options.get("graph")
+        if deadline != held("deadline"):
+            if not isinstance(deadline, Deadline | None):
+                (deadline := Deadline(deadline)).extend(self._began - monotonic())
+            conn.deadline = deadline or (self._scope.deadline if self._scope else Deadline(None))
+        if options.get("settings") != held("settings"):
+            conn.settings = options.get("settings") or {}
+        if graph != held("graph"):
+            if graph is None:
+                raise exc.ArgumentError("a connection that has named a graph must name the next")
+            conn.use_graph(graph)
+        self.options = options
 
 
 def _calling_line() -> object:
@@ -89,3 +61,44 @@ def _calling_line() -> object:
         return line
     awaiter = getcurrent().parent
     return calling_line(_PLUMBING, awaiter.gr_frame) if awaiter else None
+
+
+class BorrowingEngine(Engine):
+    """Borrows with its own execution options, so that they cover the wait too."""
+
+    dialect: Any
+
+    def execution_options(self, **options: Any) -> OptionEngine:
+        return _Copy(self, options)
+
+    def update_execution_options(self, **options: Any) -> None:
+        graph, settings = options.get("graph"), options.get("settings")
+        if callable(graph) or callable(settings):
+            raise TypeError(
+                "an engine's graph= and settings= are fixed. To choose them for each request, give "
+                "the function to the framework's adapter: the engine inherits its answer"
+            )
+        Scope(options.get("deadline")).assign(self.dialect.lender, graph, settings)  # Checks them.
+        if "settings" in options:
+            inherited = self.get_execution_options().get("settings") or {}
+            options["settings"] = {**inherited, **(settings or {})}
+        super().update_execution_options(**options)
+
+    def connect(self) -> Connection:
+        connection = super().connect()
+        if scope := current_scope():
+            scope.enlist(connection, ConnectionWork)
+        return connection
+
+    def raw_connection(self) -> PoolProxiedConnection:
+        token = asked.set(checkout := Checkout(self.get_execution_options()))
+        try:
+            connection = self.pool.connect()
+        finally:
+            asked.reset(token)
+        connection.info[CHECKOUT] = checkout
+        return connection
+
+
+class _Copy(BorrowingEngine, OptionEngine):
+    pass

@@ -1,6 +1,6 @@
 """Cypher in a connection's or a session's transaction."""
 
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Any, cast, overload
 
 from psycopg import sql
@@ -19,25 +19,31 @@ AsyncTarget = AsyncConnection | AsyncSession | async_scoped_session[Any]
 
 
 @overload
-def execute_query(on: SyncTarget, query: Query, params: Params | None = None) -> Result: ...
+def execute_query(
+    on: SyncTarget, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
+) -> Result: ...
 @overload
 def execute_query(
-    on: AsyncTarget, query: Query, params: Params | None = None
+    on: AsyncTarget, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
 ) -> Coroutine[Any, Any, Result]: ...
 def execute_query(
     on: SyncTarget | AsyncTarget,
     query: Query,
     params: Params | None = None,
+    *,
+    skip_guards: Iterable[str] = (),
 ) -> Result | Coroutine[Any, Any, Result]:
     """Run Cypher in the transaction of `on`. Await it where `on` is async."""
     if isinstance(on, scoped_session | async_scoped_session):
         on = on()
     if isinstance(on, AsyncConnection | AsyncSession):
-        return on.run_sync(_execute, query, params)
-    return _execute(on, query, params)
+        return on.run_sync(_execute, query, params, skip_guards)
+    return _execute(on, query, params, skip_guards)
 
 
-def _execute(on: Connection | Session, query: Query, params: Params | None) -> Result:
+def _execute(
+    on: Connection | Session, query: Query, params: Params | None, skip_guards: Iterable[str]
+) -> Result:
     connection = _connection_of(on)
     finish = cast(Dialect, connection.dialect).finish
     results: list[Result] = []
@@ -45,7 +51,8 @@ def _execute(on: Connection | Session, query: Query, params: Params | None) -> R
 
     def run(conn: Any, sent: str) -> None:
         # The core keeps a Composable's literals out of traces. An event may have rewritten it.
-        results.append(finish(conn.execute_query(query if sent == text else sent, params)))
+        written = query if sent == text else sent
+        results.append(finish(conn.execute_query(written, params, skip_guards=skip_guards)))
 
     # Through SQLAlchemy, so that it begins the transaction, fires its events and wraps errors.
     connection.exec_driver_sql(

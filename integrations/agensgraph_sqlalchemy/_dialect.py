@@ -9,13 +9,11 @@ from sqlalchemy import ARRAY, Connection, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGExecutionContext_psycopg
 from sqlalchemy.engine import reflection
 
-from ._options import NAMES, BorrowOptions
 from ._types import Array
 
+BORROW_OPTIONS = frozenset(("deadline", "graph", "settings"))
 IN_PLACE = "agensgraph_in_place"
 """An execution option: a function of the borrow and the text, to run in place of the cursor."""
-STREAMED = "agensgraph_streamed"
-"""In a connection's `info`, once it has opened a cursor on the server."""
 
 
 @contextmanager
@@ -32,21 +30,14 @@ class _Context(PGExecutionContext_psycopg):
 
     def create_cursor(self) -> Any:
         options = self.root_connection.get_execution_options()
-        if self.execution_options is not options and not NAMES.isdisjoint(self.execution_options):
-            self._check_options(options)
-        self.dialect.before_statement(self.root_connection, options)
-        return super().create_cursor()
-
-    def create_server_side_cursor(self) -> Any:
-        self.root_connection.info[STREAMED] = True
-        return super().create_server_side_cursor()  # type: ignore[no-untyped-call]
-
-    def _check_options(self, options: Mapping[str, Any]) -> None:
-        if BorrowOptions.of(options) != BorrowOptions.of(self.execution_options):
+        own = self.execution_options
+        if own is not options and any(own.get(it) != options.get(it) for it in BORROW_OPTIONS):
             raise exc.ArgumentError(
                 "deadline=, graph= and settings= hold for a whole borrow: set them on the engine, "
                 "the connection or the session, not on a statement"
             )
+        self.dialect.before_statement(self.root_connection, options)
+        return super().create_cursor()
 
 
 class Dialect(PGDialect_psycopg):

@@ -16,8 +16,7 @@ from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_only
 
-from ._dialect import Dialect, wrapping_errors
-from ._options import NAMES
+from ._dialect import BORROW_OPTIONS, Dialect, wrapping_errors
 from .sqlalchemy_hooks import StartsWithoutSnapshot, adapt_async
 
 _ABORT = "DO $$ BEGIN RAISE 'a flush failed part-way'; END $$"
@@ -193,7 +192,7 @@ class JoinedDialect(Dialect, StartsWithoutSnapshot):
     def set_connection_execution_options(
         self, connection: Connection, opts: Mapping[str, Any]
     ) -> None:
-        if refused := sorted(opts.keys() & {*NAMES, *self.connection_characteristics}):
+        if refused := sorted(opts.keys() & {*BORROW_OPTIONS, *self.connection_characteristics}):
             raise exc.ArgumentError(
                 f"a session_on() session shares its borrow, so set {', '.join(refused)} on that"
             )

@@ -1,8 +1,7 @@
 """A session in a borrow's own transaction."""
 
 import asyncio
-from collections.abc import Awaitable
-from contextvars import Context, copy_context
+import sys
 from functools import cache
 from typing import Any, TypeVar, overload
 
@@ -13,7 +12,6 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import greenlet_spawn
 
 from agensgraph_pool import AsyncConnection, Connection
-from agensgraph_pool.scope import current_scope
 
 from ._dialect import wrapping_errors
 from ._following import Sessions
@@ -38,7 +36,7 @@ def session_on(conn: Connection, class_: type[S], **options: Any) -> S: ...
 @overload
 def session_on(conn: AsyncConnection, class_: type[A], **options: Any) -> A: ...
 def session_on(conn: Any, class_: Any = None, **options: Any) -> Any:
-    """A session in the transaction of `conn`. A request flushes it before it commits.
+    """A session in the transaction of `conn`. It is flushed whenever that commits.
 
     `class_` is a subclass of Session or AsyncSession, such as SQLModel's, and takes `options`.
     """
@@ -53,8 +51,6 @@ def session_on(conn: Any, class_: Any = None, **options: Any) -> Any:
     sync_session = session.sync_session if is_async else session
     conn.follower = conn.follower or Sessions(is_async)
     sync_session.join(joined, conn.follower)
-    if scope := current_scope():
-        scope.enlist(_Flush(sync_session, is_async))
     return session
 
 
@@ -75,20 +71,17 @@ def _session_class(given: Any, is_async: bool) -> Any:
 
 class _JoinedSession(Session):
     joined: Joined
-    block_context: Context | None = None
-    """That of the task which entered the last begin() block."""
 
     def join(self, joined: Any, sessions: Sessions) -> None:
         self.joined, self.bind = joined, sqlalchemy.Connection(joined.engine, joined)
-        self._sessions = sessions
+        self._sessions, self._handled = sessions, sys.exception()
         self._mirrors: dict[object, SessionTransaction] = {}
         """For each open `conn.transaction()`, a savepoint of the session's that sends nothing."""
         sessions.add(self)
 
     def before_attach(self, _: object) -> None:
         conn = self.joined.driver_connection
-        if conn.check_caller:
-            conn.check_caller()
+        conn.borrow.check_live()  # Or nothing would ever flush it.
         if conn.is_in_others_block:
             raise exc.InvalidRequestError(_OTHERS_BLOCK)
         self._sessions.hold(self)
@@ -129,7 +122,6 @@ class _JoinedSession(Session):
         except BaseException:
             transaction.close()
             raise
-        self.block_context = copy_context()
         return transaction
 
     def commit(self) -> None:
@@ -141,7 +133,14 @@ class _JoinedSession(Session):
             super().rollback()
         self.joined.roll_back_borrow()
 
+    def is_unwinding(self) -> bool:
+        """Whether an exception is under way, other than one whose handler made the session."""
+        return sys.exception() not in (None, self._handled)
+
     def close(self) -> None:
+        (self.discard if self.is_unwinding() else self.complete)()
+
+    def complete(self) -> None:
         """Flush, and leave the transaction to the borrow. One of its own is committed."""
         try:
             if not self.joined.has_blocks:
@@ -165,49 +164,19 @@ class _JoinedSession(Session):
         self.joined.end_own(commit=False)
 
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-        if error_type:
-            self.discard()
-        else:
-            self.close()
+        (self.discard if error_type else self.complete)()
 
 
 event.listen(_JoinedSession, "before_attach", _JoinedSession.before_attach)
 
 
 class _JoinedAsyncSession(AsyncSession):
+    sync_session: _JoinedSession
+
+    async def close(self) -> None:
+        """The greenlet that runs the sync session cannot see this task's exception."""
+        session = self.sync_session
+        await greenlet_spawn(session.discard if session.is_unwinding() else session.complete)
+
     async def __aexit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-        if error_type:
-            await asyncio.shield(self.run_sync(_JoinedSession.discard))  # type: ignore[arg-type]
-        await super().__aexit__(error_type, error, traceback)
-
-
-class _Flush:
-    """Brings what a session holds into the request's transaction, before that ends."""
-
-    __slots__ = ("_session", "is_async")
-
-    def __init__(self, session: _JoinedSession, is_async: bool) -> None:
-        self._session, self.is_async = session, is_async
-
-    def try_finish(self, commit: bool) -> bool:
-        return is_clean(self._session) and not self._session.in_nested_transaction()
-
-    def finish(self, commit: bool) -> Awaitable[None] | None:
-        if not self.is_async:
-            return self._end(commit)  # type: ignore[func-returns-value]
-        # An open block keeps out other tasks, and a middleware may send the status from one.
-        context, ending = self._session.block_context, greenlet_spawn(self._end, commit)
-        return asyncio.create_task(ending, context=context) if context else ending
-
-    def _end(self, commit: bool) -> None:
-        session = self._session
-        if not commit:
-            session.settle(kept=False)
-            return session.joined.end_own(commit=False)
-        try:
-            while savepoint := session.get_nested_transaction():
-                savepoint.commit()
-            session.flush()
-        except Exception:
-            session.discard()
-            raise
+        await asyncio.shield(greenlet_spawn(self.sync_session.__exit__, error_type, None, None))

@@ -1,10 +1,13 @@
 import asyncio
 
 import pytest
+import sqlalchemy
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool
-from agensgraph_sqlalchemy import create_async_engine, create_engine
+from agensgraph_sqlalchemy import create_async_engine, create_engine, pool_of
 
 
 class Stack:
@@ -26,6 +29,14 @@ class Stack:
             return create_async_engine(pool, **options).sync_engine
         return create_engine(pool, **options)
 
+    def from_url(self, url, **options):
+        if self.awaits:
+            engine = sqlalchemy_asyncio.create_async_engine(url, **options).sync_engine
+        else:
+            engine = sqlalchemy.create_engine(url, **options)
+        self.pools.append(pool_of(engine))
+        return engine
+
     def run(self, test, arguments):
         try:
             test(**arguments)
@@ -37,6 +48,15 @@ class Stack:
 @pytest.fixture(params=["sync", "async"])
 def stack(request):
     return Stack(request.param == "async")
+
+
+@pytest.fixture
+def url(dsn):
+    parts = conninfo_to_dict(dsn)
+    return sqlalchemy.URL.create(
+        "postgresql+agensgraph_pool",
+        *(parts.get(name) for name in ("user", "password", "host", "port", "dbname")),
+    )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -153,7 +153,8 @@ def test_a_graph_is_chosen_by_engine_connection_or_session(stack, dsn, tenants):
         with engine.connect() as conn:
             assert tenant(conn) == "north"
             assert tenant(conn.execution_options(graph="south")) == "south"
-            assert tenant(conn.execution_options(graph=None)) == "moviekb"
+            with pytest.raises(exc.ArgumentError, match="must name the next"):
+                conn.execution_options(graph=None)
         with session_with(engine, graph="south") as session:
             session.scalar(PID)
             session.commit()
@@ -176,10 +177,11 @@ def test_a_connection_that_borrows_again_keeps_its_graph(stack, dsn, tenants):
 
 def test_a_missing_graph_never_falls_back_to_another(stack, dsn, graph):
     with stack.engine(stack.pool(dsn, graph=graph)).connect() as conn:
-        with caused_by(errors.GraphNotFound):
-            conn.execution_options(graph="missing")
-        with caused_by(errors.GraphNotFound):
-            conn.scalar(PID)
+        conn.execution_options(graph="missing")
+        for _ in range(2):
+            with caused_by(errors.GraphNotFound):
+                conn.scalar(PID)
+            conn.rollback()
 
 
 @pytest.mark.parametrize("option", [{"graph": "south"}, {"deadline": 1}, {"settings": {"a.b": 1}}])
@@ -334,7 +336,7 @@ def test_a_composed_literal_stays_out_of_the_slow_log(stack, dsn, caplog):
     query = sql.SQL("SELECT {}, pg_sleep(0.02)").format(sql.Literal("hunter2"))
     with stack.engine(stack.pool(dsn, slow_query=0.01)).connect() as conn:
         assert execute_query(conn, query).records[0][0] == "hunter2"
-    assert "pg_sleep(0.02)" in caplog.text
+    assert "pg_sleep(" in caplog.text
     assert "hunter2" not in caplog.text
 
 
@@ -510,7 +512,6 @@ def test_an_engine_inherits_from_a_scope_what_it_is_not_given(stack, dsn, tenant
     with pool.scope(deadline=1, graph="north"):
         with engine.execution_options(graph="south", deadline=60).connect() as conn:
             assert (tenant(conn), conn.connection.driver_connection.deadline.total) == ("south", 60)
-            assert tenant(conn.execution_options(graph=None)) == "north"
         with caused_by(errors.DeadlineExceeded), Session(engine) as session:
             assert tenant(session) == "north"
             session.execute(select(func.pg_sleep(30)))
