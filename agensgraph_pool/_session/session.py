@@ -301,7 +301,7 @@ class Session:
         now, state, status = monotonic(), self.state, self.status
         if now >= expires_at:
             raise DeadlineExceeded("the deadline had passed before the statement was sent")
-        graph = tenant.graph or state.baseline.graph
+        graph = self._graph_of(tenant)
         if graph and not self.has_graphs:
             raise GraphNotFound.named(graph, on_agensgraph=False)
         if status == IDLE and state.shared:
@@ -325,8 +325,12 @@ class Session:
         self.used, self._reset_sent, self._asked_graph = True, False, graph
         return commands + state.prelude(graph, now, expires_at)
 
+    def _graph_of(self, tenant: Tenant) -> str:
+        """An empty name asks for no graph, not even the pool's."""
+        return self.state.baseline.graph if tenant.graph is None else tenant.graph
+
     def _given(self, tenant: Tenant) -> Settings:
-        state, graph = self.state, ("graph_path", tenant.graph or self.state.baseline.graph)
+        state, graph = self.state, ("graph_path", self._graph_of(tenant))
         usual = self.server.pooler_settings + state.baseline.settings + state.local_settings
         return (*usual, *tenant.settings, graph)
 
@@ -356,7 +360,7 @@ class Session:
                 self.state.committed()
 
     def was_last_sent(self, tenant: Tenant) -> bool:
-        graph = tenant.graph or self.state.baseline.graph
+        graph = self._graph_of(tenant)
         return tenant.settings == self.state.settings and graph == self._asked_graph
 
     def _check_can_begin(self, wrapped: bool) -> None:

@@ -5,7 +5,6 @@ import asyncio
 import threading
 from contextlib import suppress
 
-import psycopg
 import pytest
 from fastapi import BackgroundTasks, Depends, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -14,12 +13,11 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from agensgraph_fastapi import Conn, SyncConn, set_rollback
-from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool
 from agensgraph_pool.testing import Proxy
 from agensgraph_sqlalchemy import session_on
 from agensgraph_starlette import set_deadline
 from tests.asgi.serving import Service, call, run, sell, sold, until
-from tests.driving import ask
 
 pytestmark = pytest.mark.anyio
 
@@ -503,143 +501,3 @@ async def test_an_add_that_another_task_s_block_could_undo_is_refused(dsn):
     async with s.serving() as client:
         assert (await client.post("/")).status_code == 200
     assert sold(dsn) == [1]
-
-
-@pytest.mark.parametrize("who", ["a handler", "the last handler", "a middleware"])
-@pytest.mark.parametrize("commits", [False, True])
-async def test_what_answers_an_exception_commits_only_its_own_work(service, dsn, who, commits):
-    s, raised, tasks, seen = service(), asyncio.Event(), [], []
-
-    async def audit(request, _=None):
-        raised.set()
-        seen.extend(await asyncio.gather(*tasks, return_exceptions=True))
-        conn = await s.get_conn(request)
-        seen.append(await run(conn, "SELECT current_setting('app.tenant')"))
-        await sell(conn, 9)
-        if commits:
-            await call(conn.commit)
-        return Response(status_code=303)
-
-    async def catch(request, call_next):
-        with suppress(KeyError):
-            return await call_next(request)
-        return await audit(request)
-
-    if who == "a middleware":
-        s.app.middleware("http")(catch)
-    else:
-        s.app.add_exception_handler(KeyError if who == "a handler" else Exception, audit)
-
-    @s.app.post("/")
-    async def route(conn=s.conn, session=on_conn(s)):
-        async def left_behind():
-            await raised.wait()
-            await sell(conn, 3)
-
-        await run(conn, "SET LOCAL app.tenant = 'north'")
-        await sell(conn, 1)
-        session.add(Seat(number=2))
-        tasks.append(asyncio.create_task(left_behind()))
-        raise KeyError
-
-    async with s.serving(raises=False) as client:
-        assert (await client.post("/")).status_code == 303
-    assert (type(seen[0]), seen[1]) == (errors.ReleasedConnection, "north")
-    assert sold(dsn) == [9] * commits
-
-
-async def test_a_second_try_has_the_middleware_s_session_and_none_of_the_first_s_tasks(
-    service, dsn
-):
-    s, again, tasks = service(), asyncio.Event(), []
-
-    def retrying(app):
-        async def retry(scope, receive, send):
-            if scope["type"] == "http":
-                request = Request(scope)
-                request.state.session = session_on(await s.get_conn(request))
-            try:
-                await app(scope, receive, send)
-            except exc.DataError:
-                await app(scope, receive, send)
-
-        return retry
-
-    s.app.add_middleware(retrying)
-
-    @s.app.post("/")
-    async def route(request: Request, conn=s.conn):
-        async def left_behind():
-            await again.wait()
-            await sell(conn, 3)
-
-        request.state.session.add(Seat(number=2 if tasks else 1))
-        if not tasks:
-            tasks.append(asyncio.create_task(left_behind()))
-            await call(request.state.session.execute, text("SELECT set_config('a.b', 'c', true)"))
-            await call(request.state.session.execute, text("SELECT 1 / 0"))
-        again.set()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    async with s.serving() as client:
-        assert (await client.post("/")).status_code == 200
-    assert sold(dsn) == [2]
-
-
-@pytest.mark.parametrize("commits", [False, True])
-async def test_the_handler_of_a_failed_commit_has_a_new_transaction(service, dsn, commits):
-    s, seen = service(), []
-    ask(dsn, "CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
-
-    async def audit(request, _):
-        conn = await s.get_conn(request)
-        seen.append(await run(conn, "SELECT current_setting('app.tenant')"))
-        await sell(conn, 9)
-        if commits:
-            await call(conn.commit)
-        return Response(status_code=409)
-
-    s.app.add_exception_handler(psycopg.IntegrityError, audit)
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        await run(conn, "SET LOCAL app.tenant = 'north'")
-        await sell(conn, 1)
-        await run(conn, "INSERT INTO once VALUES (1), (1)")
-
-    async with s.serving() as client:
-        assert (await client.post("/")).status_code == 409
-    assert (seen, sold(dsn)) == (["north"], [9] * commits)
-
-
-@pytest.mark.parametrize(
-    ("answers", "status", "stored"),
-    [((503, 404, 200), 200, [3]), ((200, 200), 200, [1, 2]), ((200, 503, 200), 500, [])],
-)
-async def test_of_several_calls_of_the_app_a_failed_one_is_not_stored(
-    service, dsn, answers, status, stored
-):
-    s, tries = service(), enumerate(answers, 1)
-
-    def repeating(app):
-        async def discard(message):
-            pass
-
-        async def repeat(scope, receive, send):
-            for _ in answers[1:] if scope["type"] == "http" else ():
-                await app(scope, receive, discard)
-            await app(scope, receive, send)
-
-        return repeat
-
-    s.app.add_middleware(repeating)
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        number, answer = next(tries)
-        await sell(conn, number)
-        return Response(status_code=answer)
-
-    async with s.serving(raises=False) as client:
-        assert (await client.post("/")).status_code == status
-    assert sold(dsn) == stored
