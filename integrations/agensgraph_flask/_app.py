@@ -1,17 +1,19 @@
-"""Opens a scope around each request, and ends its transaction before the status is sent."""
+"""Opens the pool, and a scope round each request and its response's body."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import Context
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 from wsgiref.types import StartResponse, WSGIEnvironment
 
+import click
 import flask
+from flask.cli import ScriptInfo, run_command
 
 from agensgraph_pool import ConnectionPool
 
 from . import _values, flask_hooks
-from ._request import Request, current_request, new_context
+from ._request import Request, new_context
 
 T = TypeVar("T")
 Choice: TypeAlias = T | Callable[[flask.Request], T | None] | None
@@ -29,21 +31,21 @@ def init_app(
         raise TypeError(f"Flask needs a sync ConnectionPool, got {type(pool).__name__}")
     if "agensgraph" in app.extensions:
         raise RuntimeError("this app has its pool: borrow from others with pool.connection()")
-    new_request = partial(Request, pool, deadline, graph, settings)
+    new_request = partial(Request, app, pool, deadline, graph, settings)
     new_request()  # Refuses bad values now, not at the first request.
-    pool.open(wait=True)  # So that no thread is still connecting when a server forks.
+    command = click.get_current_context(silent=True)
+    if command and command.find_object(ScriptInfo) and command.command is not run_command:
+        pool.open_lazily()  # A `flask` command may need no database, or be about to set it up.
+    else:
+        pool.start(wait=True)  # So that no thread is still connecting when a server forks.
     app.extensions["agensgraph"], inner = pool, app.wsgi_app
 
     def wsgi_app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        def start(*args: Any) -> Any:
-            current_request().finish(commit=False)  # Unless it has committed.
-            return start_response(*args)
-
         # In a context of its own, the scope cannot stay behind for the thread's next request.
         request, context = new_request(), new_context()
         context.run(request.open)
         try:
-            return _Body(context.run(inner, environ, start), request, context)
+            return _Body(context.run(inner, environ, start_response), request, context)
         except BaseException:
             context.run(request.close)
             raise
@@ -64,7 +66,7 @@ class _Body:
         while (chunk := self._run(next, chunks, None)) is not None:
             with self._request.sending():
                 yield chunk
-        self._run(self._request.commit_rest)
+        self._request.is_complete = True
 
     def close(self) -> None:
         try:

@@ -1,9 +1,9 @@
-"""Flask has no signal for a handled exception, nor a way to replace a finished response.
+"""Flask has no signal for a view's answer or its exception, so methods of the app are wrapped.
 
-So three methods that it leaves to subclasses are wrapped. `args` are passed on as Flask gave them.
+The view is watched where it is called, since extensions replace the methods that handle errors.
+`args` are passed on as Flask gave them.
 """
 
-import logging
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -12,102 +12,115 @@ from typing import Any
 import flask
 
 from agensgraph_pool import http
+from agensgraph_pool.request import run
 
-from ._request import Request, current_request, undispatched_request
+from ._request import Request, current
 
-logger = logging.getLogger("agensgraph_pool")
-
-_NOT_COMMITTED = http.Answer(500, "The request's changes could not be committed.", {})
 _CONTEXT_VARIABLES = [each for each in vars(flask.globals).values() if type(each) is ContextVar]
-"""Those behind `g`, `request` and `current_app`."""
+if not _CONTEXT_VARIABLES:
+    raise ImportError("this Flask has no context variables in globals: upgrade agensgraph-pool")
 
 
 def install(app: Any, new_request: Callable[[], Request]) -> None:
-    for name, wrapper in _WRAPPERS.items():
-        setattr(app, name, partial(wrapper, app, getattr(app, name)))
-    app.full_dispatch_request = partial(_in_own_request, new_request, app.full_dispatch_request)
+    app.full_dispatch_request = partial(_dispatch, new_request, app.full_dispatch_request)
+    app.preprocess_request = partial(_run_view, app.preprocess_request, may_pass=True)
+    app.dispatch_request = partial(_run_view, app.dispatch_request)
+    app.process_response = partial(_process_response, app.process_response)
+    app.handle_exception = partial(_handle_other_error, app.handle_exception)
 
 
-def _in_own_request(new_request: Callable[[], Request], dispatch: Any, *args: Any) -> Any:
-    """A batch view dispatches requests by itself, which must not share its tenant or its commit."""
-    if undispatched_request():
+def _flask_contexts() -> dict[ContextVar[Any], object]:
+    return {each: each.get(None) for each in _CONTEXT_VARIABLES}
+
+
+def _served() -> Request | None:
+    """None where a test or a view calls the app's methods in a request context of its own."""
+    request = current.get()
+    return request if request and request.flask_contexts == _flask_contexts() else None
+
+
+def _dispatch(new_request: Callable[[], Request], dispatch: Any, *args: Any) -> Any:
+    if (request := current.get()) and not request.flask_contexts:
+        # Logs get the route's pattern, since the URL itself holds parameters.
+        request.route = f"{flask.request.method} {flask.request.url_rule or '(no route)'}"
+        request.flask_contexts = _flask_contexts()
+        request.scope.stop_streaming()
         return dispatch(*args)
+    # A batch view dispatches requests by itself, which must not share its tenant or its commit.
     request, context = new_request(), copy_context()
     context.run(request.open)
     try:
-        response = context.run(dispatch, *args)
-        context.run(request.finish, commit=False)  # Unless it has committed.
+        response = context.run(_dispatch, new_request, dispatch, *args)
         context.run(response.make_sequence)
-        context.run(request.commit_rest)
+        request.is_complete = True
         return response
     finally:
         context.run(request.close)
 
 
-def _dispatch(app: Any, dispatch: Any, *args: Any) -> Any:
-    request = current_request()
-    request.note_route()
-    request.note_flask_contexts({each: each.get(None) for each in _CONTEXT_VARIABLES})
-    response = dispatch(*args)
+def _run_view(view: Any, *args: Any, may_pass: bool = False) -> Any:
+    """A `before_request` function may answer in the view's place, or pass by giving None."""
+    if not (request := _served()):
+        return view(*args)
+    app, response = flask.current_app, None
     try:
-        request.finish(commit=response.status_code < 400 and not request.failed)
-    except Exception as error:
-        response.close()
-        refusal = app.make_response(app.handle_user_exception(*args, error))
-        if refusal.status_code < 300:
-            refusal = _render(_NOT_COMMITTED, error)
-        return _no_success(app.finalize_request(*args, refusal, from_error_handler=True))
+        if (result := view(*args)) is not None or not may_pass:
+            response = app.make_response(result)
+            run(request.transaction.answer(response.status_code))
+        return response
+    except BaseException as error:
+        if response:
+            response.close()
+        if refusal := _fail(request, error, renders=not _has_handler(app, error)):
+            return refusal
+        raise
+
+
+def _process_response(process: Any, *args: Any) -> Any:
+    if not (request := _served()):
+        return process(*args)
+    transaction, response = request.transaction, args[-1]
+    if transaction.is_open:  # A signal's receiver raised, and no view was called.
+        run(transaction.fail())
+    response = process(*args[:-1], _allowed(request, response))
+    if transaction.forbids_retry(_allowed(request, response).status_code):
+        response.headers.remove("Retry-After")
+        if response.status_code == 503:
+            response.status_code = 500
     return response
 
 
-def _no_success(response: flask.Response) -> flask.Response:
-    """A handler for 500, or an `after_request` function, may give any status to a failed commit."""
-    if current_request().commit_failed and response.status_code < 300:
-        response.status_code = _NOT_COMMITTED.status
+def _allowed(request: Request, response: flask.Response) -> flask.Response:
+    """A handler or an `after_request` function may have made a success of a failed commit."""
+    if (status := run(request.transaction.answer(response.status_code))) != response.status_code:
+        response.status_code = status
     return response
 
 
-def _handle_view_error(app: flask.Flask, handle: Any, *args: Any) -> Any:
-    answer = _note(error := args[-1])
-    return _render(answer, error) if answer and not _has_handler(app, error) else handle(*args)
-
-
-def _handle_other_error(app: Any, handle: Any, *args: Any) -> Any:
+def _handle_other_error(handle: Any, *args: Any) -> Any:
     """An error in opening the session, in an error handler, or in an `after_request` function."""
-    if answer := _note(error := args[-1]):
-        response = app.finalize_request(*args[:-1], _render(answer, error), from_error_handler=True)
-    else:
-        response = handle(*args)
-    return _no_success(response)
+    if request := current.get():
+        request.flask_contexts = request.flask_contexts or _flask_contexts()
+    if (request := _served()) and (refusal := _fail(request, args[-1])):
+        app: Any = flask.current_app
+        return app.finalize_request(*args[:-1], refusal, from_error_handler=True)
+    return handle(*args)
 
 
-def _note(error: Exception) -> http.Answer | None:
-    request = current_request()
-    request.note_failure()
-    return http.answer_for(error, may_have_committed=request.scope.may_have_committed)
+def _fail(request: Request, error: BaseException, renders: bool = True) -> flask.Response | None:
+    """Roll back, and give the answer to an error that is the database's."""
+    run(request.transaction.fail())
+    answer = http.answer_for(error, may_have_committed=request.scope.may_have_committed)
+    if not (answer and renders):
+        return None
+    http.log_answer(request, answer.status, error)
+    return flask.make_response({"detail": answer.message}, answer.status, answer.headers)
 
 
-def _has_handler(app: flask.Flask, error: Exception) -> bool:
+def _has_handler(app: flask.Flask, error: BaseException) -> bool:
     """Whether the app has one that is narrower than a catch-all."""
     return any(
         kind is not Exception and isinstance(error, kind)
         for blueprint in (*flask.request.blueprints, None)
         for kind in app.error_handler_spec[blueprint][None]
     )
-
-
-def _render(answer: http.Answer, error: Exception) -> flask.Response:
-    logger.warning("%s answered %d: %s", current_request(), answer.status, http.describe(error))
-    return flask.make_response({"detail": answer.message}, answer.status, answer.headers)
-
-
-_WRAPPERS = {
-    "full_dispatch_request": _dispatch,
-    "handle_user_exception": _handle_view_error,
-    "handle_exception": _handle_other_error,
-}
-for _name in (*_WRAPPERS, "finalize_request"):
-    if not hasattr(flask.Flask, _name):
-        raise ImportError(f"this Flask has no Flask.{_name}: upgrade agensgraph-pool")
-if not _CONTEXT_VARIABLES:
-    raise ImportError("this Flask has no context variables in globals: upgrade agensgraph-pool")
