@@ -15,7 +15,7 @@ DATA = """
 """
 # Answers that are not rows.
 ERROR, REFUSED, UNREADABLE, CRASH = "an error", "refused", "a syntax error", "a crash"
-CONCURRENT = "a second connection"
+CONCURRENT, MEMORY = "a second transaction", "all of the memory"
 
 
 class Proof(NamedTuple):
@@ -25,7 +25,7 @@ class Proof(NamedTuple):
     then: str = ""
     """A query whose first column is the answer instead, to show what was stored."""
     needs: str = ""
-    """CRASH or CONCURRENT: what it takes to show the fault. Not for a server that is in use."""
+    """CRASH, CONCURRENT or MEMORY: what it takes to show the fault, so not on a server in use."""
     params: tuple[Any, ...] | None = None
     between: str = ""
     """The query is prepared and run, then this, and the query's second run is the one judged."""
@@ -74,6 +74,11 @@ _SEARCH = "MATCH (a:v {k: 1}), (b:w), (p, x) = dijkstra((a)-[r]->(b), r.n) "
 
 PROOFS = {
     "arrow-comment": Proof("MATCH (v:v)-->(:w)\nDETACH DELETE v", [1, 3, 4], _KEYS),
+    "long-name": Proof(f"RETURN {{{'k' * 64}: 1}}", [{"k" * 64: 1}]),
+    "folded-key": Proof("UNWIND %s AS row RETURN row.userId", [1], params=([{"userId": 1}],)),
+    "collected": Proof("MATCH (w:w) WITH collect(w) AS ws RETURN ws[0].k", [3]),
+    "merge-set": Proof("UNWIND [2, 1] AS x MERGE (w:w) SET w.x = x", [3], _MARKED),
+    "sort-by-item": Proof("MATCH (v:v) RETURN v.n ORDER BY v.n", [5, 7, 9]),
     "path-bound": Proof("MATCH ()-[r*1..%s]->() RETURN 1", [1, 1, 1], needs=CRASH, params=(2,)),
     "path-map": Proof("UNWIND [1] AS z MATCH ()-[r*1..2 {n: z}]->() RETURN 1", [1], needs=CRASH),
     "path-types": Proof("MATCH (:v {k: 1})-[r:e|f*1..2]->(b) RETURN b.k", [2, 3]),
@@ -91,7 +96,10 @@ PROOFS = {
     "add-map": Proof("MATCH (v:v) SET v += v.absent", needs=CRASH),
     "prepared-add": Proof("MATCH (w:w) SET w += {x: 1} RETURN w.k", [3], between=_REPLAN),
     "set-key": Proof("MATCH (w:w) SET w['x'] = 1", [3], _MARKED),
-    "delete-rows": Proof("MATCH (a:v {k: 2}) DETACH DELETE a RETURN count(a)", [1]),
+    "nested-key": Proof("MATCH (w:w) SET w.a.b = 1 RETURN w.a.b", [1]),
+    "long-set": Proof("MATCH (w:w) SET w.n = 1" + ", w.n = 1" * 15, [], needs=MEMORY),
+    "deleted-values": Proof("MATCH (a:v {k: 4}) DELETE a RETURN a.n", [7]),
+    "delete-rows": Proof("CREATE ()<-[:e]-(a)-[:e]->() DETACH DELETE a RETURN 1", [1]),
     "adjacent-deletes": Proof("MATCH (a:w) CREATE (b) DELETE b DETACH DELETE a", [1, 2, 4], _KEYS),
     "set-on-path": Proof("MATCH p = (:v)-[r*1..2]->(b) SET b.x = 1", [2, 3], _MARKED),
     "match-first": Proof("MATCH (a:v {k: 1})-[r*]->(c) DETACH DELETE c", [1, 4], _KEYS),
@@ -113,6 +121,7 @@ PROOFS = {
     "list-null": Proof("RETURN [x IN [1, NULL] WHERE x IS NOT NULL]", [[1]]),
     "negative-index": Proof("MATCH p = (:v)-[:f]->() RETURN nodes(p)[-1].k", [3]),
     "length": Proof("RETURN length(['Åsa'][0])", [3]),
+    "range-to-length": Proof("RETURN range(0, length([]) - 1)", [[]]),
     "range-overflow": Proof("RETURN range(2147483646, 2147483647)", needs=CRASH),
     "range-of-one": Proof("RETURN range(1, 1)", [[1]]),
     "reverse-of-one": Proof("RETURN reverse([1])", [[1]]),
@@ -125,10 +134,14 @@ PROOFS = {
     "sorting": Proof("UNWIND [2, 1, 3] AS x RETURN x ORDER BY x::int8", [1, 2, 3]),
     "whole-write": Proof("MATCH (a:v) SET a.x = 1 WITH a WHERE false RETURN a", [1, 2, 4], _MARKED),
     "sql-with": Proof("WITH t AS (CREATE (a:w) RETURN a) SELECT 1", [0, 1, 2, 3, 4], _KEYS),
+    "union-after-write": Proof("CREATE (:w) RETURN 0 UNION MATCH (:w) RETURN count(*)", [0, 2]),
     "path-per-row": Proof("MATCH (a:v) WHERE exists((a)-[r*1..2]->(:w)) RETURN a.k", [1, 2]),
     "read-after-write": Proof("CREATE (:w {k: 5}) WITH 1 AS x MATCH (w:w) RETURN w.k", [3, 5]),
     "lost-update": Proof("MATCH (w:w) SET w.n = w.n + 1 RETURN w.n", [2], needs=CONCURRENT),
+    "view": Proof("CREATE TEMP VIEW v AS SELECT * FROM (RETURN range(1, 1)) t", [[1]], "TABLE v"),
     "prepared-dijkstra": Proof(_SEARCH + "RETURN x", [3], between=_REPLAN),
+    "prepared-path": Proof("MATCH (:w)-[r:k*]->() RETURN 1", [1], between="CREATE (:w)-[:k]->()"),
+    "prepared-clock": Proof("RETURN datetime('UTC') IS NULL", [False], needs=CONCURRENT),
     "read-only": Proof("MATCH (w:w) SET w.x = 1", between="SET TRANSACTION READ ONLY"),
     "in-parameter": Proof("RETURN 2 IN %s", [True], params=([2],)),
 }

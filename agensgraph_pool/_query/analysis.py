@@ -22,7 +22,6 @@ from .server_faults import (
     ARROW_COMMENT,
     FAULTS,
     NO_PARAMETER_AFTER_IN,
-    PREPARED_DIJKSTRA,
     WRITES_WHEN_READ_ONLY,
     Version,
 )
@@ -157,8 +156,7 @@ class Analyser:
             calls=tuple(name.decode(errors="replace") for name in dict.fromkeys(names)),
             commands=() if kind is Kind.QUERY else tuple(_command(tokens, c) for c in commands),
             merges=_merges(draft),
-            may_prepare=PREPARED_DIJKSTRA not in self.faults
-            or FAULTS[PREPARED_DIJKSTRA].signs.isdisjoint(tokens.words),
+            may_prepare=draft.may_prepare,
             fits_cursor=kind is Kind.QUERY and self._fits_cursor(tokens, commands[0]),
             cursor_source=_cursor_source(tokens, commands[0]),
         )

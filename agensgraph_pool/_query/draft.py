@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ..errors import UnsafeStatement
 from .effects import Effects
-from .rewriting import Edits
+from .rewriting import Edits, Part
 from .scopes import resolve
 from .statement import Demand
 from .tokens import Tokens, quoted_name, word_set
@@ -32,6 +32,7 @@ class Draft:
         """The names of the rules that have made edits."""
         self.demands: list[tuple[int, Demand]] = []
         """By the index of a parameter's token."""
+        self.may_prepare = True
         self.projected_twice: set[Clause] = set()
         """The projections whose grouping a rule has moved into a WITH."""
         self._queries = [query for command in commands for query in command.tree.queries]
@@ -131,14 +132,14 @@ class Draft:
         pairs = (pair for query in self._queries for pair in pairwise(query.clauses))
         return {clause: after for clause, after in pairs if after.keyword == b"where"}
 
-    def add_condition(self, match: Clause, condition: bytes) -> None:
+    def add_condition(self, match: Clause, *condition: Part) -> None:
         if where := self.where_of(match):
-            self.edits.wrap(where.items[0], b"(", where.items[0], b") AND ", condition)
+            self.edits.wrap(where.items[0], b"(", where.items[0], b") AND ", *condition)
             return
         # On its last token, so that whatever other rules put after the clause comes later.
         last = Span(match.stop - 1, match.stop)
         self.edits.wrap(
-            last, last, b" AND " if match in self._given_where else b" WHERE ", condition
+            last, last, b" AND " if match in self._given_where else b" WHERE ", *condition
         )
         self._given_where.add(match)
 

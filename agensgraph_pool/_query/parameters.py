@@ -14,8 +14,10 @@ from .functions import CONVERT_STRINGS, Type
 from .placeholders import Use
 from .places import Place, places_in
 from .rewriting import Part
+from .rules.common import within
+from .server_faults import NO_PARAMETER_AFTER_IN
 from .statement import Placeholders
-from .tree import Clause, Expression, Form, Span, operands_of
+from .tree import Clause, Expression, Form, Span
 
 MAP_MARK = b"\0"
 """Stands on both sides of the number of a parameter that is a pattern's property map."""
@@ -50,6 +52,11 @@ _ENCODERS = {
 }
 # The planner expects 100 rows of jsonb_array_elements(), and would scan a small label whole.
 _ROWS = b"(SELECT unnest(ARRAY(SELECT jsonb_array_elements%b)))"
+# A subquery is hashed or uses an index. A NULL for the list makes the test NULL, as one in it does.
+_ROWS_OR_NULL = (
+    b"(SELECT unnest(ARRAY(SELECT nullif(jsonb_array_elements(coalesce(%b, '[null]')), 'null'))))"
+)
+_TAKE_SUBQUERIES = (b"where", b"with", b"return")
 
 
 class Parameters:
@@ -113,14 +120,14 @@ class Parameters:
         """The parameters that need more than a number, each with what writes it."""
         for parameter in pattern_maps(clause):
             yield parameter.start, partial(self._mark_map, parameter)
-        # For these parts of a condition, NULL and false have the same effect.
-        is_filter = clause.keyword in (b"where", b"filter")
-        filters = set(operands_of(clause.items[0], b"and", b"or") if is_filter else ())
+        loops = (each for each in clause.expressions if each.form is Form.COMPREHENSION)
+        in_loops = {each for loop in loops for each in within(loop)}
         for test in clause.expressions:
             if test.form is Form.INFIX and test.word in (b"in", b"not in"):
                 left, right = test.parts
                 if right.form is Form.PARAMETER:
-                    yield right.start, partial(self._write_in, test, test in filters)
+                    takes_subquery = clause.keyword in _TAKE_SUBQUERIES and test not in in_loops
+                    yield right.start, partial(self._write_in, test, takes_subquery)
                 elif self._draft.facts.types[left] is Type.ID:
                     self._write_ids(right)
 
@@ -129,16 +136,24 @@ class Parameters:
         self._draft.edits.replace(parameter, MAP_MARK, number[1:], MAP_MARK)
         self._draft.demand(parameter, MUST_BE_MAP)
 
-    def _write_in(self, test: Expression, only_filters: bool) -> None:
+    def _write_in(self, test: Expression, takes_subquery: bool) -> None:
         left, right = test.parts
         edits, index, kind = self._draft.edits, right.start, self._draft.facts.types[left]
         if kind is Type.ID:
             edits.replace(right, _ROWS % b"_text(%b)::graphid" % self._number(index, _ID_LIST))
         elif not self._rewrites_in or test.word != b"in":
             edits.replace(right, self._number(index, _LIST))
-        elif only_filters and kind is Type.JSON and left.form is Form.PROPERTY:
-            # A subquery can use an index, but is not allowed everywhere and never gives NULL.
-            edits.replace(right, _ROWS % b"(%b)" % self._number(index, _LIST))
+        else:
+            with self._draft.guard(NO_PARAMETER_AFTER_IN):
+                self._search_list(test, takes_subquery)
+
+    def _search_list(self, test: Expression, takes_subquery: bool) -> None:
+        left, right = test.parts
+        edits, index = self._draft.edits, right.start
+        if takes_subquery:
+            edits.replace(right, _ROWS_OR_NULL % self._number(index, _LIST))
+            if self._draft.facts.types[left] is not Type.JSON:
+                edits.wrap(left, b"(", left, b")::jsonb")
         else:
             members, miss = self._number(index, _MEMBERS), self._number(index, _MISS)
             opening = b"(CASE coalesce(array_position(%b, (" % members

@@ -137,6 +137,7 @@ class _Parser:
         self._depth = 0
         self._clause = Clause(start, start, b"")
         self._locals: list[bytes] = []
+        self._lists: dict[bytes, Expression] = {}
 
     def command(self) -> None:
         if is_cypher(self._tokens, self._at):
@@ -259,10 +260,11 @@ class _Parser:
             starts = [on + 3] if tokens[on + 2] == b"assert" else []
         else:
             return False
-        self._clause = Clause(self._at, self._stop, b"define")
+        kind = b"constraint" if head[1] == b"constraint" else b"index"
+        self._clause = Clause(self._at, self._stop, b"define", kind)
         for start in starts:
             self._move_to(start)
-            self._expression()
+            self._clause.items.append(self._expression())
         self.tree.queries.append(query := Query([self._clause], []))
         self.tree.roots.append(query)
         return True
@@ -430,7 +432,7 @@ class _Parser:
         names = []
         if self._peek() == b"=" and self._word != b"(":
             names = [self._label()]
-        elif self._word == b"(" and self._peek(2) == b",":
+        elif self._word == b"(" and self._peek() != b")" and self._peek(2) == b",":
             self._take()
             names = self._series(self._label, b")")
         if names:
@@ -480,18 +482,16 @@ class _Parser:
         edge.variable_length = True
         if not self._accept(b"*"):
             raise _Unreadable(_BAD_BOUNDS)
-        self._bound(edge)
-        if self._accept(b".."):
-            self._bound(edge)
+        least = self._bound(edge)
+        edge.bounds = least or b"1", self._bound(edge) if self._accept(b"..") else least
         if self._word[:1] not in b"]{$=":
             raise _Unreadable(_BAD_BOUNDS)
 
-    def _bound(self, edge: Element) -> None:
-        if self._word.isdigit():
-            self._take()
-        elif self._word[:1] == b"$":
+    def _bound(self, edge: Element) -> bytes:
+        if self._word[:1] == b"$":
             edge.parameter_as_bound = True
             self._made(self._at, Form.PARAMETER, self._take())
+        return self._take() if self._word.isdigit() else b""
 
     # Expressions
 
@@ -597,7 +597,9 @@ class _Parser:
         if word in _CONSTANTS:
             return self._made(start, Form.CONSTANT, self._take())
         name = self._name()
-        return self._made(start, Form.LOCAL if name in self._locals else Form.VARIABLE, name)
+        variable = self._made(start, Form.LOCAL if name in self._locals else Form.VARIABLE, name)
+        variable.member_of = self._lists[name] if variable.form is Form.LOCAL else None
+        return variable
 
     def _parenthesised(self, start: int) -> Expression:
         if not self._at_sql():
@@ -627,7 +629,7 @@ class _Parser:
         # The empty name makes `|` end the list, in which the variable is not yet bound.
         self._locals.append(b"")
         parts = [self._expression()]
-        self._locals[-1] = name
+        self._locals[-1], self._lists[name] = name, parts[0]
         if self._accept(b"where"):
             parts.append(self._expression(Role.CONDITION))
         if self._accept(b"|"):

@@ -19,6 +19,7 @@ from .tree import (
     Path,
     Query,
     Role,
+    Span,
     Tree,
     operands_of,
 )
@@ -58,6 +59,8 @@ class _Value:
     """The path or the edge that it was taken from."""
     origin: Origin | None = None
     is_float: bool = False
+    taken_from: Expression | None = None
+    """The parameter, or the collect() of vertices or edges, that it is or is a part of."""
 
 
 @dataclass(slots=True)
@@ -67,6 +70,11 @@ class Facts:
     types: dict[Expression, Type] = field(default_factory=dict)
     floats: set[Expression] = field(default_factory=set)
     """The numbers that the text declares as floats, and what is computed from them."""
+    taken_from: dict[Span, Expression] = field(default_factory=dict)
+    deleted: set[Expression] = field(default_factory=set)
+    """The uses of a variable after its DELETE."""
+    stored: set[Expression] = field(default_factory=set)
+    """The expressions of an index or a constraint."""
     bound: dict[Element, Origin | None] = field(default_factory=dict)
     """The elements of patterns whose variable an earlier clause bound, and where."""
     missing: set[Element] = field(default_factory=set)
@@ -157,6 +165,7 @@ class _Scope:
         keyword = clause.keyword
         if keyword == b"define":
             self._undeclared = Type.JSON  # In an index or a constraint, a name is a property's.
+            self._facts.stored.update(clause.expressions)
         if clause.paths:
             self._bind_pattern(clause)
         for expression in clause.expressions:
@@ -165,6 +174,10 @@ class _Scope:
             if value.is_float or _gives_float(expression, self._facts.floats):
                 value.is_float = True
                 self._facts.floats.add(expression)
+            if whole := value.taken_from or self._taken_from(expression):
+                value.taken_from = self._facts.taken_from[expression] = whole
+            if value in self._deleted:
+                self._facts.deleted.add(expression)
         for path in (path for path in clause.paths if path.searched == b"dijkstra"):
             for edge in (edge for edge in path.edges if edge not in self._facts.bound):
                 self._variables.pop(edge.name or b"", None)  # Only its own weight can use it.
@@ -180,6 +193,17 @@ class _Scope:
                 self._deleted.update([value, *value.members])
         else:
             self._add_variables(clause)
+
+    def _taken_from(self, each: Expression) -> Expression | None:
+        is_call = each.form is Form.CALL and bool(each.parts)
+        if is_call and each.word == b"collect" and self._values[each.parts[0]].type is Type.ELEMENT:
+            return each
+        if each.form in (Form.PROPERTY, Form.INDEX, Form.SLICE) or (is_call and each.word in _PICK):
+            whole = self._values[each.parts[0]].taken_from
+            return None if whole and whole.parts and each.form is Form.PROPERTY else whole
+        if each.member_of:
+            return self._facts.taken_from.get(each.member_of)
+        return each if _is_parameter(each) else None
 
     def _note_variables(self, clause: Clause) -> None:
         if self._complete and len(self._variables) <= _MAX_COLUMNS:
@@ -200,8 +224,9 @@ class _Scope:
         if clause.keyword == b"unwind":
             source = clause.items[0]
             member = self._member(source, self._values[source].gapless)
+            member.taken_from = whole = self._values[source].taken_from
             self._variables[clause.names[0]] = member
-            if member.type is Type.JSON:
+            if member.type is Type.JSON and not (whole and whole.form is Form.CALL):
                 self._note_variables(clause)
         elif clause.keyword == b"let":
             self._variables |= {item.alias or b"": self._values[item] for item in clause.items}
@@ -216,6 +241,8 @@ class _Scope:
             for element in path.elements:
                 if value := self.find(element.name):
                     self._facts.bound[element] = value.origin
+                    if value.taken_from:
+                        self._facts.taken_from[element] = value.taken_from
                     if not self.is_certain(value):
                         self._facts.missing.add(element)
                     if path.edges and clause.keyword == b"match":
@@ -335,6 +362,8 @@ class _Scope:
         if name == b"array_agg":
             kind = Type.ELEMENTS if first.type is Type.ELEMENT else Type.ARRAY
             return _Value(kind, gapless=self.is_certain(first))
+        if name == b"collect":
+            return _Value(kind, gapless=first.type is Type.ELEMENT)
         if name == b"tail":
             return replace(first)
         if name in KEEP_TYPE and first.type in (Type.JSON, Type.TEXT, Type.NUMBER):
@@ -365,6 +394,7 @@ class _Scope:
         )
 
 
+_PICK = (b"head", b"last", b"coalesce")
 _LISTS = (Type.ELEMENTS, Type.ARRAY)
 _MEMBER_TYPES = {Type.JSON: Type.JSON, Type.ELEMENT: Type.JSON, Type.ELEMENTS: Type.ELEMENT}
 

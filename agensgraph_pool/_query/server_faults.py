@@ -15,6 +15,8 @@ from .rules import (
     after_writes,
     calls,
     deletes,
+    indexes,
+    keys,
     lists,
     patterns,
     projections,
@@ -40,12 +42,15 @@ class Fault(NamedTuple):
     """A user's own function can meet it too, so the rule sees readable Cypher without the signs."""
 
 
+_NO_STRING_OF_0_2 = 7023542804  # The indexes that it made still hold this.
+
+
 def explain_error(error: psycopg.Error) -> psycopg.Error | None:
     """What the server's error means, if a check that a rule wrote raised it."""
     message = error.diag.message_primary or ""
     if error.sqlstate == "42704" and writes.NO_MAP in message:
         return psycopg.DataError(writes.GAVE_NO_MAP)
-    if f" {calls.NO_STRING} (jsonb" in message:
+    if any(f" {marker} (jsonb" in message for marker in (calls.NO_STRING, _NO_STRING_OF_0_2)):
         return psycopg.DataError(calls.GAVE_NO_STRING)
     if error.sqlstate == "42704" and (unmet := calls.UNMET_NEED.search(message)):
         return psycopg.DataError(f"{unmet[0]}, and was given another kind of value")
@@ -56,7 +61,6 @@ ARROW_COMMENT = "arrow-comment"
 LOST_UPDATE = "lost-update"
 WRITES_WHEN_READ_ONLY = "read-only"
 NO_PARAMETER_AFTER_IN = "in-parameter"
-PREPARED_DIJKSTRA = "prepared-dijkstra"
 
 _NOTHING = word_set("")
 _SET = word_set("set")
@@ -65,6 +69,12 @@ _WRITES = WRITES | word_set("insert")
 
 FAULTS = {
     ARROW_COMMENT: Fault(_NOTHING, patterns.refuse_arrow_comments),
+    "long-name": Fault(_NOTHING, keys.refuse_long_names),
+    "folded-key": Fault(_NOTHING, keys.check_folded_keys),
+    "collected": Fault(word_set("collect"), keys.refuse_collected_properties, fixed_in=(2, 18, 0)),
+    # These two change the tree that the others read.
+    "merge-set": Fault(word_set("merge"), writes.set_within_merge),
+    "sort-by-item": Fault(word_set("order"), projections.sort_by_items, fixed_in=(2, 18, 0)),
     "path-bound": Fault(_STAR, patterns.refuse_parameter_as_bound),
     "path-map": Fault(_STAR, patterns.check_long_edge_maps),
     "path-types": Fault(_STAR, patterns.refuse_several_types),
@@ -82,6 +92,9 @@ FAULTS = {
     "add-map": Fault(word_set("+="), writes.check_whole_maps(b"+=")),
     "prepared-add": Fault(word_set("+="), writes.spell_out_additions),
     "set-key": Fault(UPDATES, writes.unquote_set_keys),
+    "nested-key": Fault(_SET, writes.make_parents),
+    "long-set": Fault(_SET, writes.refuse_long_updates),
+    "deleted-values": Fault(word_set("delete"), deletes.read_before_deleting),
     "delete-rows": Fault(word_set("delete"), deletes.keep_rows_through_deletes),
     "adjacent-deletes": Fault(word_set("detach"), writes.separate_deletes),
     "set-on-path": Fault(UPDATES, writes.settle_named_paths),
@@ -102,8 +115,9 @@ FAULTS = {
     "list-conversion": Fault(calls.CONVERT_LISTS, calls.convert_lists),
     "head-last": Fault(word_set("head last"), calls.pick_safely),
     "list-null": Fault(word_set("in head last"), lists.compare_null_members),
-    "negative-index": Fault(GIVE_ARRAYS | _STAR, lists.count_from_end),
+    "negative-index": Fault(GIVE_ARRAYS | _STAR, lists.count_from_end, fixed_in=(2, 18, 0)),
     "length": Fault(word_set("length"), calls.count_characters),
+    "range-to-length": Fault(word_set("range"), calls.count_up_to_length),
     "range-overflow": Fault(word_set("range"), calls.check_range_ends),
     "range-of-one": Fault(word_set("range"), calls.range_of_one, probe=b"RETURN range(1, 1) = [1]"),
     "reverse-of-one": Fault(
@@ -130,13 +144,16 @@ FAULTS = {
         b"(UNWIND [2, 5, 3, 1, 4] AS x RETURN x ORDER BY x::int8) AS sorted",
     ),
     # These copy parts of a query, with the edits that the rules above have made.
-    "whole-write": Fault(_WRITES, after_writes.run_writes_whole),
+    "whole-write": Fault(_WRITES, after_writes.run_writes_whole, fixed_in=(2, 18, 6)),
     "sql-with": Fault(_WRITES, sql_with.refuse_unread_writes),
+    "union-after-write": Fault(_WRITES, after_writes.refuse_reads_in_union),
     "path-per-row": Fault(_STAR, patterns.tie_long_edges),
-    "read-after-write": Fault(_WRITES, after_writes.show_writes_to_reads),
+    "read-after-write": Fault(_WRITES, after_writes.show_writes_to_reads, fixed_in=(2, 18, 6)),
     LOST_UPDATE: Fault(UPDATES, writes.guard_updates, fixed_in=(2, 18, 0)),
-    # Analysed again, it has lost its weight and fails. So it is never prepared.
-    PREPARED_DIJKSTRA: Fault(word_set("dijkstra"), None),
+    "view": Fault(word_set("view"), indexes.refuse_unrestorable_views),
+    "prepared-dijkstra": Fault(word_set("dijkstra"), patterns.never_prepare_search),
+    "prepared-path": Fault(_STAR, patterns.never_prepare_long_edges),
+    "prepared-clock": Fault(calls.TAKE_ZONES, calls.never_prepare_clocks),
     # The core has the server check the first, and parameters.py rewrites for the second.
     WRITES_WHEN_READ_ONLY: Fault(_NOTHING, None, fixed_in=(2, 16, 0)),
     NO_PARAMETER_AFTER_IN: Fault(_NOTHING, None, fixed_in=(2, 17, 0)),

@@ -9,7 +9,7 @@ STRING = b"'"
 OPENERS = frozenset([b"(", b"[", b"{"])
 CLOSERS = frozenset([b")", b"]", b"}"])
 
-_MAX_NAME = 63
+MAX_NAME = 63
 _PARTS = {
     # A string goes on in the next one if a line ends between them.
     b"gap": rb"' (?: [ \t\f] | --[^\n\r]*+ )*+ [\n\r] (?: \s | --[^\n\r]*+ )*+ '",
@@ -113,7 +113,7 @@ class Tokens:
         name = self[index]
         if name[:1] == b'"':
             name = self.source(index)[1:-1].replace(b'""', b'"')
-        return name if len(name) <= _MAX_NAME else name[:_MAX_NAME].decode(errors="ignore").encode()
+        return name if len(name) <= MAX_NAME else name[:MAX_NAME].decode(errors="ignore").encode()
 
     def is_name(self, index: int) -> bool:
         return _NAME.match(self[index]) is not None

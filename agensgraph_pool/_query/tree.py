@@ -75,6 +75,8 @@ class Expression(Span):
     role: Role = Role.OPERAND
     alias: bytes | None = None
     queries: "list[Query] | None" = None
+    member_of: "Expression | None" = None
+    """The list that a comprehension's variable runs through."""
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +87,8 @@ class Element(Span):
     labels: int = 0
     properties: Expression | None = None
     variable_length: bool = False
+    bounds: tuple[bytes, bytes] = (b"1", b"1")
+    """The least and the most edges. The second is empty where there is no limit."""
     parameter_as_bound: bool = False
     is_local: bool = False
     """Its name is that of a comprehension's variable."""
@@ -122,7 +126,7 @@ class Clause(Span):
 
     keyword: bytes
     modifier: bytes = b""
-    """optional, detach or distinct."""
+    """optional, detach or distinct. Of a `define`, index or constraint."""
     items: list[Expression] = field(default_factory=list)
     item_spans: list[Span] = field(default_factory=list)
     """Of a projection's items: with their parentheses, without their aliases."""

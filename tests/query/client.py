@@ -1,5 +1,7 @@
 """The layers for statements and values on a bare connection, with no pool in between."""
 
+import re
+
 import psycopg
 
 from agensgraph_pool._query import bind, dialect_for, fault_probes
@@ -9,6 +11,24 @@ GRAPH = """
     CREATE (:v {k: 1, n: 5, name: 'Ann', tags: ['x', 'y']})-[:e {n: 1}]->
         (:v {k: 2, n: 9, name: 'bo'})-[:f {n: 2}]->(:w {k: 3, n: 1, name: 7}), (:v {k: 4, n: 7})
 """
+# A sort of three of those vertices then goes to disk.
+SPILL = "MATCH (n) WHERE n.k IS NOT NULL SET n.pad = repeat('x', 30000); SET work_mem = '64kB'"
+STORED = "MATCH (n) OPTIONAL MATCH (n)-[r]->(m) RETURN label(n), properties(n), properties(r), m.k"
+
+
+def outcome(db, send, *arguments):
+    """The columns, the rows in order and the graph, or None after an error. A crash fails."""
+    try:
+        with db.conn.transaction(force_rollback=True):
+            result, graph = send(*arguments), db.bare(STORED)
+    except psycopg.Error:
+        assert not db.conn.closed, arguments
+        return None
+    return result.keys, [*map(comparable, result.records)], sorted(map(comparable, graph.records))
+
+
+def comparable(row):
+    return re.sub(r"\.0\b", "", repr(row).replace("x" * 1000, ""))
 
 
 def dialect(version="2.15.0", absent=(), guard=True, standard_strings=True):

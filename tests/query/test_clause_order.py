@@ -6,7 +6,7 @@ import pytest
 
 from agensgraph_pool._query import bind
 from agensgraph_pool.errors import UnsafeStatement
-from tests.query.client import GRAPH, analyse
+from tests.query.client import GRAPH, SPILL, analyse
 
 # Each step takes rows of the vertices a and b and the number i, and gives such rows.
 KEEP = " WITH a, b, i"
@@ -36,6 +36,8 @@ READS = [
     "MATCH (a) WHERE a.k = i" + KEEP,
     "MATCH (d:v {k: i}), (c:w) WHERE c.k >= d.k AND (d.n > 5 OR i = 1)" + NEW_B,
     "MATCH (d:v), (d)-[:e]->(c) WHERE d.k = i" + NEW_B,
+    "MATCH (d:v) MATCH (c:w) WHERE d.k = i AND c.k > d.k" + NEW_B,
+    "MATCH (c:v) WITH a, c, i WHERE c.k = i" + NEW_B,
     "OPTIONAL MATCH (a)-[:f]->(c)" + KEEP,
     "OPTIONAL MATCH (a)-[*2..2]->(c:w) WITH a, b, coalesce(c.k, 0) AS i",
     "OPTIONAL MATCH (c:v)-[*1..2]->(b) WITH a, b, coalesce(c.k, 0) AS i",
@@ -54,6 +56,8 @@ WRITES = [
     "MERGE (c:w {k: i})" + NEW_B,
     "MERGE (a)-[:f]->(b)" + KEEP,
     "MERGE (c:v {k: 2}) ON MATCH SET c.x = 1 WITH c AS a, b, i",
+    "MERGE (c:w {k: i}) SET c.x = coalesce(c.x, 0) + 1" + NEW_B,
+    "MERGE (a)-[s:f]->(b) SET s.x = 1, a.x = 1" + KEEP,
     "SET a.x = 1" + KEEP,
     "REMOVE a.n" + KEEP,
     "DETACH DELETE b WITH a, a AS b, i",
@@ -124,7 +128,7 @@ def compare(db, rng):
 
 
 @pytest.mark.cypher
-@pytest.mark.parametrize("statistics", ["", "ANALYZE"])
+@pytest.mark.parametrize("statistics", ["", "ANALYZE", SPILL], ids=["new", "analysed", "spilling"])
 def test_a_query_does_what_its_clauses_do_in_turn(db, statistics):
     db.conn.execute(f"{GRAPH}; CREATE VLABEL empty; SET jit = off; {statistics}")
     rng = random.Random(statistics)

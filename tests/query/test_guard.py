@@ -213,6 +213,6 @@ def test_a_statement_that_loses_no_update_is_left_alone(query):
 
 
 def test_a_statement_that_cannot_be_guarded_says_how_to_write_it():
-    statement = analyse("CREATE (a:v) RETURN a UNION MATCH (a:v) SET a.n = 1 RETURN a", False)
+    statement = analyse("MATCH (a:v) SET a.n = 1 RETURN a UNION CREATE (a:v) RETURN a", False)
     with pytest.raises(UnsafeStatement, match="guard_updates=False"):
         bind(statement, None, None)

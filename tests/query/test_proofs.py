@@ -6,11 +6,10 @@ import psycopg
 import pytest
 
 import agensgraph_pool
-from agensgraph_pool._proofs import CONCURRENT, CRASH, PROOFS, run
+from agensgraph_pool._proofs import CRASH, DATA, PROOFS, run
 from agensgraph_pool._query.server_faults import FAULTS
 from agensgraph_pool.testing import Server
-
-MEMORY = ["4MB", "64kB"]
+from tests.query.client import SPILL
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +42,17 @@ def test_every_rule_has_a_proof():
 
 @pytest.mark.cypher
 @pytest.mark.parametrize("name", PROOFS)
-def test_the_guard_gives_the_right_answer_or_refuses(guarded, name):
-    for memory in MEMORY:
-        with guarded.connection(settings={"work_mem": memory}) as conn:
+def test_the_guard_gives_the_right_answer_or_refuses(guarded, name, monkeypatch):
+    for data in DATA, f"{DATA}; {SPILL}":
+        monkeypatch.setattr("agensgraph_pool._proofs.DATA", data)
+        with guarded.connection() as conn:
             answer = run(PROOFS[name], conn)
             assert PROOFS[name].accepts(answer), answer
             assert conn.execute("SELECT count(*) FROM ag_graph").fetchone() == (1,)
 
 
 @pytest.mark.cypher
-@pytest.mark.parametrize("name", [name for name in PROOFS if PROOFS[name].needs != CONCURRENT])
+@pytest.mark.parametrize("name", [name for name in PROOFS if PROOFS[name].needs in ("", CRASH)])
 def test_the_bare_server_has_the_fault(expendable, name):
     proof = PROOFS[name]
     with when_up(expendable) as conn:

@@ -16,7 +16,7 @@ from agensgraph_pool._query.analysis import MAX_CYPHER_BYTES
 from agensgraph_pool._query.effects import commands_in
 from agensgraph_pool._query.tokens import Tokens
 from agensgraph_pool.errors import UnsafeStatement
-from tests.query.client import GRAPH, analyse, analyse_sent, dialect
+from tests.query.client import GRAPH, SPILL, analyse, analyse_sent, dialect, outcome
 
 # In each, a capital letter in angle brackets stands for one of the choices under that letter.
 CHOICES = {
@@ -123,31 +123,10 @@ def literal(value):
     return str(value)
 
 
-def outcome(db, send, *arguments):
-    """The columns, the rows and the graph, or None after an error. A crash fails the test."""
-    try:
-        with db.conn.transaction(force_rollback=True):
-            result = send(*arguments)
-            graph = db.bare(
-                "MATCH (n) OPTIONAL MATCH (n)-[r]->(m) RETURN properties(n), properties(r), m.k"
-            )
-    except psycopg.Error:
-        assert not db.conn.closed, arguments
-        return None
-    return (
-        result.keys,
-        sorted(map(comparable, result.records)),
-        sorted(map(comparable, graph.records)),
-    )
-
-
-def comparable(row):
-    return re.sub(r"\.0\b", "", repr(row))
-
-
-@pytest.fixture
-def graph_db(db):
-    db.conn.execute(GRAPH + "; SET max_parallel_workers_per_gather = 0; SET jit = off; ANALYZE")
+@pytest.fixture(params=["", SPILL], ids=["in memory", "spilling"])
+def graph_db(db, request):
+    db.conn.execute(f"{GRAPH}; {request.param}; SET jit = off; ANALYZE")
+    db.conn.execute("SET max_parallel_workers_per_gather = 0")
     db.conn.execute("SET statement_timeout = 10000")  # A generated search can be endless.
     return db
 
@@ -217,6 +196,8 @@ CLAUSES = [
     "DELETE b", "DETACH DELETE a", "DETACH DELETE p", "DETACH DELETE c", "WITH * LIMIT 1",
     "OPTIONAL MATCH (a {k: 1})-[]-(c)", "OPTIONAL MATCH (b {k: 2})-[s]->(c)", "WITH * MATCH (a)",
     "WITH * WHERE exists((a {k: 1})-[*1..2]->())", "WITH * MATCH (d:v {k: 1}), (c), (d)-[]->(a)",
+    "MERGE (c:w {k: a.k}) SET c.x = b.k, c.y.z = 1", "MERGE (a)-[s:f]->(b) SET s += b, a.x = 1",
+    "WITH * WHERE exists((a)-[*]-(b)) AND toLower(b.name) = 'bo' OR abs(a.name) > 1",
     "WITH * ORDER BY a.n DESC", "WITH a, collect(a.k) AS l",
 ]  # fmt: skip
 LAST_CLAUSES = [

@@ -2,13 +2,21 @@
 
 # ruff: noqa: E501 (a statement reads best on one line)
 
+import random
+from itertools import pairwise
+
 import pytest
 
+from agensgraph_pool._proofs import PROOFS
 from agensgraph_pool._query import Kind, bind
+from agensgraph_pool._query.effects import commands_in
+from agensgraph_pool._query.tokens import Tokens
 from agensgraph_pool.errors import UnsafeStatement
 from tests.query.client import dialect, prepared
+from tests.query.test_properties import odd_clauses
 
 NEW = dialect("2.18.6.0", absent=["range-of-one", "reverse-of-one"])
+EARLY = dialect("2.18.4.0")
 JSONB, INT8, GRAPHID, TEXT, UNTYPED = 3802, 20, 7002, 25, 0
 
 READS = [
@@ -80,8 +88,8 @@ def test_rewrites_end_where_the_new_clauses_begin():
     assert text.endswith(b'RETURN "a", "b", "c"')
     text = NEW.analyse("MATCH p = (a)-[r*]->(b) SET b.n = 1", False).text
     assert text.endswith(b"IS NOT NULL) WITH * SET b.n = 1")
-    text = NEW.analyse("INSERT (a:x) RETURN a NEXT FILTER a.k = 1 RETURN *", False).text
-    assert text.endswith(b'AS _kept SKIP 0 WHERE _kept RETURN "a"')
+    text = EARLY.analyse("INSERT (a:x) RETURN a NEXT FILTER a.k = 1 RETURN *", False).text
+    assert text.endswith(b'AS _kept SKIP 0 WITH * WHERE _kept RETURN "a"')
     text = NEW.analyse("MATCH (a) FILTER EXISTS { (a)-[r*]->(b) WHERE b.k } FINISH", False).text
     assert b"THEN COUNT { (a)-[r*]->(b) WHERE (b.k) AND (" in text
 
@@ -129,6 +137,43 @@ def test_only_what_a_subquery_takes_gets_a_cursor(query, fits):
 def test_a_rule_applies_until_the_release_that_fixed_its_fault(version, guarded, checks_read_only):
     statement = dialect(version).analyse_sent(b"MATCH (a) SET a.n = 1")
     assert (bool(statement.guards), statement.refused_read_only) == (guarded, checks_read_only)
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "fixed"),
+    [
+        ("unnamed-path", "2.15.0", "2.16"),
+        ("in-parameter", "2.16", "2.17.0"),
+        ("negative-index", "2.17.0", "2.18-devel"),
+        ("whole-write", "2.18.4.0", "2.18.6.0"),
+        ("read-after-write", "2.18.4.0", "2.18.6.1"),
+    ],
+)
+def test_a_rule_ends_where_its_fault_ends(name, last, fixed):
+    query, params = PROOFS[name].query, PROOFS[name].params
+    assert name in prepared(query, params, dialect(last)).guards
+    assert name not in prepared(query, params, dialect(fixed)).guards
+
+
+def test_what_the_guards_write_fits_the_grammar_of_2_18():
+    """There a WHERE comes before ORDER BY, SKIP and LIMIT, and a WITH names nothing twice."""
+    rng = random.Random(1)
+    queries = [proof.query for proof in PROOFS.values() if not proof.params]
+    queries += [odd_clauses(rng) for _ in range(300)]
+    for query in queries:
+        for command in commands_in(Tokens(EARLY.analyse(query, False).text, True), True):
+            assert not command.tree.problem, query
+            for each in command.tree.queries:
+                for before, clause in pairwise(each.clauses):
+                    is_late = clause.keyword == b"where" and before.keyword not in (
+                        b"match",
+                        b"with",
+                    )
+                    names = [
+                        it.alias or it.word for it in clause.items if clause.keyword == b"with"
+                    ]
+                    is_twice = len(names) > len(set(names)) and "WITH *, " not in query
+                    assert not (is_late or is_twice), query
 
 
 def test_on_postgresql_nothing_is_cypher(db):

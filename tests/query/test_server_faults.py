@@ -6,7 +6,7 @@ from psycopg.adapt import Dumper
 from psycopg.types.json import Jsonb
 
 import agensgraph_pool
-from agensgraph_pool._query import bind, explain_error, fault_probes
+from agensgraph_pool._query import bind, fault_probes
 from agensgraph_pool.errors import ParameterError, UnsafeStatement
 from tests.query.client import GRAPH, analyse, dialect, prepared
 
@@ -176,19 +176,6 @@ def test_types_with_a_common_parent_can_be_followed_together(db):
 
 
 @pytest.mark.cypher
-def test_an_index_on_a_function_is_guarded_and_still_used(db):
-    db.conn.execute(GRAPH + "; SET enable_seqscan = off")
-    db.run("CREATE PROPERTY INDEX ON v ((toLower(name)))")
-    plan = db.column("EXPLAIN MATCH (v:v) WHERE toLower(v.name) = %s RETURN v", ["ann"])
-    assert "Index Cond" in "".join(plan)
-    db.run("CREATE CONSTRAINT ON v ASSERT abs(n) > 0")
-    for properties, cause in ({"name": 1984}, "not a string"), ({"n": "x"}, "needs a number"):
-        with pytest.raises(psycopg.Error) as raised:
-            db.run("CREATE (:v %s)", [properties])
-        assert cause in str(explain_error(raised.value))
-
-
-@pytest.mark.cypher
 def test_a_graph_is_made_once_if_it_does_not_exist(db):
     for _ in range(2):
         db.run('CREATE GRAPH IF NOT EXISTS "it\'s \\ $$" -- new')
@@ -219,6 +206,17 @@ MAYBE = "MATCH (a:v) OPTIONAL MATCH (a)-[r:f]->(b) "
         ("CREATE (a) WITH a LOAD FROM t AS r RETURN r", "Put the LOAD first"),
         ("MATCH p = ()-[]->() RETURN nodes(p)[nextval('s')]", r"call nextval\(\) again"),
         ("MATCH (a) // all of them\nSET a.x = 1", "write `--` or"),
+        ("MATCH (n:" + "é" * 32 + ") RETURN n", "63 bytes"),
+        ('MATCH (n) SET n."' + "k" * 64 + '" = 1', "63 bytes"),
+        ("CREATE VLABEL " + "k" * 64, "63 bytes"),
+        ("MATCH (a) WITH collect(a) AS l RETURN [x IN l[1..] | x.id]", "array_agg"),
+        ("MATCH (a) WITH collect(a) AS l UNWIND l AS c RETURN c.k", "array_agg"),
+        ("MATCH ()-[r]->() WITH collect(r) AS l RETURN head(l).k", "array_agg"),
+        ("MATCH (a) WITH collect(a) AS l UNWIND l AS c CREATE (c)-[:e]->()", "array_agg"),
+        ("MATCH (a) SET a.k = 1 RETURN a.k UNION MATCH (a) RETURN a.k", "one by one"),
+        ("MATCH (a) DELETE a WITH a RETURN a.k", "Compute what is needed"),
+        ("MATCH (a) SET a.k = 1" + " SET a.k = 1" * 9, "Write them as one"),
+        ("CREATE PROPERTY INDEX ON v ((toIntegerList(l)))", "a property of its own"),
         ("MATCH (n) RETURN max(n.k) + 1", "stand alone"),
         ("RETURN range(1, nextval('s'))", r"call nextval\(\) again"),
         ("RETURN " + "reverse(" * 40 + "[1]" + ")" * 40, "too long"),
@@ -264,6 +262,36 @@ def test_an_edge_between_vertices_known_to_exist_is_made(db, query, made):
 def test_none_among_the_maps_of_a_bulk_load_makes_no_empty_vertex(db):
     with pytest.raises(psycopg.errors.DatatypeMismatch):
         db.run("UNWIND %s AS row WITH row CREATE (:v =row)", [[{"k": 1}, None]])
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "UNWIND %s AS row MATCH (p:v) SET p.name = row.displayName",
+        "UNWIND %s AS row WITH row.user AS u MERGE (:v {name: u.displayName})",
+        "RETURN [x IN %s | x.displayName]",
+        "RETURN %s[0].displayName",
+    ],
+)
+def test_a_key_that_folds_away_from_a_parameters_is_refused(query):
+    def send(query, row):
+        return bind(prepared(query, [[row]]), [[row]], None)[0]
+
+    row = {"displayName": "Ann", "user": {"displayName": "Ann"}}
+    with pytest.raises(ParameterError, match=r'Write `\."displayName"`'):
+        send(query, row)
+    assert send(query.replace("displayName", '"displayName"'), row)
+    assert send(query, {"displayname": '"displayName": 1'})
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("call", ["datetime('UTC')", "localdatetime('UTC')", "get_time()"])
+def test_the_clock_goes_on_in_a_statement_that_is_run_often(dsn, graph, call):
+    with agensgraph_pool.ConnectionPool(dsn, graph=graph, min_size=1, max_size=1) as pool:
+        times = [
+            pool.execute_query(f"CREATE (n:v {{t: {call}}}) RETURN n.t").scalar() for _ in range(15)
+        ]
+    assert len(set(times)) == 15
 
 
 def test_none_cannot_filter_a_long_edge():

@@ -9,10 +9,11 @@ from itertools import pairwise
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
+from ..functions import AGGREGATES, GIVE_ROWS, PURE
 from ..rewriting import Part
 from ..tokens import quoted_name, word_set
 from ..tree import WRITES, Clause, Expression, Form, Path, Query, Span, operands_of
-from .common import TAKE_ALL_ROWS, fresh_rows, unrepeatable_call
+from .common import TAKE_ALL_ROWS, can_repeat, fresh_rows, named_as, unrepeatable_call, within
 from .patterns import refuse_map_on_outer
 
 # No condition is pushed through a SKIP. The function is never called, but it rules out a parallel
@@ -50,11 +51,30 @@ def _reads_graph(clause: Clause) -> bool:
 def run_writes_whole(draft: Draft) -> None:
     """A WHERE would limit the write itself, and a MATCH or a LIMIT could skip it."""
     for query, clauses in _from_first_write(draft):
+        _test_early(draft, clauses)
         has_subquery = any(e.form is Form.SUBQUERY for c in query.clauses for e in c.expressions)
         if has_subquery or any(clause.keyword not in _HARMLESS for clause in query.clauses):
             _fence_writes(draft, clauses)
         for before, clause in zip([None, *clauses], clauses, strict=False):
             _read_all_rows(draft, before, clause)
+
+
+def _test_early(draft: Draft, clauses: list[Clause]) -> None:
+    """No condition passes the fence after a MATCH, so copy later ones to where an index helps."""
+    bound_by: dict[bytes | None, Clause] = {}
+    for before, clause in pairwise(clauses):
+        if clause.keyword == b"match" and not clause.modifier:
+            new = [each.name for each in clause.elements() if each not in draft.facts.bound]
+            bound_by |= dict.fromkeys(new + [n for it in clause.paths for n in it.names], clause)
+        elif clause.keyword == b"where" and before.modifier != b"optional":
+            for test in operands_of(clause.items[0], b"and"):
+                names = {each.word for each in within(test) if each.form is Form.VARIABLE}
+                matches = (bound_by[name] for name in names if name in bound_by)
+                match = max(matches, key=lambda each: each.start, default=before)
+                if match is not before and can_repeat(draft, test):
+                    draft.add_condition(match, b"(", draft.edits.so_far(test), b")")
+        elif clause.keyword != b"with" or any(item.alias for item in clause.items):
+            bound_by.clear()
 
 
 def _fence_writes(draft: Draft, clauses: list[Clause]) -> None:
@@ -81,7 +101,7 @@ def _read_all_rows(draft: Draft, before: Clause | None, clause: Clause) -> None:
         case b"where" | b"filter" if not (before and before.paths and clause.keyword == b"where"):
             # As a column, the condition cannot be found false before any row is read.
             kept = draft.new_variable(b"_kept", clause)
-            closing = b" THEN true END AS %b SKIP 0 WHERE %b" % (kept, kept)
+            closing = b" THEN true END AS %b SKIP 0 WITH * WHERE %b" % (kept, kept)
             draft.edits.replace(clause, b"WITH *, CASE WHEN ", clause.items[0], closing)
         case b"limit":
             _skip_for_limit_zero(draft, before, clause)
@@ -170,7 +190,7 @@ def _proof_of_match(
 
 
 def _only_matched(test: bytes) -> bytes:
-    return b" WITH * SKIP 0 WHERE %b IS NOT NULL " % test
+    return b" WITH * SKIP 0 WITH * WHERE %b IS NOT NULL " % test
 
 
 def _skip_for_limit_zero(draft: Draft, before: Clause | None, limit: Clause) -> None:
@@ -195,21 +215,49 @@ def show_writes_to_reads(draft: Draft) -> None:
     """Put a write that does nothing after the reads, since only a write sees earlier ones."""
     for _, clauses in _from_first_write(draft):
         reads, final = False, None
-        for clause in clauses:
+        for place, clause in enumerate(clauses):
             reads = clause.keyword not in WRITES and (reads or _reads_graph(clause))
             if reads and clause.keyword == b"return":
-                final = clause
+                final = clauses[place:]
         if final:
-            _delete_nothing_before(draft, final)
+            _delete_nothing_before(draft, *final)
 
 
-def _delete_nothing_before(draft: Draft, final: Clause) -> None:
+def _delete_nothing_before(draft: Draft, final: Clause, *choices: Clause) -> None:
     columns: list[Part] = []
     for pattern in _patterns_in(final):
         column = draft.edits.new_name(b"_pattern")
         columns += [b", ", draft.edits.so_far(pattern), b" AS ", column]
-        # The planner drops the ELSE, which only keeps the column's name.
-        draft.edits.wrap(pattern, b"CASE WHEN true THEN ", column, b" ELSE ", pattern, b" END")
+        draft.edits.wrap(pattern, *named_as(pattern, column))
     nothing = draft.new_variable(b"_nothing", final)
-    delete = b" OPTIONAL MATCH ()-[%b]->() WHERE false DELETE %b " % (nothing, nothing)
-    draft.edits.wrap(final, b"WITH *", *columns, delete, final)
+    # Without ONLY, the server would lock and plan every label.
+    edge = b"(:ag_vertex ONLY)-[%b:ag_edge ONLY]->(:ag_vertex ONLY)" % nothing
+    delete = b" OPTIONAL MATCH %b WHERE false DELETE %b " % (edge, nothing)
+    draft.edits.wrap(
+        final, b"WITH *", *columns, *_enough_rows(draft, final, choices), delete, final
+    )
+
+
+def _enough_rows(draft: Draft, final: Clause, choices: tuple[Clause, ...]) -> list[Part]:
+    """A DELETE takes in every row. So where a RETURN keeps only its first, stop before it."""
+    counts = {each.keyword: Span(each.start + 1, each.stop) for each in choices}
+    calls = {each.word for each in final.expressions if each.form is Form.CALL}
+    is_row_for_row = not final.modifier and calls <= PURE - AGGREGATES - GIVE_ROWS
+    if not (is_row_for_row and {b"limit"} <= counts.keys() <= {b"skip", b"limit"}):
+        return []
+    skipped: list[Part] = [b" + (", counts[b"skip"], b")"] if b"skip" in counts else []
+    limit = counts[b"limit"]  # LIMIT 0 would not run the writes.
+    return [b" LIMIT CASE WHEN (", limit, b") = 0 THEN 1 ELSE ", limit, b" END", *skipped]
+
+
+def refuse_reads_in_union(draft: Draft) -> None:
+    """The sides of a UNION, and the Cypher queries in SQL, do not see each other's writes."""
+    for command in draft.commands:
+        wrote = False
+        for query in (query for query in command.tree.roots if not query.follows):
+            if wrote and any(map(_reads_graph, query.clauses)):
+                raise UnsafeStatement(
+                    "a side of a UNION, or a later Cypher query in the same SQL, would miss what "
+                    "an earlier one wrote. Send them one by one, in a transaction"
+                )
+            wrote |= query.first_write is not None

@@ -8,13 +8,15 @@ from ..draft import Draft
 from ..functions import AGGREGATES, GIVE_ROWS, TAKE_NUMBERS, Type
 from ..rewriting import Part
 from ..tokens import word_set
-from ..tree import ARITHMETIC, Expression, Form, Role
-from .common import repeatable
+from ..tree import ARITHMETIC, Expression, Form, Role, Span
+from .common import can_repeat, named_as, repeatable, without_casts
+from .indexes import test_type_first
 
 TAKE_STRINGS = word_set("tolower toupper trim ltrim rtrim left right replace string_reverse")
 _GIVE_STRINGS = TAKE_STRINGS | word_set("tostring label type")
 # What is not a string becomes this number, and the cast to text then fails without quoting data.
-NO_STRING = 7023542804
+# It fits 32 bits, since a dump of a larger one cannot be restored.
+NO_STRING = 1702354280
 GAVE_NO_STRING = (
     "a function such as toLower(), trim() or replace() was given a value that is not a string, so "
     "the statement was undone. To convert a number, write toString(x)"
@@ -25,6 +27,7 @@ _ONLY_STRING = (
 
 
 def check_strings(draft: Draft) -> None:
+    tested = test_type_first(draft, TAKE_STRINGS, b"string")
     for call in draft.calls(TAKE_STRINGS):
         is_cut = call.word in (b"left", b"right")
         if call.word in (b"ltrim", b"rtrim") and len(call.parts) > 1:
@@ -36,12 +39,24 @@ def check_strings(draft: Draft) -> None:
             kind = draft.facts.types[argument]
             gives_string = argument.form is Form.CALL and argument.word in _GIVE_STRINGS
             # With jsonb and an integer, the server cannot choose a form of left() or right().
-            if kind is Type.TEXT or (gives_string and not is_cut):
+            if kind is Type.TEXT or argument in tested or (gives_string and not is_cut):
                 continue
             # The cast keeps the server's choice between a function's forms for jsonb and for text.
             cast = b"::jsonb" if kind is Type.JSON and not is_cut else b""
             opening = b"btrim(coalesce(jsonb_path_query_first([("
-            draft.edits.wrap(argument, opening, argument, _ONLY_STRING, cast)
+            check: list[Part] = [opening, argument, _ONLY_STRING, cast]
+            draft.edits.wrap(
+                argument, *(_unless(b"string", draft, argument, check) if cast else check)
+            )
+
+
+def _unless(kind: bytes, draft: Draft, argument: Expression, check: list[Part]) -> list[Part]:
+    """The check, behind a quicker test of a property. An index cannot hold a CASE."""
+    is_plain = argument.form is Form.PROPERTY and draft.facts.types[argument] is Type.JSON
+    if argument in draft.facts.stored or not (is_plain and can_repeat(draft, argument)):
+        return check
+    test: list[Part] = [b"CASE WHEN jsonb_typeof(", argument, b") = '%b' THEN " % kind]
+    return [*test, argument, b" ELSE ", *check, b" END"]
 
 
 UNMET_NEED = re.compile(r"\w+\(\) needs a (?:number|list)")
@@ -52,19 +67,26 @@ def _or_raise(call: Expression, need: bytes) -> bytes:
     return b'|| $"%b() needs a %b" == 1' % (call.word, need)
 
 
-def _as_list(call: Expression, argument: Expression) -> list[Part]:
+def _as_list(draft: Draft, call: Expression, argument: Expression) -> list[Part]:
+    if call in draft.facts.stored:
+        raise UnsafeStatement(
+            f"{call.word.decode()}() in an index or a constraint could crash the server, and its "
+            "guard would not survive a dump. Store the result in a property of its own"
+        )
     path = b"""'strict $ ? (@.type() == "array" %b)[*]'""" % _or_raise(call, b"list")
     return [b"jsonb_path_query_array((", argument, b")::jsonb, %b, {}, false)" % path]
 
 
 def check_numbers(draft: Draft) -> None:
+    tested = test_type_first(draft, TAKE_NUMBERS, b"number")
     for call in draft.calls(TAKE_NUMBERS):
         for argument in call.parts:
-            if not _is_number(draft, argument):
+            if not (_is_number(draft, argument) or argument in tested):
                 test = b'@.type() == "number" || @ == null ' + _or_raise(call, b"number")
                 # The subscript turns JSON's null into NULL.
                 closing = b")], 'strict $[0] ? (%b)', {}, false)][0]" % test
-                draft.edits.wrap(argument, b"[jsonb_path_query_first([(", argument, closing)
+                check: list[Part] = [b"[jsonb_path_query_first([(", argument, closing]
+                draft.edits.wrap(argument, *_unless(b"number", draft, argument, check))
 
 
 def _is_number(draft: Draft, expression: Expression) -> bool:
@@ -97,6 +119,11 @@ def give_zones(draft: Draft) -> None:
             draft.edits.wrap(zone, b"textout((", zone, b")::text)")
 
 
+def never_prepare_clocks(draft: Draft) -> None:
+    """They are declared immutable, so a plan would keep the time at which it was made."""
+    draft.may_prepare &= not draft.calls(TAKE_ZONES)
+
+
 PERCENTILES = word_set("percentilecont percentiledisc")
 
 
@@ -105,7 +132,7 @@ def check_percentiles(draft: Draft) -> None:
     for call in draft.calls(PERCENTILES):
         if len(call.parts) == 2:
             members, fraction = call.parts
-            draft.edits.wrap(members, b"[_n IN ", *_as_list(call, members), b" | _n * 1]")
+            draft.edits.wrap(members, b"[_n IN ", *_as_list(draft, call, members), b" | _n * 1]")
             draft.edits.wrap(fraction, b"coalesce([(", fraction, b")][0], -1)")
 
 
@@ -172,7 +199,7 @@ def convert_lists(draft: Draft) -> None:
         if len(call.parts) != 1 or draft.facts.types[call.parts[0]] is Type.ARRAY:
             continue
         argument = call.parts[0]
-        parts = _as_list(call, argument)
+        parts = _as_list(draft, call, argument)
         if call.word != b"tostringlist":
             parts = [b"[_n IN ", *parts, b" | [CASE WHEN %b THEN NULL ELSE _n END][0]]" % long]
         draft.edits.wrap(argument, b"[0, 0] + ", *parts)
@@ -184,15 +211,18 @@ def count_characters(draft: Draft) -> None:
     for call in draft.calls({b"length"}):
         if len(call.parts) == 1 and draft.facts.types[text := call.parts[0]] is Type.JSON:
             repeatable(draft, call)
-            test: list[Part] = [b"CASE WHEN jsonb_typeof(", text, b") = 'string' THEN "]
-            count: list[Part] = [b"to_jsonb(char_length((", text, b")::text))"]
-            draft.edits.replace(call, *test, *count, b" ELSE ", call, b" END")
+            string = b""", 'strict $ ? (@.type() == "string")', {}, true)::text)::jsonb, """
+            opening = b"coalesce(char_length(jsonb_path_query_first("
+            count: list[Part] = [opening, text, string, call, b")"]
+            is_stored = call in draft.facts.stored  # An index cannot hold a CASE.
+            draft.edits.replace(call, *(count if is_stored else named_as(call, *count)))
 
 
 def reverse_one(draft: Draft) -> None:
     is_one = b""")], 'strict $[0] ? (@.type() == "array" && @.size() == 1)', {}, true) THEN """
     for call in draft.calls({b"reverse"}):
-        if len(call.parts) == 1 and draft.facts.types[call.parts[0]] in (Type.JSON, Type.UNKNOWN):
+        is_open = len(call.parts) == 1 and call not in draft.facts.stored  # An index takes no CASE.
+        if is_open and draft.facts.types[call.parts[0]] in (Type.JSON, Type.UNKNOWN):
             repeatable(draft, call)
             items, opening = call.parts[0], b"CASE WHEN jsonb_path_exists([("
             draft.edits.replace(call, opening, items, is_one, items, b" ELSE ", call, b" END")
@@ -220,6 +250,17 @@ def _ranges(draft: Draft) -> Iterator[tuple[Expression, list[list[Part]]]]:
         if len(call.parts) in (2, 3):
             repeatable(draft, call)
             yield call, [[b"(", part, b")::int4"] for part in call.parts]
+
+
+def count_up_to_length(draft: Draft) -> None:
+    """range(0, -1) counts down, so a loop over the places of an empty list would get two."""
+    for call in draft.calls({b"range"}):
+        if len(call.parts) == 2 and call.parts[0].word in (b"0", b"1"):
+            last = without_casts(call.parts[1])[0]
+            if last.form is Form.INFIX and last.word == b"-" and last.parts[1].form is Form.NUMBER:
+                last = without_casts(last.parts[0])[0]
+            if last.form is Form.CALL and last.word in (b"length", b"size", b"array_size"):
+                draft.edits.replace(Span(call.stop - 1, call.stop), b", 1)")
 
 
 def check_range_ends(draft: Draft) -> None:

@@ -6,13 +6,24 @@ from ...errors import UnsafeStatement
 from ..draft import Draft
 from ..functions import PURE, UNREPEATABLE
 from ..parser import RESERVED
+from ..rewriting import Part
 from ..tokens import quoted_name
-from ..tree import Clause, Expression, Form
+from ..tree import Clause, Expression, Form, Span
 
 _REPEATABLE = PURE | {b"none", b"single", b"shortestpath"}
 
-TAKE_ALL_ROWS = b" WITH * ORDER BY clock_timestamp() IS NULL"
-"""A sort takes in every row first. Its key is one value, which the planner cannot know."""
+# Cypher has no row_number(), and two rows can have one clock_timestamp(). So a setting counts.
+ROW_NUMBER = (
+    b"set_config('agensgraph_pool.row', "
+    b"(concat('0', current_setting('agensgraph_pool.row', true))::int8 + 1)::text, true)::int8"
+)
+TAKE_ALL_ROWS = b" WITH * ORDER BY " + ROW_NUMBER
+"""A sort takes in every row first. On equal keys it would shuffle them once it spills to disk."""
+
+
+def named_as(original: Span, *parts: Part) -> list[Part]:
+    """The planner drops the ELSE, which only keeps the column's name."""
+    return [b"CASE WHEN true THEN ", *parts, b" ELSE ", original, b" END"]
 
 
 def fresh_rows(draft: Draft, write: Clause) -> bytes:
@@ -44,6 +55,13 @@ def within(expression: Expression) -> Iterator[Expression]:
         pending += each.parts
 
 
+def text_of(draft: Draft, span: Span) -> tuple[bytes, ...]:
+    """The same for two spellings of one expression."""
+    tokens = draft.tokens
+    indexes = range(span.start, span.stop)
+    return tuple(tokens.name(n) if tokens.is_name(n) else tokens.source(n) for n in indexes)
+
+
 def unrepeatable_call(draft: Draft, start: int, stop: int) -> bytes | None:
     """The first function among these tokens that must not be called twice."""
     tokens = draft.tokens
@@ -53,6 +71,12 @@ def unrepeatable_call(draft: Draft, start: int, stop: int) -> bytes | None:
         if is_call and (word in UNREPEATABLE or word not in _REPEATABLE):
             return word
     return None
+
+
+def can_repeat(draft: Draft, whole: Expression) -> bool:
+    """Whether a copy of it has the same value, and costs little."""
+    has_subquery = any(each.form is Form.SUBQUERY for each in within(whole))
+    return not (has_subquery or unrepeatable_call(draft, whole.start, whole.stop))
 
 
 def repeatable(draft: Draft, whole: Expression) -> None:

@@ -11,7 +11,7 @@ from ..parser import RESERVED
 from ..rewriting import Part
 from ..tokens import quoted_name, word_set
 from ..tree import Clause, Element, Expression, Form, Path, Span
-from .common import redefine, within, without_casts
+from .common import named_as, redefine, within, without_casts
 
 _ARROW = re.compile(
     rb"""--+ (?: >?[(\[] | >\s*+\(
@@ -135,6 +135,7 @@ def tie_long_edges(draft: Draft) -> None:
         )
         if ties and clause in in_brackets:
             _count_in_sql(draft, in_brackets[clause], ties)
+            _search_by_levels(draft, in_brackets[clause], clause)
         elif ties:
             draft.add_condition(clause, ties)
     _count_in_braces(draft)
@@ -151,15 +152,51 @@ def _count_in_sql(draft: Draft, test: Expression, condition: bytes) -> None:
     draft.edits.replace(test, b"(SELECT %b FROM (MATCH " % column, pattern, closing)
 
 
+_BY_LEVELS = b"""
+    , _hops (_from, _to) AS (%(hops)b)
+    SELECT EXISTS (WITH RECURSIVE _reached (%(vertex)b, _depth) AS (
+        SELECT id(%(start)b), 0 UNION
+        SELECT _to, %(depth)b FROM _reached, LATERAL
+        (SELECT _to FROM _hops WHERE _from = %(vertex)b OFFSET 0) AS _next WHERE %(goes_on)b)
+    SELECT FROM _reached WHERE _depth >= %(least)b AND CASE WHEN EXISTS (SELECT FROM (MATCH """
+
+
+def _search_by_levels(draft: Draft, test: Expression, clause: Clause) -> None:
+    """Counting follows every path. From a bound vertex, SQL visits each once and can stop early."""
+    tokens, (first, edge, last, *more) = draft.tokens, clause.paths[0].elements
+    start, end = (first, last) if first in draft.facts.bound else (last, first)
+    least, most = edge.bounds
+    is_plain = start in draft.facts.bound and not (more or edge.properties or edge.name)
+    if test.word != b"exists" or not is_plain or least not in (b"0", b"1"):
+        return
+    points_to = {b"<": first}.get(tokens[edge.start - 2]) or {b"->": last}.get(tokens[edge.stop])
+    ways = {end: b"TABLE _edges", start: b"SELECT _end, _start FROM _edges"}
+    vertex, origin = draft.edits.new_name(b"_vertex"), draft.name_of(start, clause)
+    search = _BY_LEVELS % {
+        b"hops": ways[points_to] if points_to else b" UNION ALL ".join(ways.values()),
+        b"vertex": vertex,
+        b"start": origin,
+        b"depth": b"_depth + 1" if most else b"1",
+        b"goes_on": b"_depth < " + most if most else b"true",
+        b"least": least,
+    }
+    label = [Span(edge.start + 1, tokens.words.index(b"*", edge.start))] if edge.labels else []
+    # Without a direction a walk comes back along its own edge, so for the start the count decides.
+    is_path: list[Part] = [b"true"] if points_to else [vertex, b" <> id(%b) OR " % origin, test]
+    parts: list[Part] = [b"(WITH _edges AS NOT MATERIALIZED (MATCH (_tail)-[", *label]
+    parts += [b"]->(_head) RETURN id(_tail) AS _start, id(_head) AS _end)", search, start, b", "]
+    parts += [end, b" WHERE id(%b) = %b RETURN 1) AS _ends)" % (draft.name_of(end, clause), vertex)]
+    draft.edits.wrap(test, *parts, b" THEN ", *is_path, b" END))")
+
+
 def _count_in_braces(draft: Draft) -> None:
     """The same cure for `EXISTS { }`."""
     for test in draft.expressions():
         clauses = (clause for query in test.queries or () for clause in query.clauses)
         is_braced = test.word == b"exists" and draft.tokens[test.start + 1] == b"{"
         if is_braced and any(edge for clause in clauses for edge in _long_edges(clause)):
-            # The planner drops the ELSE, which only keeps the column's name.
-            count: list[Part] = [b"CASE WHEN true THEN COUNT ", Span(test.start + 1, test.stop)]
-            draft.edits.replace(test, *count, b" > 0 ELSE ", test, b" END")
+            body = Span(test.start + 1, test.stop)
+            draft.edits.replace(test, *named_as(test, b"COUNT ", body, b" > 0"))
 
 
 def tie_weights(draft: Draft) -> None:
@@ -180,6 +217,16 @@ def tie_weights(draft: Draft) -> None:
             draft.edits.wrap(where or clause, where or clause, redefine(variables, weights))
 
 
+def never_prepare_search(draft: Draft) -> None:
+    """A prepared dijkstra() has lost its weight when it is analysed again, and fails."""
+    draft.may_prepare = False
+
+
+def never_prepare_long_edges(draft: Draft) -> None:
+    """A plan that was made before the edge's label existed never learns of it."""
+    draft.may_prepare &= not any(each.variable_length and each.labels for each in draft.elements())
+
+
 def refuse_several_types(draft: Draft) -> None:
     if any(edge.variable_length and edge.labels > 1 for edge in draft.elements()):
         raise UnsafeStatement(
@@ -192,8 +239,7 @@ def refuse_parameter_as_bound(draft: Draft) -> None:
     if any(edge.parameter_as_bound for edge in draft.elements()):
         raise ParameterError(
             "a parameter cannot be the bound of a path: the server takes it for a property map, "
-            "and may crash. Write the number in the text, or write a ceiling and filter with "
-            "`length(p) <= %s`"
+            "and may crash. Write the number in the text, as in `*1..2`"
         )
 
 

@@ -1,5 +1,7 @@
 """Rules for grouping and sorting in WITH and RETURN."""
 
+from collections import Counter
+from collections.abc import Container
 from itertools import pairwise
 
 from ...errors import UnsafeStatement
@@ -7,8 +9,8 @@ from ..draft import Draft
 from ..functions import AGGREGATES, PURE, UNREPEATABLE, Type
 from ..rewriting import Part
 from ..tokens import STRING, quoted_name, word_set
-from ..tree import PROJECTIONS, Clause, Expression, Form, Span
-from .common import repeatable, unrepeatable_call, within, without_casts
+from ..tree import PROJECTIONS, Clause, Expression, Form, Query, Span
+from .common import can_repeat, repeatable, text_of, unrepeatable_call, within, without_casts
 
 EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
 _ORDERED_RIGHTLY = (Type.TEXT, Type.NUMBER, Type.TIME)
@@ -28,6 +30,33 @@ _FUNCTION_NAMES = {
     b"stdevp": b"stddev_pop",
     b"log": b"ln",
 }
+
+
+def sort_by_items(draft: Draft) -> None:
+    """ORDER BY sees only the columns before it, so `RETURN a.k ORDER BY a.k` needs their names."""
+    for clause, order in (pair for query in draft.queries() for pair in pairwise(query.clauses)):
+        if clause.keyword not in PROJECTIONS or order.keyword != b"order":
+            continue
+        names = [item.alias or _column_name(item) for item in clause.items]
+        counts = Counter([*names, *draft.facts.stars.get(clause, ())])
+        columns = {
+            text_of(draft, item): name
+            for item, name in zip(clause.items, names, strict=True)
+            if name and counts[name] == 1 and _is_out_of_reach(item, counts)
+        }
+        sizes = {*map(len, columns)}
+        for key in (each for item in order.items for each in within(item)):
+            if key.stop - key.start in sizes and (column := columns.get(text_of(draft, key))):
+                draft.edits.replace(key, quoted_name(column))
+                key.form, key.word, key.parts = Form.VARIABLE, column, []
+        order.expressions = [each for item in order.items for each in within(item)][::-1]
+
+
+def _is_out_of_reach(item: Expression, names: Container[bytes]) -> bool:
+    parts = [*within(item)]
+    is_lost = any(each.form is Form.VARIABLE and each.word not in names for each in parts)
+    is_fixed = not any(each.form in (Form.PARAMETER, Form.SUBQUERY) for each in parts)
+    return is_fixed and (is_lost or _function_of(item) in AGGREGATES)
 
 
 def sort_by_arrays(draft: Draft) -> None:
@@ -121,8 +150,33 @@ def sort_for_extremes(draft: Draft) -> None:
     for query in draft.queries():
         for clause in query.clauses[1:]:
             faulty = [each for each in clause.expressions if _is_faulty_extreme(draft, each)]
-            if faulty and clause.keyword in PROJECTIONS:
+            if faulty and _may_use_index(draft, query, clause, faulty):
+                _take_first_rows(draft, query, clause, faulty)
+            elif faulty and clause.keyword in PROJECTIONS:
                 _project_twice(draft, clause, set(faulty))
+
+
+def _may_use_index(draft: Draft, query: Query, clause: Clause, faulty: list[Expression]) -> bool:
+    """As the server's own max() may: for the properties of one label, and with nothing beside."""
+    match = query.clauses[0]
+    is_next = clause.start == (draft.where_of(match) or match).stop and not query.follows
+    is_scan = match.keyword == b"match" and len([*match.elements()]) == 1
+    return (
+        (is_scan and is_next and [without_casts(item)[0] for item in clause.items] == faulty)
+        and all(call.parts[0].form is Form.PROPERTY for call in faulty)
+        and not unrepeatable_call(draft, match.start, clause.stop)
+    )
+
+
+def _take_first_rows(draft: Draft, query: Query, clause: Clause, faulty: list[Expression]) -> None:
+    """Each call becomes a sorted copy of the MATCH. The planner drops the MATCH itself."""
+    head = Span(query.clauses[0].start, clause.start)
+    for call in faulty:
+        sort = b" AS _v WHERE _v IS NOT NULL RETURN _v ORDER BY _v %b LIMIT 1" % EXTREMES[call.word]
+        opening = b"(SELECT _v AS %b FROM (" % call.word
+        draft.edits.replace(call, opening, head, b" WITH ", call.parts[0], sort, b") AS _first)")
+    draft.projected_twice.add(clause)
+    draft.edits.replace(clause, b"WITH * WHERE false WITH count(*) AS _none ", clause)
 
 
 def _is_faulty_extreme(draft: Draft, call: Expression) -> bool:
@@ -160,7 +214,9 @@ def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> Non
                 sort_keys += [*value, b", "]
             first += [b", ", *value, b" AS ", column]
             second.append(column)
-        second += [b" AS ", quoted_name(item.alias or _column_name(item))]
+        if not (name := item.alias or _column_name(item)):
+            raise UnsafeStatement("name each column beside an aggregate with AS")
+        second += [b" AS ", quoted_name(name)]
     if faulty:
         raise UnsafeStatement(
             "max() and min() of a property give wrong answers on this server, and can be put right "
@@ -192,10 +248,20 @@ def _collect_for(draft: Draft, call: Expression) -> list[Part]:
     """Make a call read from new columns, and give the items that compute those."""
     argument, values = call.parts[0], draft.edits.new_name(b"_values")
     kind = draft.facts.types[argument]
+    items: list[Part] = [b", ", b"collect(", argument, b") AS ", values]
+    if kind is Type.JSON and can_repeat(draft, argument):
+        # Numbers and strings have a max() that is right, and need not be kept in memory.
+        by_type: list[Part] = [b"(CASE jsonb_typeof(", argument, b") WHEN "]
+        others = b"'number' THEN NULL WHEN 'string' THEN NULL ELSE "
+        items = [b", ", b"collect", *by_type, others, argument, b" END) AS ", values]
+        for name, cast in (b"'number'", b'"numeric"'), (b"'string'", b"text"):
+            column = draft.edits.new_name(b"_extreme")
+            items += [b", ", call.word, *by_type, name, b" THEN (", argument]
+            items += [b")::%b END) AS " % cast, column]
+            values += b" || jsonb_build_array(%b)" % column
     key = b"(_v #>> '{}')::graphid" if kind is Type.ID else b"_v"
     sort = b"(SELECT _v FROM jsonb_array_elements(%b) _v WHERE _v <> 'null' ORDER BY %b %b LIMIT 1)"
     sort %= (values, key, EXTREMES[call.word])
-    items: list[Part] = [b", ", b"collect(", argument, b") AS ", values]
     if kind is Type.UNKNOWN:
         # It may be one of SQL's types, whose own order is right and may not be JSON's.
         repeatable(draft, call)
@@ -207,7 +273,7 @@ def _collect_for(draft: Draft, call: Expression) -> list[Part]:
 
 
 def _column_name(item: Expression) -> bytes:
-    """The name that the server gives a column that has no alias."""
+    """The name that the server gives a column that has no alias, or nothing if that is unknown."""
     fallback = None
     while item.form in (Form.CAST, Form.INDEX, Form.SLICE) or (
         item.form is Form.CASE and item.word
@@ -219,7 +285,7 @@ def _column_name(item: Expression) -> bytes:
     if item.form is Form.SUBQUERY and item.word in _PATTERN_NAMES:
         return _PATTERN_NAMES[item.word]
     if item.form is Form.SUBQUERY or (is_key and item.word == STRING):
-        raise UnsafeStatement("name each column beside an aggregate with AS")
+        return b""
     if item.form in (Form.INFIX, Form.CALL) and item.word in _FUNCTION_NAMES:
         return _FUNCTION_NAMES[item.word]
     if is_key or item.form in (Form.VARIABLE, Form.CALL):

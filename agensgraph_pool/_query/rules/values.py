@@ -6,13 +6,14 @@ from ..draft import Draft
 from ..functions import Type
 from ..tokens import word_set
 from ..tree import COMPARISONS, Expression, Form, Role
+from .common import named_as
 
 
 def draw_for_each_row(draft: Draft) -> None:
-    """rand() is declared immutable, so a plan calls it once. The ELSE keeps the column's name."""
+    """rand() is declared immutable, so a plan calls it once."""
     for call in draft.calls({b"rand"}):
         if not call.parts:
-            draft.edits.replace(call, b"CASE WHEN true THEN to_jsonb(random()) ELSE rand() END")
+            draft.edits.replace(call, *named_as(call, b"to_jsonb(random())"))
 
 
 def keep_fractions(draft: Draft) -> None:

@@ -1,15 +1,18 @@
 """Rules for what a clause writes, and for the update that a concurrent one would lose."""
 
+from collections import Counter
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import groupby, pairwise, takewhile
 
 from ...errors import ParameterError, UnsafeStatement
 from ..binding import MUST_BE_MAP
 from ..draft import Draft
 from ..tokens import quoted_name, quoted_string
 from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Span
-from .common import TAKE_ALL_ROWS, redefine, without_casts
+from .common import ROW_NUMBER, TAKE_ALL_ROWS, can_repeat, redefine, text_of, within, without_casts
 
+_MOST_ITEMS = 9
+_ORDER_ROWS = (b"unwind", b"order", b"skip", b"offset", b"limit")
 _SEVERAL_WRITERS = (
     "a statement with several writing Cypher queries cannot be guarded against lost updates. "
     "Send them one by one in a transaction, or set guard_updates=False"
@@ -120,6 +123,74 @@ def unquote_set_keys(draft: Draft) -> None:
                 target = target.parts[0]
 
 
+def set_within_merge(draft: Draft) -> None:
+    """When several rows reach one element, SET keeps only the first. MERGE's own SET takes all."""
+    for query in draft.queries():
+        kept = query.clauses[:2]
+        for clause in query.clauses[2:]:
+            if kept[-1].keyword == b"merge" and _updates_only(clause, merge := kept[-1]):
+                draft.edits.replace(clause, b"ON CREATE ", clause, b" ON MATCH ", clause)
+                # The other rules must see one clause, as the server will.
+                merge.stop = clause.stop
+                merge.assignments += clause.assignments
+                merge.expressions += clause.expressions
+                draft.clauses().remove(clause)
+            else:
+                kept.append(clause)
+        query.clauses = kept
+
+
+def _updates_only(clause: Clause, merge: Clause) -> bool:
+    targets = {_variable_of(each.target) for each in clause.assignments}
+    reads = any(each.form is Form.SUBQUERY for each in clause.expressions)
+    is_own = targets <= {each.name for each in merge.elements()}
+    return clause.keyword == b"set" and is_own and not reads
+
+
+def _variable_of(target: Expression) -> bytes:
+    while target.parts:
+        target = target.parts[0]
+    return target.word
+
+
+def make_parents(draft: Draft) -> None:
+    """`SET n.a.b = 1` does nothing where `a` is missing. So an item before it makes that map."""
+    for clause in draft.clauses():
+        found: dict[object, tuple[Expression, Expression, list[Expression]]] = {}
+        for each in clause.assignments:
+            # MERGE's ON CREATE and ON MATCH each need their own.
+            if draft.tokens[each.target.start - 1] == b"set" or not found:
+                item_list = each
+            parents = takewhile(lambda it: it.form is Form.PROPERTY, within(each.target))
+            for parent in reversed([*parents][1:]):
+                key = item_list, text_of(draft, parent)
+                found.setdefault(key, (each.target, parent, []))[2].append(each.value)
+        for target, parent, values in reversed(found.values()):
+            # A NULL removes its key, and must leave no empty map behind.
+            tests = [
+                part
+                for it in values
+                for part in (b" OR (", it if can_repeat(draft, it) else b"true", b") IS NOT NULL")
+            ]
+            opening = [parent, b" = coalesce(", parent, b", CASE WHEN false", *tests]
+            draft.edits.wrap(target, *opening, b" THEN {} END), ", target)
+
+
+def refuse_long_updates(draft: Draft) -> None:
+    """Each item takes the server four times the time and the memory of the one before."""
+    for query in draft.queries():
+        for _, run in groupby(query.clauses, lambda clause: clause.keyword):
+            items = (
+                each for clause in run if clause.keyword == b"set" for each in clause.assignments
+            )
+            counts = Counter(_variable_of(each.target) for each in items)
+            if max(counts.values(), default=0) > _MOST_ITEMS:
+                raise UnsafeStatement(
+                    f"a SET of more than {_MOST_ITEMS} items on one variable can take all of the "
+                    "server's memory. Write them as one: `SET n += {a: 1, b: 2}`"
+                )
+
+
 def refuse_missing_ends(draft: Draft) -> None:
     for clause in draft.clauses():
         if clause.keyword in (b"create", b"merge"):
@@ -129,8 +200,7 @@ def refuse_missing_ends(draft: Draft) -> None:
                 raise UnsafeStatement(
                     f"an edge cannot be made to `{name}`, which may be NULL or was deleted: the "
                     "server would store a wrong edge, or crash. Use MATCH, or add "
-                    f"`WITH ... WHERE {name} IS NOT NULL`. To gather vertices for UNWIND, use "
-                    "array_agg(), since collect() makes maps of them"
+                    f"`WITH ... WHERE {name} IS NOT NULL`"
                 )
 
 
@@ -160,17 +230,28 @@ def settle_named_paths(draft: Draft) -> None:
 def match_before_writing(draft: Draft) -> None:
     """A MATCH runs on while DELETE or MERGE writes, sees that, and misses or invents rows."""
     for query in draft.queries():
-        vertices, edges = 0, False
+        vertices, edges, ordered = 0, False, None
         for before, clause in pairwise(query.clauses):
             if before.keyword == b"match":
                 vertices += len(before.paths)
                 edges |= any(path.edges for path in before.paths)
+            elif before.keyword != b"where":
+                ordered = clause if before.keyword in _ORDER_ROWS and clause.paths else None
             edges |= bool(before.queries) or any(each.queries for each in before.expressions)
             if before.keyword in UPDATES:  # These take in every row themselves.
                 vertices, edges = 0, False
             if _disturbs_match(draft, clause, vertices, edges):
-                draft.edits.wrap(before, before, TAKE_ALL_ROWS)
+                draft.edits.wrap(before, before, _in_order_before(draft, ordered, clause))
                 vertices, edges = 0, False
+
+
+def _in_order_before(draft: Draft, match: Clause | None, write: Clause) -> bytes:
+    """A join may shuffle the rows of an UNWIND or a sort, and the last must win in a MERGE."""
+    if not (match and match.keyword == b"match" and write.assignments):
+        return TAKE_ALL_ROWS
+    row = draft.new_variable(b"_row", match)
+    draft.edits.wrap(match, b"WITH *, %b AS %b " % (ROW_NUMBER, row), match)
+    return b" WITH * ORDER BY %b, %b" % (row, ROW_NUMBER)
 
 
 def _disturbs_match(draft: Draft, write: Clause, vertices: int, edges: bool) -> bool:

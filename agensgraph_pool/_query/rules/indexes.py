@@ -1,0 +1,83 @@
+"""Rules for what the server stores: indexes, which queries must fit, and views."""
+
+from collections.abc import Container
+
+from ...errors import UnsafeStatement
+from ..draft import Draft
+from ..functions import Type
+from ..rewriting import Part
+from ..tokens import Tokens
+from ..tree import COMPARISONS, Clause, Expression, Form, Span, operands_of
+
+_INDEXED = COMPARISONS - {b"<>", b"!="} | {b"in"}
+_NOT_SQL = (Form.PROPERTY, Form.LIST, Form.MAP, Form.COMPREHENSION)
+
+
+def test_type_first(draft: Draft, functions: Container[bytes], kind: bytes) -> set[Expression]:
+    """An index serves only the very expression that it holds, so `toLower(n.k)` stays as it is.
+
+    In a condition or an index, a test of the property's type comes before it. Gives those.
+    """
+    tested = set()
+
+    def tests_for(operands: list[Expression]) -> list[Part]:
+        # The planner runs cheaper tests first, and no condition on a call is as cheap as one call.
+        path = b""", 'strict $ ? (@.type() == "%b")') AND """ % kind
+        found = [*filter(None, (_property_in(draft, each, functions) for each in operands))]
+        tested.update(found)
+        return [part for each in found for part in (b"jsonb_path_exists_opr(", each, path)]
+
+    for clause in draft.clauses():
+        if clause.modifier == b"index":
+            _make_partial(draft, clause, functions, tests_for(clause.items))
+        elif clause.keyword in (b"where", b"filter"):
+            for test in operands_of(clause.items[0], b"and", b"or"):
+                is_indexed = test.form is Form.INFIX and test.word in _INDEXED
+                if is_indexed and (tests := tests_for(test.parts)):
+                    draft.edits.wrap(test, b"(", *tests, test, b")")
+    return tested
+
+
+def _property_in(draft: Draft, call: Expression, functions: Container[bytes]) -> Expression | None:
+    """The property of a vertex or an edge that these functions alone are applied to."""
+    argument = call
+    while argument.form is Form.CALL and argument.word in functions and len(argument.parts) == 1:
+        argument = argument.parts[0]
+    owner = argument
+    while owner.form is Form.PROPERTY:
+        owner = owner.parts[0]
+    is_held = draft.facts.types[owner] is Type.ELEMENT and owner is not argument
+    is_property = owner.form is Form.VARIABLE and (is_held or owner in draft.facts.stored)
+    return argument if is_property and argument is not call else None
+
+
+def _make_partial(
+    draft: Draft, index: Clause, functions: Container[bytes], tests: list[Part]
+) -> None:
+    """The index leaves out the values of other types."""
+    tokens = draft.tokens
+    where = next((n for n in tokens.level(index.start, index.stop) if tokens[n] == b"where"), None)
+    rest = Span(where + 1 if where else index.stop, index.stop)
+    if any(tokens[n] in functions and tokens[n + 1] == b"(" for n in range(rest.start, rest.stop)):
+        raise UnsafeStatement(
+            "a function such as toLower() or abs() in an index's WHERE crashes the server on a "
+            "value of another type. Compare the property itself"
+        )
+    if tests and where:
+        draft.edits.wrap(rest, *tests, b"(", rest, b")")
+    elif tests:
+        draft.edits.wrap(index, index, b" WHERE ", *tests, b"true")
+
+
+def refuse_unrestorable_views(draft: Draft) -> None:
+    """A view is dumped as SQL, which has no lists, maps or properties. The rules write some."""
+    words = draft.tokens.words
+    heads = (words[each.start : each.start + 5] for each in draft.commands)
+    is_view = any(head[:1] == [b"create"] and b"view" in head and head[1] != b"(" for head in heads)
+    if is_view and not any(each.form in _NOT_SQL for each in draft.expressions()):
+        sent = Tokens(draft.edits.apply(), draft.tokens.standard_strings).words
+        if any(sent.count(bracket) > words.count(bracket) for bracket in (b"[", b"{")):
+            raise UnsafeStatement(
+                f"with the guards {', '.join(draft.guards)} in it, this view could not be restored "
+                "from a dump. Return the plain values from its Cypher, and compute in its SQL"
+            )
