@@ -10,6 +10,10 @@ ADAPTERS = DJANGO if os.environ.get("CONTRACT_DJANGO") else OTHERS
 """Django's settings are global, so `test_django.py` runs its share in another process."""
 
 DIFFERENCES = {
+    "the pool is async, so no other thread can use it": ("fastapi", "starlette", "litestar"),
+    "a middleware runs before the commit": ("litestar",),
+    "a middleware runs inside the borrow": DJANGO,
+    "no handler is asked about a failed commit": ("litestar",),
     "the transaction is Django's": DJANGO,
     "the connection is no handle": DJANGO,
     "a request chooses its tenant by a call": DJANGO,

@@ -158,7 +158,7 @@ def on_a_loop():
 
 async def until(condition):
     """Waits in a task or in a thread, whichever runs it."""
-    give_up_at = time.monotonic() + 30
+    give_up_at = time.monotonic() + 10
     while not condition():
         assert time.monotonic() < give_up_at, "the condition never held"
         await asyncio.sleep(0.003) if on_a_loop() else time.sleep(0.003)

@@ -297,8 +297,8 @@ def in_thread(function, *args):
 async def result_of(future):
     """Waits in a task or in a thread, whichever runs it."""
     if not on_a_loop():
-        return future.result(30)
-    return await asyncio.wait_for(asyncio.wrap_future(future), 30)
+        return future.result(10)
+    return await asyncio.wait_for(asyncio.wrap_future(future), 10)
 
 
 def sync_chunks(visit):

@@ -15,7 +15,7 @@ from .database import NOBODY, outcome, until
 from .sites import result_of
 
 
-def afterwards(site, work, **options):
+def afterwards(site, work, queries=True, **options):
     """What `work` gives, in a task that a request started, once the request has ended."""
     ended, tasks = threading.Event(), []
 
@@ -24,6 +24,8 @@ def afterwards(site, work, **options):
         return await outcome(work())
 
     async def route():
+        if queries:
+            await site.who("conn")
         tasks.append(site.spawn(later))
 
     assert site.get(route, **options).status == 200
@@ -33,8 +35,9 @@ def afterwards(site, work, **options):
 
 @every_way()
 @pytest.mark.parametrize("tenant", ["north", None])
-def test_work_that_outlives_its_request_is_refused(site, way, tenant, caplog):
-    assert afterwards(site, lambda: site.who(way), tenant=tenant) == "refused"
+@pytest.mark.parametrize("queries", [True, False])
+def test_work_that_outlives_its_request_is_refused(site, way, tenant, queries, caplog):
+    assert afterwards(site, lambda: site.who(way), queries, tenant=tenant) == "refused"
     assert any(each.name.startswith("agensgraph_pool") for each in caplog.records)
 
 

@@ -10,6 +10,8 @@ from .adapters import every_adapter, every_way
 from .database import NOBODY, outcome
 from .sites import in_thread, result_of
 
+ASYNC = "the pool is async, so no other thread can use it"
+
 
 def in_a_plain_thread(site, work, carries_context=False):
     """What `work` gives in a thread that a request waits for, as with `run_in_executor`."""
@@ -27,18 +29,18 @@ def in_a_plain_thread(site, work, carries_context=False):
     return seen[0]
 
 
-@every_way()
+@every_way(ASYNC)
 def test_a_thread_that_names_no_tenant_is_refused(site, way, caplog):
     assert in_a_plain_thread(site, lambda: site.who(way)) == "refused"
     assert any(each.name.startswith("agensgraph_pool") for each in caplog.records)
 
 
-@every_way()
+@every_way(ASYNC)
 def test_a_thread_with_the_request_s_context_has_its_tenant(site, way):
     assert in_a_plain_thread(site, lambda: site.who(way), carries_context=True) == "north"
 
 
-@every_way()
+@every_way(ASYNC)
 def test_a_thread_can_say_whose_work_it_does(site, way):
     async def work():
         with site.scope("south"):
@@ -51,7 +53,7 @@ def test_a_thread_can_say_whose_work_it_does(site, way):
 
 
 @pytest.mark.cypher
-@every_adapter()
+@every_adapter(ASYNC)
 @pytest.mark.parametrize("given", ["graph", "settings", "deadline"])
 def test_a_thread_must_give_each_part_that_requests_give(site, given):
     async def work():
@@ -62,7 +64,7 @@ def test_a_thread_must_give_each_part_that_requests_give(site, given):
     assert in_a_plain_thread(site, work) == "refused"
 
 
-@every_adapter("a request chooses its tenant by a call")
+@every_adapter(ASYNC, "a request chooses its tenant by a call")
 def test_the_rule_holds_before_the_first_request(make_site):
     site = make_site(middleware=True)  # One that no other scenario here has visited.
     assert site.result(in_thread(site.blocking(lambda: outcome(site.who("conn"))))) == "refused"
@@ -77,13 +79,13 @@ def test_the_main_thread_is_left_alone(site, way):
     assert site.do(lambda: site.who(way)) == NOBODY
 
 
-@every_way("no lifespan")
+@every_way(ASYNC, "no lifespan")
 def test_what_the_lifespan_starts_is_left_alone(site, way):
     work = site.blocking(lambda: site.who(way))
     assert site.result(in_thread(site.startup_context.copy().run, work)) == NOBODY
 
 
-@every_adapter()
+@every_adapter(ASYNC)
 @pytest.mark.parametrize("options", [{"tenants": False}, {"require_scope": False}], ids=str)
 def test_the_rule_is_off_without_tenants_or_by_require_scope(make_site, options):
     site = make_site(**options)

@@ -43,10 +43,10 @@ def test_set_rollback_undoes_a_success(site, way):
     assert (site.get(route, way=way).status, site.database.sold()) == (200, [])
 
 
-@every_adapter()
+@every_adapter("a middleware runs before the commit")
 def test_set_rollback_raises_once_it_is_too_late(make_site):
     async def middleware(request):
-        with pytest.raises(Exception, match=r"set_rollback|rollback flag"):
+        with pytest.raises(Exception, match=r"too late|rollback flag"):
             request.set_rollback()
 
     site = make_site(middleware=True)
@@ -73,7 +73,7 @@ def test_an_answer_that_cannot_be_serialised_commits_nothing(site, way):
     assert (site.get(route, way=way).status, site.database.sold()) == (500, [])
 
 
-@the_requests_own()
+@the_requests_own("a middleware runs before the commit")
 def test_a_middleware_runs_after_the_commit_and_cannot_undo_it(make_site, way, adapter, caplog):
     async def middleware(status):
         assert (status, site.database.sold()) == (201, [1])
@@ -91,7 +91,7 @@ def test_a_failed_commit_is_a_500(site, way):
     assert (site.get(sell_twice, way=way).status, site.database.sold()) == (500, [])
 
 
-@the_requests_own()
+@the_requests_own("a middleware runs before the commit")
 def test_a_middleware_sees_a_failed_commit_as_the_client_does(make_site, way):
     seen = []
 
@@ -110,7 +110,7 @@ def test_a_middleware_cannot_make_a_success_of_a_failed_commit(make_site):
     assert make_site(middleware=True).get(sell_twice, middleware=middleware).status == 500
 
 
-@the_requests_own()
+@the_requests_own("no handler is asked about a failed commit")
 @pytest.mark.parametrize("handles", [psycopg.errors.UniqueViolation, Exception])
 @pytest.mark.parametrize("status", [409, 303, 200])
 def test_a_handler_gets_a_failed_commit_and_cannot_make_a_success_of_it(
@@ -153,7 +153,7 @@ def test_a_busy_pool_invites_a_retry_only_if_nothing_is_stored(site, way):
     assert (seen, site.database.sold()) == ([(503, True), (500, False)], [2])
 
 
-@the_requests_own()
+@the_requests_own("a middleware runs before the commit")
 def test_an_error_after_the_commit_invites_no_retry(make_site, way):
     async def middleware(status):
         if status == 201:

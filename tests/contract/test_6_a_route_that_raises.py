@@ -1,14 +1,16 @@
 """Rule 6: when the route raises, it is rolled back, and its connection dies."""
 
 import threading
+from contextlib import suppress
 
 import pytest
+from psycopg import ProgrammingError
 
 from agensgraph_pool import errors
 from tests.chaos.styles import done
 
 from .adapters import every_adapter, every_way, the_requests_own
-from .database import outcome, raising, until
+from .database import raising, until
 from .sites import Declined, result_of
 
 
@@ -89,10 +91,8 @@ def test_a_handler_has_the_tenant_that_the_route_took_or_is_refused(make_site, h
         raise Declined
 
     async def handler(request):
-        async def who():
-            return await (await request.db()).who()
-
-        assert await outcome(who()) in (["south"] if how == "named" else ["south", "refused"])
+        with suppress(*[ProgrammingError] * how.endswith("error")):
+            assert await (await request.db()).who() == "south"
         return 409
 
     site = make_site(handles=Exception if how.endswith("error") else Declined)

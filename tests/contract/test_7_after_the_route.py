@@ -2,17 +2,27 @@
 
 import threading
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
 from agensgraph_pool import errors
 from tests.chaos.styles import within
 
-from .adapters import every_adapter, every_way, the_requests_own
+from .adapters import ADAPTERS, differs, every_adapter, the_requests_own
 from .database import raising, until
 from .sites import POOL_SIZE, Declined, in_thread
 
-each_later_step = pytest.mark.parametrize("step", ["middleware", "stream", "background"])
+
+def each_later_step(*ways):
+    """Each adapter, through each of `ways`, in each of its steps that come after the route."""
+    inside = ("a middleware runs before the commit", "a middleware runs inside the borrow")
+    chosen = [
+        (adapter, way, step)
+        for adapter, way, step in product(ADAPTERS, ways, ["middleware", "stream", "background"])
+        if not (step == "middleware" and differs(adapter, *inside))
+    ]
+    return pytest.mark.parametrize(("adapter", "way", "step"), chosen)
 
 
 async def sell_one(request, db):
@@ -20,9 +30,8 @@ async def sell_one(request, db):
     await db.sell(1)
 
 
-@every_adapter()
-@each_later_step
-def test_each_statement_commits_by_itself_and_holds_nothing(make_site, step):
+@each_later_step("conn")
+def test_each_statement_commits_by_itself_and_holds_nothing(make_site, way, step):
     seen = []
 
     async def later(request):
@@ -31,12 +40,11 @@ def test_each_statement_commits_by_itself_and_holds_nothing(make_site, step):
             seen.append((site.database.sold("north"), site.pool.connections_lent))
 
     site = make_site(middleware=step == "middleware")
-    visit = site.get(sell_one, **{step: later})
+    visit = site.get(sell_one, way=way, **{step: later})
     assert (visit.status, visit.error, seen) == (200, None, [([1, 2], 0), ([1, 2, 3], 0)])
 
 
-@every_way()
-@each_later_step
+@each_later_step("conn", "engine", "session_on")
 def test_a_transaction_is_stored_whole_or_not_at_all(make_site, way, step):
     async def later(db):
         async with within(db.transaction()):
