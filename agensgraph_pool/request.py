@@ -27,7 +27,7 @@ from ._session.transaction import ABORTED
 from ._sync.connection import Connection
 from ._sync.pool import ConnectionPool
 from ._sync.work import ConnectionWork
-from .errors import CommitUnknown, ReleasedConnection
+from .errors import CommitUnknown, ReleasedConnection, TenantError
 from .scope import Scope, Work, current_scope
 
 __all__ = ["AnyConnection", "BlockingSource", "RequestTransaction", "Source", "Stage", "run"]
@@ -163,7 +163,7 @@ class RequestTransaction:
             if source in self._dead:
                 dead, tenant = self._dead[source]
                 if isinstance(tenant, str):
-                    raise psycopg.ProgrammingError(tenant)
+                    raise TenantError(tenant)
                 conn.borrow.succeed(dead.borrow.tenancy, tenant)
             elif self._route_scope:
                 conn.borrow.take_tenant(self._route_scope)

@@ -340,7 +340,7 @@ class Scope:
         scope: Scope | None = self
         while scope:  # Not lineage(), since this runs before every statement.
             if scope._choices and (choice := scope._choices.get(options)):
-                if choice.choosers and scope.phase is not _ENDED:
+                if choice.choosers and scope._may_ask(options):
                     is_all &= "settings" not in choice.choosers and (has_graph or GRAPH in given)
                 if choice.given:
                     given = {**choice.given, **given} if given else choice.given
@@ -371,8 +371,11 @@ class Scope:
         for scope, kind, chooser in self.unanswered(options):
             graph = self.known(options)[0].get(GRAPH)
             is_overridden = has_graph or (graph and scope in graph.scope.lineage())
-            if scope.phase is not _ENDED and not (kind == "graph" and is_overridden):
+            if scope._may_ask(options) and not (kind == "graph" and is_overridden):
                 yield scope, kind, chooser
+
+    def _may_ask(self, options: Options[Any]) -> bool:
+        return self.phase is not _ENDED or not options.require_scope
 
     def _without_tenant(self) -> "Scope":
         """For a function's own borrows, which spend the request's time."""

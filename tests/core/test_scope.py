@@ -118,6 +118,13 @@ def test_late_work_cannot_drop_the_role_that_its_request_was_never_asked_for(dsn
             after(request).run(one, pool, TENANT, graph="north")
 
 
+def test_without_require_scope_late_work_asks_its_request_s_function(dsn):
+    with ConnectionPool(dsn, min_size=1, require_scope=False) as pool:
+        request = Scope(request=True)
+        request.assign(pool, settings=lambda: {"app.tenant": "north"})
+        assert after(request).run(one, pool, TENANT) == "north"
+
+
 def test_a_job_that_starts_its_successor_inside_its_scope_makes_no_chain(dsn):
     def job(number):
         with pool.scope(30, settings={"app.tenant": str(number)}) as scope:
