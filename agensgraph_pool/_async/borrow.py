@@ -118,7 +118,7 @@ class AsyncBorrow:
     """If set, the end of its block only detaches it, and hands this the real end."""
     follower: Follower | None = None
     _ended_by: tuple[type[Exception], str] | None = None
-    _sent_by_hook: list[bytes]
+    _sent_by_hook: list[tuple[Statement, Any]]
     extras = NO_EXTRAS
 
     def __init__(
@@ -555,7 +555,7 @@ class AsyncBorrow:
         self.last_was_read, self.error_message = was_read, ""
 
     def note_sent_by_hook(self, statement: Statement, values: Any) -> None:
-        self._sent_by_hook += [statement.text, *(bytes(it) for it in values or () if it)]
+        self._sent_by_hook.append((statement, values))
 
     def drop_carried(self) -> None:
         """Nothing will need what the borrower has set so far."""
@@ -564,7 +564,7 @@ class AsyncBorrow:
     # Changes of phase.
 
     @contextmanager
-    def in_hook(self) -> Iterator[list[bytes]]:
+    def in_hook(self) -> Iterator[list[tuple[Statement, Any]]]:
         """Gives the statements and values that the hook sends."""
         self.phase, self._sent_by_hook = HOOK, []
         try:

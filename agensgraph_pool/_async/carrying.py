@@ -21,12 +21,15 @@ async def read_settings(
     """Their values, during a turn. None if they cannot be read."""
     session = backend.session
     if session.broken or session.status == ABORTED or not session.speaks_utf8():
-        return None
+        return None if carried.names or carried.functions else session.strayed()
     if carried.functions and not session.server.greeting.reads_functions:
         return None
     with suppress(Expired, psycopg.Error):
         if session.wire.unread:
             await backend.drive(session.settle(), expires_at)
+        if session.can_ask_more:
+            await backend.drive(session.ask_strays(), expires_at)
+        carried.note_names(session.strayed(), lasts=False)
         if carried.functions:
             query = functions_query(session.pgconn.server_version)
             asking = session.run_bare(query, [name_array(carried.functions)])
@@ -55,6 +58,7 @@ async def keep_settings(
     borrow: AsyncBorrow, backend: AsyncBackend, seen: dict[str, str] | None = None
 ) -> None:
     """A statement has committed by itself, and the next may run on another connection."""
+    await keep_lasting_parts(borrow, backend)
     carried, shared = borrow.carried, backend.session.state.shared
     if not (carried and (carried.names or carried.functions)):
         return
@@ -66,10 +70,22 @@ async def keep_settings(
     carried.note_statement()
 
 
+async def keep_lasting_parts(borrow: AsyncBorrow, backend: AsyncBackend) -> None:
+    """After a commit: the role, graph and search_path that the server says have outlasted it."""
+    session = backend.session
+    lasting: dict[str, str] | None = {}
+    if session.state.shared:
+        lasting, session.outlasted = session.outlasted, {}
+    elif borrow.phase is DETACHED and (session.can_ask_more or session.strayed()):
+        lasting = await read_settings(backend, Carried(), borrow.wind_up_by())
+    if lasting != {}:
+        borrow.ensure_carried().keep(lasting)
+
+
 def has_unread_settings(borrow: AsyncBorrow) -> bool:
-    if borrow.backend and borrow.backend.session.state.strayed:
-        borrow.ensure_carried().note_names(["graph_path"], lasts=False)
-    return bool(borrow.carried and (borrow.carried.names or borrow.carried.functions))
+    carried, backend = borrow.carried, borrow.backend
+    has_strayed = backend and (backend.session.can_ask_more or backend.session.strayed())
+    return bool(has_strayed or (carried and (carried.names or carried.functions)))
 
 
 async def keep_all_settings(borrow: AsyncBorrow, carried: Carried) -> None:
@@ -87,9 +103,8 @@ async def keep_all_settings(borrow: AsyncBorrow, carried: Carried) -> None:
 
 async def read_tenant(borrow: AsyncBorrow) -> Tenant:
     """The graph and settings that the last statement ran under, however they were set."""
-    has_unread_settings(borrow)
     carried = deepcopy(borrow.ensure_carried())
-    if carried.names or carried.functions:
+    if has_unread_settings(borrow):
         await keep_all_settings(borrow, carried)
     if carried.is_lost:
         raise psycopg.ProgrammingError(SETTINGS_LOST)

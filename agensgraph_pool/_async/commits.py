@@ -105,6 +105,7 @@ async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | N
         borrow.note_commit()
     if carried and borrow.goes_on_elsewhere(session):
         carried.committed(seen, borrow.phase is DETACHED or session.state.shared)
+    await carrying.keep_lasting_parts(borrow, backend)
 
 
 async def roll_back(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | None = None) -> None:

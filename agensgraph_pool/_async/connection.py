@@ -314,9 +314,8 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
     @property
     def changed_settings(self) -> frozenset[str]:
         """The settings whose values `detach()` has yet to read. "" stands for unknown ones."""
-        if (carried := self.borrow.carried) is None:
-            return frozenset()
-        return frozenset([*carried.names, *[UNKNOWN_SETTING][: len(carried.functions)]])
+        names = self.borrow.carried.names if self.borrow.carried else ()
+        return frozenset(names or [UNKNOWN_SETTING][: carrying.has_unread_settings(self.borrow)])
 
     @property
     def shares_server(self) -> bool:

@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from math import inf
 from typing import Any
 
+import psycopg
+
 from .._claim import Claim
 from .._policy.options import Options
+from .._query import UNKNOWN_SETTING, Statement
 from .._runtime import Expired
 from .._runtime import tasks as runtime
 from .._session.baseline import (
@@ -17,16 +20,18 @@ from .._session.baseline import (
     custom_setting_names,
     limit_from,
 )
+from .._session.carried import Carried
 from .._session.transaction import IDLE
 from ..errors import DeadlineExceeded, PoolerLimit
 from ..scope import Scope
-from . import statements
+from . import carrying, statements
 from .backend import AsyncBackend
+from .borrow import SETTINGS_LOST
 from .connection import AsyncConnection, new_handle
 
 Hook = Callable[[AsyncConnection], runtime.Outcome[Any]]
 
-_LASTS_A_TRANSACTION = re.compile(
+_VISIBLY_LOCAL = re.compile(
     rb"\bSET\s+(?:LOCAL|TRANSACTION)\b|\bset_config\b[^;]{0,200}?,\s*true\s*\)", re.IGNORECASE
 )
 _LISTENS = re.compile(rb"(?:^|;)\s*LISTEN\b", re.IGNORECASE)
@@ -87,7 +92,7 @@ async def run_and_commit(conn: AsyncConnection, hook: Hook, name: str) -> list[b
     with conn.borrow.in_hook() as sent:
         await _call(conn, hook, name)
         await conn.commit()
-    return sent
+    return [bytes(it) for each, values in sent for it in (each.text, *(values or ())) if it]
 
 
 async def _call(conn: AsyncConnection, hook: Hook, name: str) -> None:
@@ -104,9 +109,10 @@ async def _set_up(conn: AsyncConnection, hook: Hook, name: str) -> None:
     if not backend.session.state.shared:
         with borrow.in_hook() as sent:
             await _call(conn, hook, name)
-            # Committed so that no rollback undoes it, unless the commit itself would.
-            if borrow.status != IDLE and not _LASTS_A_TRANSACTION.search(b";".join(sent)):
-                await conn.commit()
+            # Committed so that no rollback undoes it, unless the commit visibly would.
+            is_local = any(_VISIBLY_LOCAL.search(each.text) for each, _ in sent)
+            if borrow.status != IDLE and not is_local:
+                await _commit_and_keep(conn, backend, [each for each, _ in sent])
         return
     state = backend.session.state
     settings = await _record(conn, backend, hook, name)
@@ -117,6 +123,26 @@ async def _set_up(conn: AsyncConnection, hook: Hook, name: str) -> None:
     given = dict(borrow.tenant.settings)
     state.keep_for_borrow(tuple(it for it in settings.items() if it[0] not in given), ceiling)
     await _finish_recording(conn, backend, True, name)
+
+
+async def _commit_and_keep(
+    conn: AsyncConnection, backend: AsyncBackend, sent: list[Statement]
+) -> None:
+    """What a function or a trigger has set for the hook's transaction is set again after it."""
+    found, by = Carried(), conn.borrow.deadline.expires_at
+    found.note_calls(name for each in sent for name in each.calls if name != "set_config")
+    session = backend.session
+    is_plain = all(each.sets and each.session_state for each in sent)
+    if not (found.functions or (not is_plain and (session.can_ask_more or session.strayed()))):
+        return await conn.commit()
+    before = await carrying.read_settings(backend, found, by)
+    await conn.commit()
+    after = await carrying.read_settings(backend, found, by) if before else {}
+    if before is None or after is None or found.names.get(UNKNOWN_SETTING) is False:
+        raise psycopg.ProgrammingError(SETTINGS_LOST)
+    if ended := dict(before.items() - after.items()):
+        conn.borrow.ensure_carried().keep(ended)
+    return None
 
 
 async def _record(

@@ -102,7 +102,8 @@ async def run(
             if alone and not statement.reads_only:
                 borrow.note_commit()
             raise
-    if session.footprint or not (is_plain and borrow.last_was_read):
+    is_usual = is_plain and borrow.last_was_read and session.outlasted is not None
+    if session.footprint or session.plans.strays or not is_usual:
         await _after_statement(borrow, backend, statement, is_plain)
     if session.rows_unreadable and result.ntuples:
         raise psycopg.NotSupportedError(CHANGED_ENCODING)
@@ -174,6 +175,8 @@ async def _after_statement(
         borrow.note_write(session)
     elif session.status != IDLE and (session.footprint or not is_plain):
         borrow.transaction.note(Footprint.UNKNOWN)
+    if borrow.phase is not HOOK and session.strayed():
+        borrow.ensure_carried()
     seen = None
     if session.function_settings is None and statement.calls:
         borrow.note_unwatched(statement)

@@ -3,16 +3,24 @@
 Otherwise a streamed response, a background task, or the next transaction behind a pooler would run
 without its tenant, and row security would show it everyone's rows.
 
-The server cannot list custom settings. So their names come from the statements' text and from the
-source of the functions that those call, and their values from the server.
+The role, the graph and the search_path are asked of the server, which cannot list custom settings.
+So their names come from the statements' text and from the source of the functions that those call,
+and their values from the server.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from .._policy.settings import Settings, Tenant, in_order, literal, merged
 from .._query import UNKNOWN_SETTING
+from .greeting import Greeting
 
 Row = Sequence[str | None]
+
+PARTS = ("graph_path", "session_authorization", "role", "search_path")
+"""The parts of a tenant that the server can always show."""
+PARTS_QUERY = b"SELECT " + b", ".join(
+    b"pg_catalog.current_setting('%b', true)" % name.encode() for name in PARTS
+)
 
 # The pool sets the first two itself, and the others belong to one transaction.
 _NOT_CARRIED = {
@@ -51,6 +59,7 @@ WHERE CASE WHEN name IN ('', 'role', 'session_authorization') THEN true
 """
 _BODY = b'coalesce(pg_catalog.pg_get_function_sqlbody(oid), prosrc) COLLATE "C"'
 _FIRST_WITH_SQL_BODIES = 140000
+_UNQUOTED = str.maketrans("", "", '" ')
 
 
 def functions_query(server_version: int) -> bytes:
@@ -62,6 +71,21 @@ def functions_query(server_version: int) -> bytes:
 def name_array(functions: Iterable[str]) -> bytes:
     escaped = (name.replace("\\", "\\\\").replace('"', '\\"') for name in functions)
     return ("{" + ",".join(f'"{name}"' for name in escaped) + "}").encode()
+
+
+def differing_parts(
+    shown: Mapping[str, str], in_force: Mapping[str, str | None], greeting: Greeting
+) -> dict[str, str]:
+    """Those that are neither what the pool has set nor, where it has set none, the default."""
+    defaults = (greeting.graph, greeting.login, greeting.role, greeting.search_path)
+    expected = dict(zip(PARTS, defaults, strict=True)) | dict(in_force)
+    return {
+        name: value
+        for name, value in shown.items()
+        if name in PARTS
+        and (usual := expected[name]) is not None
+        and value.translate(_UNQUOTED) != usual.translate(_UNQUOTED)
+    }
 
 
 class Carried:
@@ -106,7 +130,7 @@ class Carried:
         """`seen` is what was in force just before. What outlasts the commit is kept if need be."""
         self._before_commit = seen
         if leaves_connection:
-            lasting = {name for name, lasts in self.names.items() if lasts}
+            lasting = {name for name, lasts in self.names.items() if lasts and name not in PARTS}
             self.is_lost |= bool(lasting) if seen is None else UNKNOWN_SETTING in lasting
             self._values.update((name, it) for name, it in (seen or {}).items() if name in lasting)
 
@@ -114,10 +138,15 @@ class Carried:
     def seen_before_commit(self) -> dict[str, str] | None:
         return self._before_commit
 
+    def keep(self, values: dict[str, str] | None) -> None:
+        """None says that they could not be read."""
+        self.is_lost |= values is None
+        self._values.update(values or {})
+
     def keep_all(self, seen: dict[str, str] | None) -> None:
-        """At `detach()` the local settings are kept too. None says that they could not be read."""
-        self.is_lost |= seen is None or UNKNOWN_SETTING in self.names
-        self._values.update(seen or {})
+        """At `detach()` the local settings are kept too."""
+        self.is_lost |= UNKNOWN_SETTING in self.names
+        self.keep(seen)
         self.forget_names()
 
     def forget_names(self) -> None:

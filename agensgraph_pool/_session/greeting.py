@@ -12,7 +12,8 @@ _QUERY = b"""SELECT %s, pg_catalog.pg_backend_pid(), session_user,
     pg_catalog.has_table_privilege(1255::oid, 'SELECT'),
     (SELECT pg_catalog.bool_and(pg_catalog.has_table_privilege('public', name, 'SELECT'))
         FROM pg_catalog.unnest('{pg_proc,pg_language,pg_depend,pg_foreign_table}'::text[]) AS name),
-    pg_catalog.current_setting('graph_path', true), pg_catalog.inet_client_port(), %s"""
+    pg_catalog.current_setting('graph_path', true), pg_catalog.current_setting('search_path'),
+    pg_catalog.inet_client_port(), %s"""
 _GRAPH_EXISTS = b"EXISTS (SELECT FROM pg_catalog.ag_graph WHERE graphname = %s)"
 
 
@@ -28,6 +29,7 @@ class Greeting(NamedTuple):
     reads_catalogs: bool
     """Whether every role may read those that are looked at along with a borrower's statements."""
     graph: str
+    search_path: str
     client_port: int
     """0 on a Unix socket."""
     graph_exists: bool
@@ -38,7 +40,7 @@ def greeting_query(graph: str | None) -> bytes:
 
 
 def greeting_from(row: list[str], address: str) -> Greeting:
-    pid, login, limit, role, read_only, reads_functions, catalogs, graph, port, exists = row[3:]
+    pid, login, limit, role, read_only, functions, catalogs, graph, path, port, exists = row[3:]
     return Greeting(
         identity=identity_from(row, address),
         pid=int(pid),
@@ -46,9 +48,10 @@ def greeting_from(row: list[str], address: str) -> Greeting:
         limit=limit_from(limit),
         role=role,
         writable=read_only == "off",
-        reads_functions=reads_functions == "t",
+        reads_functions=functions == "t",
         reads_catalogs=catalogs == "t",
         graph=graph,
+        search_path=path,
         client_port=int(port or 0),
         graph_exists=exists == "t",
     )

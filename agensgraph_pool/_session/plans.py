@@ -6,7 +6,8 @@ a function makes unsafe. Any client can create one, so the server is asked at ea
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from time import monotonic
 
 from psycopg.abc import Buffer
@@ -44,18 +45,23 @@ def watched_values(shown: bytes | None) -> dict[str, bytes]:
     return dict(zip(_WATCHED, (shown or b"").split(b"\1"), strict=False))
 
 
-def _is_custom(name: str) -> bool:
-    return "." in name or name in ("", "all", "application_name")
+def _kind(name: str) -> int:
+    """PATH, which no function makes unsafe, also stands for "the watched ones may have changed"."""
+    if name in ("", "all"):
+        return CUSTOM | PATH
+    if "." in name or name == "application_name":
+        return CUSTOM
+    return 0 if name.endswith("_timeout") else _WATCHED.get(name, PATH)
 
 
 def _kinds(names: Iterable[str]) -> int:
-    return sum({_WATCHED.get(name, CUSTOM if _is_custom(name) else PATH) for name in names})
+    return reduce(or_, map(_kind, names), 0)
 
 
 @lru_cache(maxsize=_MOST_TENANTS)
 def _owner(values: tuple[tuple[str, str | None], ...]) -> Owner:
     """Custom settings may differ for each request, so they count by their names alone."""
-    return frozenset((name, None if _is_custom(name) else it) for name, it in dict(values).items())
+    return frozenset((n, it if _kind(n) & ~CUSTOM else None) for n, it in dict(values).items())
 
 
 class Plans:
@@ -71,7 +77,7 @@ class Plans:
         """The graph and the settings that the pool has put in force."""
         self._named: set[str] = set()
         """The settings that the borrower's SQL has visibly changed."""
-        self._strays: dict[str, str] = {}
+        self.strays: dict[str, str] = {}
         """The watched settings that differ from what the pool has put in force."""
         self._usual: dict[Owner, bytes] = {}
         """For each tenant, the watched values when none differs."""
@@ -82,7 +88,9 @@ class Plans:
         self._safe: int | None = None
         """The changes that a look since the last statement has found safe."""
         self._unsafe, self._checksum, self._looked_at = VISIBLE, b"", 0.0
-        self._has_run = self._may_be_undone = False
+        self._undoable = 0
+        """The borrower's changes that the end of its transaction may undo."""
+        self._has_run = False
         self._answers: list[tuple[int, Callable[[PGresult], None]]] = []
 
     def serve(self, given: Settings, resent: bool) -> None:
@@ -90,7 +98,7 @@ class Plans:
         if given != self._given:
             self._given, self.is_due = given, True
             self._shown = self._usual.get(_owner(given))
-        if resent and self._strays:
+        if resent and self.strays:
             self.is_unsure = self.is_due = True
 
     def has_served(self, given: Settings) -> bool:
@@ -100,7 +108,7 @@ class Plans:
 
     def _take_over(self) -> None:
         named = dict.fromkeys(self._named.difference(_WATCHED))
-        now: dict[str, str | None] = {**dict(self._given), **named, **self._strays}
+        now: dict[str, str | None] = {**dict(self._given), **named, **self.strays}
         if self._planned_under is not None:
             self._changes |= _kinds(name for name, _ in now.items() ^ self._planned_under.items())
         self._planned_under, self.owner = now, _owner((*now.items(),))
@@ -146,7 +154,7 @@ class Plans:
 
     def send_usual(self) -> None:
         """Learn how the server shows this tenant, before a statement can change that."""
-        if self._shown is None and not (self.is_unsure or self._strays):
+        if self._shown is None and not (self.is_unsure or self.strays):
             key = _owner(self._given)
             self.send_question(lambda result: self._take_usual(key, result.get_value(0, 0) or b""))
 
@@ -178,8 +186,8 @@ class Plans:
     def _see(self, values: bytes | None) -> None:
         now, usual = watched_values(values), watched_values(self._usual.get(_owner(self._given)))
         strays = {name: it.decode(errors="replace") for name, it in now.items() - usual.items()}
-        self._may_be_undone |= strays != self._strays
-        self._shown, self._strays, self.is_unsure, self.is_due = values, strays, False, True
+        self._undoable |= PATH * (strays != self.strays)
+        self._shown, self.strays, self.is_unsure, self.is_due = values, strays, False, True
 
     # After a statement.
 
@@ -188,7 +196,7 @@ class Plans:
         if statement.sets and (names := settings_named(statement, values)):
             self._named |= names
             self._changes |= _kinds(names) & CUSTOM
-            self._may_be_undone = self.is_due = True
+            self._undoable, self.is_due = self._undoable | _kinds(names), True
         if statement.calls:
             self._changes, self.is_due = self._changes | HIDDEN, True
 
@@ -202,7 +210,7 @@ class Plans:
         """Nothing has shown what the statement did to the settings."""
         if may_have_planned:
             self._changes |= GRAPH | _kinds(self._named)
-        if may_have_planned or any("." not in name for name in self._named):
+        if may_have_planned or self._undoable & ~CUSTOM:
             self.is_unsure = self.is_due = True
 
     def failed(self) -> None:
@@ -215,17 +223,17 @@ class Plans:
 
     def transaction_ended(self, wholly: bool) -> None:
         """That may undo what the borrower has set in it."""
-        if self._may_be_undone:
-            self._changes |= _kinds(self._named) & CUSTOM
-            self.is_unsure |= bool(self._strays or _kinds(self._named) & ~CUSTOM)
-            self._may_be_undone, self.is_due = not wholly, True
+        if undoable := self._undoable:
+            self._changes |= undoable & CUSTOM
+            self.is_unsure |= bool(undoable & ~CUSTOM)
+            self._undoable, self.is_due = 0 if wholly else undoable, True
 
     def restored(self) -> None:
         self._has_run = False
-        if self._changes or self._named or self._strays or self.is_unsure:
-            self._shown = None if self._strays else self._shown
-            self._named, self._strays, self._safe = set(), {}, None
-            self.is_unsure, self._may_be_undone, self.is_due = False, False, True
+        if self._changes or self._named or self.strays or self.is_unsure:
+            self._shown = None if self.strays else self._shown
+            self._named, self.strays, self._safe = set(), {}, None
+            self.is_unsure, self._undoable, self.is_due = False, 0, True
 
     def handed_back(self, pooler_settings: Settings) -> bool:
         """Any client may use the plans next. Gives whether they must be discarded first."""

@@ -17,7 +17,7 @@ from .._policy.settings import Settings, Tenant
 from .._query import Dialect, Kind, Statement, dialect_for, explain_error, guard_names
 from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .baseline import NO_LIMIT, Baseline
-from .carried import functions_query, name_array
+from .carried import PARTS, PARTS_QUERY, differing_parts, functions_query, name_array
 from .dates import DATE_SETTINGS
 from .failures import (
     WRITABLE_CHECK,
@@ -46,12 +46,13 @@ BAD = int(pq.ConnStatus.BAD)
 Rows = list[list[str | None]]
 
 _QUERY = Kind.QUERY
+_NONE: dict[str, str | None] = {}
 _BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
 _NOTHING = Execution(Statement(b"", Kind.BEGIN, reads_only=True))
-# Follows each query. It takes a snapshot, so after anything else only SHOW is sent.
+# Follows each query. It takes a snapshot, so it cannot follow anything else.
 _PROBE = b"""SELECT CASE WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL THEN 'wrote'
 WHEN pg_catalog.current_setting('transaction_isolation') = 'serializable' OR %b THEN 'unknown' END,
-pg_catalog.current_setting('graph_path', true), %b"""
+%b"""
 # A write to one takes no transaction id here, and can fail at the commit.
 _HAS_FOREIGN_TABLES = b"EXISTS (SELECT FROM pg_catalog.pg_foreign_table)"
 # The reset that follows a wrapped statement would hide a change of encoding.
@@ -67,7 +68,6 @@ _UNDO = (
     b"WHERE pg_catalog.current_setting('transaction_isolation') !~ 'committed'",
     _RELEASE,
 )
-_SHOW_GRAPH = b"SHOW graph_path"
 _PREPARED = (b"BEGIN", WRITABLE_CHECK)
 _NO_TRANSACTIONS = (
     "the pooler in front of the server is in statement mode, which allows no transactions. Use "
@@ -118,6 +118,8 @@ class Session:
     """Whether the last error is one that `undo_statement()` can undo."""
     unreported: dict[str, bytes] | None = None
     """The settings that the last statement's dates were written under, if libpq lacks them."""
+    outlasted: dict[str, str] | None
+    """Behind a pooler, what SQL set of the tenant beyond the last commit. None if unknown."""
     rows_unreadable = False
     """Whether the last statement's rows came in an encoding that libpq has not heard of."""
 
@@ -137,6 +139,8 @@ class Session:
         self._asks_identity = self._reset_sent = False
         self._dead_cursors: list[bytes] = []
         self._asked_graph = ""
+        self._asked_at: tuple[int, int] | None = None
+        self.outlasted = {}
 
     def start(
         self, server: Server, graph: str | None, guard_updates: bool, skipped: Iterable[str]
@@ -359,6 +363,19 @@ class Session:
             if self.status == IDLE:
                 self.state.committed()
 
+    def strayed(self) -> dict[str, str]:
+        """The parts of the tenant that SQL has changed, as the server last showed them."""
+        strays = self.plans.strays
+        return strays and differing_parts(strays, self.state.in_force(), self.server.greeting)
+
+    @property
+    def can_ask_more(self) -> bool:
+        """Whether `strayed()` may be out of date, and `ask_strays()` could mend that."""
+        return self.plans.is_unsure and self.status != ABORTED and not self.broken
+
+    def ask_strays(self) -> PQGen[None]:
+        return self._run_apart((), asks=True)
+
     def was_last_sent(self, tenant: Tenant) -> bool:
         graph = self._graph_of(tenant)
         return tenant.settings == self.state.settings and graph == self._asked_graph
@@ -423,8 +440,6 @@ class Session:
         place = wire.send(execution, plans.owner)
         if probes := is_query or wrapped or execution.takes_snapshot:
             wire.send_own(self._probe + _ENCODING if wrapped else self._probe)
-        elif self.has_graphs:
-            wire.send_own(_SHOW_GRAPH)
         probed = wire.unread - 1
         if looks := extras.looks_into_calls and statement.calls:
             wire.send_own(functions_query(self.pgconn.server_version), [name_array(looks)])
@@ -435,7 +450,8 @@ class Session:
             plans.note(statement, execution.values)
             if is_query and statement.sets and not alone and plans.must_look():
                 plans.send_look()  # Or the next statement would have to wait for it.
-        ended = self._send_end(self.framing.commit) if wrapped else 0
+        in_force = self.state.in_force() if wrapped else _NONE
+        ended = self._send_end(self.framing.commit, asks=not statement.reads_only) if wrapped else 0
         if trails := extras.reset_for and alone and is_query and not wrapped:
             trails = not self.reset.deallocates
         if trails:
@@ -455,28 +471,39 @@ class Session:
             self.function_settings = rows_of(results[looked]) if looks else None
             probe = results[probed]
             self.footprint = _FOOTPRINTS[probe.get_value(0, 0) if probes else b"unknown"]
-            if not probes and (statement.sets or statement.calls or statement.kind is Kind.OTHER):
-                plans.ran_unwatched(planned)
-            elif probes and not (wrapped and self.state.shared):
-                plans.ran(probe.get_value(0, 2))
             if wrapped:
-                self._ended(results)
-                self.rows_unreadable = probe.get_value(0, 3) != b"UTF8"
-                self.unreported = self._unreported(probe.get_value(0, 2))
-            elif is_query and statement.reads_only:
-                self.state.ran(probe.get_value(0, 1) if self.has_graphs else None, alone)
-            else:
-                self._after_command(results[place], probe)
+                self._after_wrapped(results, probe, in_force)
+            elif probes:
+                plans.ran(probe.get_value(0, 1))
+            elif statement.sets or statement.calls or statement.kind is Kind.OTHER:
+                plans.ran_unwatched(planned)
+            if not (wrapped or (is_query and statement.reads_only)):
+                self.refresh()
+            if not is_query and results[place].command_status == b"ROLLBACK":
+                self.state.rolled_back(to_savepoint=True)
+            elif self.status == IDLE and not wrapped:
+                self.state.committed()
         finally:
             if trails:
                 self.state.restored(limit)
                 self._reset_sent = True
         return results[place]
 
-    def _unreported(self, shown: bytes | None) -> dict[str, bytes] | None:
-        values, reported = watched_values(shown), self.pgconn.parameter_status
-        is_known = all(values[name.lower().decode()] == reported(name) for name in DATE_SETTINGS)
-        return None if is_known else values
+    def _after_wrapped(
+        self, results: list[PGresult], probe: PGresult, in_force: dict[str, str | None]
+    ) -> None:
+        """The reset has hidden what the statement ran under from all but the probe."""
+        values, reported = watched_values(probe.get_value(0, 1)), self.pgconn.parameter_status
+        is_asked = self._asked_at is not None
+        self._ended(results, in_force)
+        if not self.state.shared:
+            self.plans.ran(probe.get_value(0, 1))
+        elif not is_asked:
+            shown = {name: values[name].decode(errors="replace") for name in PARTS}
+            self.outlasted = None if differing_parts(shown, in_force, self.server.greeting) else {}
+        self.rows_unreadable = probe.get_value(0, 2) != b"UTF8"
+        if any(values[name.lower().decode()] != reported(name) for name in DATE_SETTINGS):
+            self.unreported = values
 
     def _send_command(self, command: bytes) -> None:
         (self.wire.send_own if command in _PREPARED else self.wire.send_once)(command)
@@ -486,14 +513,6 @@ class Session:
         self.is_saved = False
         yield from self._run_apart(_UNDO)
         self.refresh()
-
-    def _after_command(self, result: PGresult, probe: PGresult) -> None:
-        self.refresh()
-        if result.command_status == b"ROLLBACK":
-            self.state.rolled_back(to_savepoint=True)
-        else:
-            graph = probe.get_value(0, min(1, probe.nfields - 1)) if self.has_graphs else None
-            self.state.ran(graph, self.status == IDLE)
 
     def _run_apart(
         self,
@@ -608,19 +627,21 @@ class Session:
         wire.start()
         while self._dead_cursors:
             wire.close_portal(self._dead_cursors.pop())
-        ended = self._send_end(commands, prepared=commit and not text and framing is DIRECT)
+        in_force = self.state.in_force() if framing is SHARED else _NONE
+        asks = commit and (self.plans.is_unsure or bool(self.plans.strays))
+        ended = self._send_end(commands, commit and not text and framing is DIRECT, asks)
         results = yield from wire.read()
         self._take_notifications(stale=False)
         if 0 <= wire.failed_at < ended:
             yield from self._fail(results, 0, commit and framing.wraps)
-        self._ended(results)
+        self._ended(results, in_force)
         (self.state.committed if commit else self.state.rolled_back)()
         return results[ended - 1]
 
     def end_without_waiting(self, commit: bool) -> bool:
         """Queue the end of a transaction that only read. The caller flushes, or sends the reset."""
         framing = self.framing
-        if framing is NESTED or self._asks_identity:
+        if framing is NESTED or self._asks_identity or self.plans.strays:
             return False
         self.wire.start()
         if framing is DIRECT:
@@ -631,12 +652,21 @@ class Session:
         (self.state.committed if commit else self.state.rolled_back)()
         return True
 
-    def _send_end(self, commands: Sequence[bytes], prepared: bool = False) -> int:
-        """Send the end of a transaction, and give the number of results up to it."""
-        wire = self.wire
+    def _send_end(
+        self, commands: Sequence[bytes], prepared: bool = False, asks: bool = False
+    ) -> int:
+        """Send the end of a transaction, and give the number of results up to it.
+
+        `asks` is to learn, before a pooler's reset hides it, what of the tenant outlasts the end.
+        """
+        wire, began = self.wire, self.wire.unread
+        if asks := asks and self.framing is SHARED:
+            wire.send_once(PARTS_QUERY)
         for command in commands:
             (wire.send_own if prepared else wire.send_once)(command)
-        ended = wire.unread
+        ended, self._asked_at = wire.unread, (began, wire.unread) if asks else None
+        if asks:
+            wire.send_once(PARTS_QUERY)
         if self.framing is SHARED:
             self.reset.send_for_pooler(self.plans.handed_back(self.server.pooler_settings))
             if self._asks_identity:
@@ -650,7 +680,19 @@ class Session:
         self.wire.sync()
         self.mark(Health.SUSPECT)
 
-    def _ended(self, results: list[PGresult]) -> None:
+    def _ended(self, results: list[PGresult], in_force: dict[str, str | None]) -> None:
+        self.outlasted = {}
+        if self._asked_at and 0 <= self.wire.failed_at <= self._asked_at[1]:
+            self.outlasted = None
+        elif self._asked_at:
+            before, after = (
+                dict(zip(PARTS, _first_row(results[n]), strict=True)) for n in self._asked_at
+            )
+            changed = {
+                name: after[name]
+                for name in differing_parts(before, in_force, self.server.greeting)
+            }
+            self.outlasted = differing_parts(changed, _NONE, self.server.greeting)
         if self.wire.failed_at >= 0:
             self.mark(Health.FAILED)
         elif self._asks_identity and self.framing is SHARED:

@@ -35,8 +35,6 @@ class SessionState:
         self.borrower_owns_limit = False
         self.reports_stale = False
         """The server may have parameter reports to make, such as TimeZone, that libpq needs."""
-        self.strayed = False
-        """Whether the borrower, perhaps inside a function, has left the graph that we set."""
         self.lost_state = False
         """Whether the pooler has dropped session state that the borrower left."""
         self.settings: Settings | None = ()
@@ -107,12 +105,12 @@ class SessionState:
     def leave_limit_alone(self) -> None:
         self.borrower_owns_limit, self.limit_ends_at = True, inf
 
-    def ran(self, graph: bytes | None, committed: bool) -> None:
-        """`graph` is graph_path after the statement, which a function may have changed."""
-        if graph is not None and graph.decode(errors="replace") != self._graph:
-            self.strayed = True
-        if committed:
-            self.committed()
+    def in_force(self) -> dict[str, str | None]:
+        """What the pool has set. None is for what it will send again, whatever is there now."""
+        values = {**dict(self.baseline.settings), **self._values, "graph_path": self._graph}
+        unknown = (n for n, it in values.items() if it == _UNKNOWN_VALUE)
+        lost = ["graph_path"] * (self._graph is None and self._has_graphs)
+        return {n: it for n, it in values.items() if it} | dict.fromkeys([*unknown, *lost])
 
     def forget_graph(self) -> None:
         """The borrower may have set another by hand."""
@@ -155,7 +153,7 @@ class SessionState:
         self._plans.restored()
         self._graph, self._ceiling, self._limit = self.baseline.graph, self.baseline.limit, limit
         self.borrower_owns_limit = self.reports_stale = self._left_state = self.lost_state = False
-        self.strayed = self._set_graph = self._set_limit = False
+        self._set_graph = self._set_limit = False
         if self._values:
             self._values, self._uncommitted, self.settings = {}, {}, ()
         if self.shared:
@@ -174,7 +172,7 @@ class SessionState:
         self._limit = _UNKNOWN_LIMIT
         self._values, self._uncommitted = {}, {}
         self.settings = None if self.local_settings else ()
-        self.borrower_owns_limit = self.strayed = False
+        self.borrower_owns_limit = False
 
 
 _STATE_CANNOT_LAST = (

@@ -20,12 +20,15 @@ def read_settings(backend: Backend, carried: Carried, expires_at: float) -> dict
     """Their values, during a turn. None if they cannot be read."""
     session = backend.session
     if session.broken or session.status == ABORTED or not session.speaks_utf8():
-        return None
+        return None if carried.names or carried.functions else session.strayed()
     if carried.functions and not session.server.greeting.reads_functions:
         return None
     with suppress(Expired, psycopg.Error):
         if session.wire.unread:
             backend.drive(session.settle(), expires_at)
+        if session.can_ask_more:
+            backend.drive(session.ask_strays(), expires_at)
+        carried.note_names(session.strayed(), lasts=False)
         if carried.functions:
             query = functions_query(session.pgconn.server_version)
             asking = session.run_bare(query, [name_array(carried.functions)])
@@ -50,6 +53,7 @@ def last_seen(backend: Backend, carried: Carried, expires_at: float) -> dict[str
 
 def keep_settings(borrow: Borrow, backend: Backend, seen: dict[str, str] | None = None) -> None:
     """A statement has committed by itself, and the next may run on another connection."""
+    keep_lasting_parts(borrow, backend)
     carried, shared = borrow.carried, backend.session.state.shared
     if not (carried and (carried.names or carried.functions)):
         return
@@ -61,10 +65,22 @@ def keep_settings(borrow: Borrow, backend: Backend, seen: dict[str, str] | None 
     carried.note_statement()
 
 
+def keep_lasting_parts(borrow: Borrow, backend: Backend) -> None:
+    """After a commit: the role, graph and search_path that the server says have outlasted it."""
+    session = backend.session
+    lasting: dict[str, str] | None = {}
+    if session.state.shared:
+        lasting, session.outlasted = session.outlasted, {}
+    elif borrow.phase is DETACHED and (session.can_ask_more or session.strayed()):
+        lasting = read_settings(backend, Carried(), borrow.wind_up_by())
+    if lasting != {}:
+        borrow.ensure_carried().keep(lasting)
+
+
 def has_unread_settings(borrow: Borrow) -> bool:
-    if borrow.backend and borrow.backend.session.state.strayed:
-        borrow.ensure_carried().note_names(["graph_path"], lasts=False)
-    return bool(borrow.carried and (borrow.carried.names or borrow.carried.functions))
+    carried, backend = borrow.carried, borrow.backend
+    has_strayed = backend and (backend.session.can_ask_more or backend.session.strayed())
+    return bool(has_strayed or (carried and (carried.names or carried.functions)))
 
 
 def keep_all_settings(borrow: Borrow, carried: Carried) -> None:
@@ -82,9 +98,8 @@ def keep_all_settings(borrow: Borrow, carried: Carried) -> None:
 
 def read_tenant(borrow: Borrow) -> Tenant:
     """The graph and settings that the last statement ran under, however they were set."""
-    has_unread_settings(borrow)
     carried = deepcopy(borrow.ensure_carried())
-    if carried.names or carried.functions:
+    if has_unread_settings(borrow):
         keep_all_settings(borrow, carried)
     if carried.is_lost:
         raise psycopg.ProgrammingError(SETTINGS_LOST)

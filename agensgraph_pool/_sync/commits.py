@@ -106,6 +106,7 @@ def commit_now(borrow: Borrow, backend: Backend, text: bytes | None = None) -> N
         borrow.note_commit()
     if carried and borrow.goes_on_elsewhere(session):
         carried.committed(seen, borrow.phase is DETACHED or session.state.shared)
+    carrying.keep_lasting_parts(borrow, backend)
 
 
 def roll_back(borrow: Borrow, backend: Backend, text: bytes | None = None) -> None:

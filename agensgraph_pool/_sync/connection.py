@@ -315,9 +315,8 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
     @property
     def changed_settings(self) -> frozenset[str]:
         """The settings whose values `detach()` has yet to read. "" stands for unknown ones."""
-        if (carried := self.borrow.carried) is None:
-            return frozenset()
-        return frozenset([*carried.names, *[UNKNOWN_SETTING][: len(carried.functions)]])
+        names = self.borrow.carried.names if self.borrow.carried else ()
+        return frozenset(names or [UNKNOWN_SETTING][: carrying.has_unread_settings(self.borrow)])
 
     @property
     def shares_server(self) -> bool:

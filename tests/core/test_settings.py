@@ -237,3 +237,104 @@ def test_a_search_path_finds_the_schemas_that_the_server_would(keeping, dsn, pat
         expected = value(bare, schemas)
     found = keeping.open(dsn).execute_query(schemas, settings={"search_path": path}).scalar()
     assert found == expected != []
+
+
+WHO = "SELECT concat_ws(' ', current_user, current_setting('search_path'))"
+HIDDEN_WAYS = {
+    "function": lambda conn: conn.execute("SELECT take()"),
+    "trigger": lambda conn: conn.execute("INSERT INTO door VALUES (1)"),
+    "executemany": lambda conn: conn.cursor().executemany("INSERT INTO door VALUES (%s)", [[1]]),
+    "script": lambda conn: conn.execute("SELECT; INSERT INTO door VALUES (1)"),
+    "DO": lambda conn: conn.execute("DO $$ BEGIN PERFORM take(); END $$"),
+}
+
+
+def define_take(dsn, scope):
+    """In a spelling that no reading of the source would find."""
+    ask(
+        dsn,
+        f"""CREATE FUNCTION take() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+            EXECUTE reverse('TES') || ' {scope} ROLE pg_monitor';
+            EXECUTE reverse('TES') || ' {scope} search_path = north, public'; END $$;
+        CREATE FUNCTION on_entry() RETURNS trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM take(); RETURN NEW; END $$;
+        CREATE TABLE door (n int); CREATE VIEW taking AS SELECT take()::text;
+        CREATE TRIGGER entry AFTER INSERT ON door FOR EACH ROW EXECUTE FUNCTION on_entry()""",
+    )
+    return ask(dsn, WHO), "pg_monitor north, public"
+
+
+@pytest.mark.parametrize("scope", ["LOCAL", "SESSION"])
+def test_a_role_taken_in_any_spelling_is_asked_of_the_server(keeping, route, dsn, scope):
+    nobody, taken = define_take(dsn, scope)
+    pool = keeping.open(route)
+    for name, take in HIDDEN_WAYS.items():
+        with pool.connection() as conn:
+            take(conn)
+            assert conn.changed_settings, name
+            conn.detach()
+            assert [value(conn, WHO), value(conn, WHO)] == [taken, taken], name
+        for autocommit, detached in ((False, False), (True, False), (True, True), (False, True)):
+            with pool.connection() as conn:
+                conn.set_autocommit(autocommit)
+                if detached:
+                    conn.detach()
+                with conn.transaction() if detached and not autocommit else ExitStack():
+                    take(conn)
+                conn.commit()
+                lasts = taken if scope == "SESSION" else nobody
+                assert value(conn, WHO) == lasts, (name, autocommit, detached)
+
+
+@pytest.mark.parametrize("scope", ["LOCAL", "SESSION"])
+def test_a_role_that_setup_takes_in_any_spelling_holds_for_the_borrower(keeping, route, dsn, scope):
+    _, taken = define_take(dsn, scope)
+    for name, take in HIDDEN_WAYS.items():
+        with keeping.open(route, setup=take).connection() as conn:
+            assert value(conn, WHO) == taken, name
+            conn.rollback()
+            assert value(conn, WHO) == taken, name
+
+
+def test_a_role_that_setup_sets_outlasts_a_failed_transaction(keeping, route):
+    pool = keeping.open(route, setup=lambda conn: conn.execute("SET ROLE pg_monitor"))
+    with pool.connection() as conn:
+        conn.execute("SELECT 1")
+        pytest.raises(psycopg.DataError, conn.execute, "SELECT 1 / 0")
+        conn.detach(commit=False)
+        assert value(conn, "SELECT current_user") == "pg_monitor"
+
+
+def test_a_tenant_that_a_function_gives_setup_holds_for_the_borrower(keeping, route, dsn, role):
+    define_sign_in(dsn, role, "dynamic")
+    pool = keeping.open(route, setup=lambda conn: conn.execute("SELECT sign_in('north')"))
+    assert pool.execute_query(ROWS).records == [(["north"],)]
+
+
+def test_a_role_that_a_view_takes_is_kept_or_refused(keeping, route, dsn):
+    _, taken = define_take(dsn, "SESSION")
+    with keeping.open(route, autocommit=True).connection() as conn:
+        conn.execute("SELECT * FROM taking")
+        if route != dsn:
+            pytest.raises(psycopg.ProgrammingError, conn.execute, WHO)
+        else:
+            conn.detach()
+            assert value(conn, WHO) == taken
+
+
+def test_what_the_pool_set_is_not_mistaken_for_the_borrowers(keeping, route, role):
+    settings = {"role": role, "app.tenant": "north", "search_path": "a,public"}
+    pool = keeping.open(route)
+    for end in ("rollback", "commit", "error", "elevate"):
+        with pool.connection(settings=settings) as conn:
+            conn.cursor().executemany("SELECT %s", [[1]])
+            if end == "error":
+                pytest.raises(psycopg.DataError, conn.execute, "SELECT 1 / 0")
+            elif end == "elevate":
+                conn.execute("SET LOCAL ROLE NONE")
+                conn.commit()
+                conn.execute("SELECT 1")
+            else:
+                getattr(conn, end)()
+            conn.detach(commit=False)
+            assert value(conn, ROWS) == ["north"], end
