@@ -69,8 +69,8 @@ def _run_view(view: Any, *args: Any, may_pass: bool = False) -> Any:
             run(request.transaction.answer(response.status_code))
         return response
     except BaseException as error:
-        if response:
-            response.close()
+        if response and hasattr(response.response, "close"):
+            response.response.close()  # The body alone: call_on_close() was meant for a success.
         if refusal := _fail(request, error, renders=not _has_handler(app, error)):
             return refusal
         raise

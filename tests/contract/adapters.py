@@ -19,6 +19,7 @@ DIFFERENCES = {
     "a request chooses its tenant by a call": DJANGO,
     "no dependencies": ("starlette", "flask", *DJANGO),
     "a dependency cannot hold a scope": ("fastapi-def",),
+    "a dependency's scope looks like the route's own": ("litestar",),
     "dependencies exit before the response": ("litestar",),
     "no lifespan": ("flask", *DJANGO),
     "handlers cannot await": ("litestar",),

@@ -160,7 +160,11 @@ def test_a_connection_that_signed_the_user_in_gains_the_tenant(site, way):
     assert site.database.sold("south") == [1]
 
 
-@the_requests_own("no dependencies", "a dependency cannot hold a scope")
+@the_requests_own(
+    "no dependencies",
+    "a dependency cannot hold a scope",
+    "a dependency's scope looks like the route's own",
+)
 def test_a_connection_gains_the_tenant_of_a_dependency_s_scope(site, way):
     async def dependency(request):
         await (db := await request.db()).who()

@@ -130,11 +130,12 @@ def test_a_handler_gets_a_failed_commit_and_cannot_make_a_success_of_it(
 
 
 @every_adapter("the transaction is Django's")
-def test_a_failed_commit_starts_no_stream(site):
+@pytest.mark.parametrize("step", ["stream", "background"])
+def test_a_failed_commit_starts_no_later_work(site, step):
     async def later(db):
         await db.sell(2)
 
-    assert (site.get(sell_twice, stream=later).status, site.database.sold()) == (500, [])
+    assert (site.get(sell_twice, **{step: later}).status, site.database.sold()) == (500, [])
 
 
 @every_way()

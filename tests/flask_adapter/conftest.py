@@ -19,11 +19,11 @@ def make_app(dsn):
     """Gives an app and its pool. No test may leave a connection lent."""
     with ExitStack() as stack:
 
-        def make(conninfo=dsn, size=2, **options):
+        def make(conninfo=dsn, size=2, app=None, **options):
             pool = ConnectionPool(conninfo, min_size=1, max_size=size)
             stack.callback(pool.close)
             stack.callback(check_returned, pool)
-            app = Flask(__name__)
+            app = app or Flask(__name__)
             init_app(app, pool, **options)
             return app, pool
 

@@ -1,8 +1,11 @@
+"""What is Flask's own. The rules that every adapter keeps are tested in `tests/contract`."""
+
+import inspect
 import time
-from contextlib import ExitStack, suppress
-from contextvars import copy_context
+from contextlib import suppress
 from datetime import date
 
+import flask
 import psycopg
 import pytest
 from flask import Flask, abort, g, jsonify, redirect, request, stream_with_context
@@ -13,9 +16,12 @@ from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
 from agensgraph_pool.scope import current_scope
 from agensgraph_pool.testing import Proxy
 from agensgraph_sqlalchemy import session_on
-from tests.driving import ask, value
+from tests.driving import value
+from tests.flask_adapter.seats import sell, sold, visit
 
 TENANT = "SELECT current_setting('app.tenant', true)"
+TAKES_CONTEXT = "ctx" in inspect.signature(Flask.dispatch_request).parameters
+"""From Flask 3.2."""
 
 
 class Base(DeclarativeBase):
@@ -27,46 +33,59 @@ class Seat(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
 
 
-def sell(number=1):
-    get_conn().execute("INSERT INTO seat VALUES (%s)", [number])
-
-
-def sold(dsn):
-    return ask(dsn, "SELECT coalesce(array_agg(number ORDER BY number), '{}') FROM seat")
-
-
-def visit(app, view, url="/"):
-    app.add_url_rule("/", view_func=view)
-    return app.test_client().get(url, buffered=True)
-
-
+@pytest.mark.parametrize("where", ["view", "before_request"])
 @pytest.mark.parametrize(
     ("ending", "status", "stored"),
     [
-        (lambda: "", 200, [1]),
-        (lambda: redirect("/"), 302, [1]),
-        (lambda: ("", 400), 400, []),
+        (lambda: redirect("/", 303), 303, [1]),
+        (lambda: abort(redirect("/", 303)), 303, []),
         (lambda: abort(404), 404, []),
-        (lambda: abort(redirect("/")), 302, []),
-        (lambda: 1 / 0, 500, []),
-        (lambda: {}["handled"], 200, []),
-        (lambda: None, 500, []),
-        (lambda: get_conn().commit() or abort(401), 401, [1]),
+        (lambda: ("", 400), 400, []),
     ],
 )
-def test_only_a_success_commits(make_app, dsn, ending, status, stored):
+def test_a_returned_redirect_commits_and_an_abort_does_not(
+    make_app, dsn, where, ending, status, stored
+):
     app, _ = make_app()
-    app.register_error_handler(KeyError, lambda error: sell(2) or "handled")
-    assert visit(app, lambda: sell() or ending()).status_code == status
-    assert sold(dsn) == stored
+    app.before_request(lambda: sell() or (ending() if where == "before_request" else None))
+    assert (visit(app, ending).status_code, sold(dsn)) == (status, stored)
 
 
-@pytest.mark.parametrize(("status", "stored"), [(200, [1, 2]), (403, [])])
-def test_after_request_shares_the_transaction_and_has_the_last_word(make_app, dsn, status, stored):
+def test_a_view_that_returns_nothing_commits_nothing(make_app, dsn):
+    assert (visit(make_app()[0], sell).status_code, sold(dsn)) == (500, [])
+
+
+def test_a_signal_s_receiver_that_raises_commits_nothing(make_app, dsn):
     app, _ = make_app()
-    app.after_request(lambda response: sell(2) or app.make_response(("", status)))
-    assert visit(app, lambda: sell() or "").status_code == status
-    assert sold(dsn) == stored
+    with flask.request_started.connected_to(lambda _: sell() or abort(redirect("/", 303)), app):
+        assert (visit(app, lambda: "").status_code, sold(dsn)) == (303, [])
+
+
+def test_a_session_interface_and_a_teardown_function_can_use_the_connection(make_app, dsn):
+    class Sessions(flask.sessions.SecureCookieSessionInterface):
+        def open_session(self, app, request):
+            sell(1)
+            return self.session_class()
+
+        def save_session(self, *args):
+            sell(3)
+
+    app, _ = make_app()
+    app.session_interface = Sessions()
+    app.teardown_request(lambda error: sell(4))
+    assert (visit(app, lambda: sell(2) or "").status_code, sold(dsn)) == (200, [1, 2, 3, 4])
+
+
+def test_the_steps_of_a_request_that_a_view_runs_by_hand_do_not_commit_it(make_app, dsn):
+    app, _ = make_app()
+    app.add_url_rule("/inner", "inner", lambda: sell(2) or "")
+
+    def view():
+        with app.test_request_context("/inner") as context:
+            app.dispatch_request(*[context] * TAKES_CONTEXT)
+        return "", 400
+
+    assert (visit(app, view).status_code, sold(dsn)) == (400, [])
 
 
 def test_the_commit_and_the_return_come_before_the_status_line(make_app, dsn):
@@ -82,16 +101,6 @@ def test_the_commit_and_the_return_come_before_the_status_line(make_app, dsn):
         conns[0].execute("SELECT 1")
 
 
-@pytest.mark.parametrize(("handler", "status"), [(None, 500), (409, 409), (200, 500)])
-def test_a_failed_commit_is_never_a_success(make_app, dsn, handler, status):
-    app, _ = make_app()
-    app.after_request(lambda response: response.headers.set("X-Seen", "yes") or response)
-    if handler:
-        app.register_error_handler(psycopg.errors.UniqueViolation, lambda error: ("", handler))
-    response = visit(app, lambda: sell() or sell() or "sold twice")
-    assert (response.status_code, response.headers["X-Seen"], sold(dsn)) == (status, "yes", [])
-
-
 @pytest.mark.parametrize("handled", [500, psycopg.errors.UniqueViolation])
 def test_no_later_hook_makes_a_failed_commit_a_success(make_app, dsn, handled):
     app, _ = make_app()
@@ -101,35 +110,12 @@ def test_no_later_hook_makes_a_failed_commit_a_success(make_app, dsn, handled):
     assert (response.status_code, response.text, sold(dsn)) == (500, "Sorry", [])
 
 
-def test_a_swallowed_error_is_not_a_success(make_app, dsn):
-    def view():
-        sell()
-        with suppress(psycopg.DataError):
-            get_conn().execute("SELECT 1 / 0")
-        return ""
-
-    assert (visit(make_app()[0], view).status_code, sold(dsn)) == (500, [])
-
-
 def test_an_exception_that_leaves_flask_rolls_back(make_app, dsn):
     app, _ = make_app()
     app.testing = True
     with pytest.raises(ZeroDivisionError):
         visit(app, lambda: sell() or 1 / 0)
     assert sold(dsn) == []
-
-
-@pytest.mark.parametrize(
-    ("number", "returned", "status", "stored"),
-    [(2, 200, 200, [1, 2]), (2, 400, 400, []), (2**40, 200, 500, [])],
-)
-def test_a_session_ends_with_the_request(make_app, dsn, number, returned, status, stored):
-    def view():
-        sell()
-        session_on(get_conn()).add(Seat(number=number))
-        return "", returned
-
-    assert (visit(make_app(size=1)[0], view).status_code, sold(dsn)) == (status, stored)
 
 
 @pytest.mark.parametrize("where", ["view", "pool", "after_request"])
@@ -234,16 +220,6 @@ def test_a_stream_that_is_abandoned_gives_its_connection_back(make_app):
     assert pool.connections_lent == 0
 
 
-def test_a_connection_borrowed_to_sign_in_gets_the_tenant_afterwards(make_app):
-    app, _ = make_app(settings=lambda request: g.get("settings"))
-
-    @app.before_request
-    def sign_in():
-        g.settings = {"app.tenant": value(get_conn(), "SELECT 'north'")}
-
-    assert visit(app, lambda: value(get_conn(), TENANT)).text == "north"
-
-
 @pytest.mark.parametrize(
     ("chooser", "status"), [(lambda request: abort(403), 403), (lambda request: get_conn(), 500)]
 )
@@ -296,22 +272,6 @@ def test_a_session_in_a_stream_is_stored_whole_or_not_at_all(make_app, dsn, fail
     with suppress(KeyError), app.test_client().get("/") as answer:
         assert answer.text == "sold"
     assert sold(dsn) == ([] if fails else [1])
-
-
-def test_get_conn_follows_a_scope_or_refuses(make_app):
-    app, pool = make_app(settings={"app.tenant": "north"})
-    ask_both = f"{TENANT} || coalesce(current_setting('app.user', true), '')"
-
-    def view():
-        with pool.scope(settings={"app.tenant": "south", "app.user": "!"}):
-            seen = [value(get_conn(), ask_both)]
-        seen.append(value(get_conn(), ask_both))
-        for other in (pool.scope(settings={"app.tenant": "south"}), pool.scope(inherit=False)):
-            with other, pytest.raises(RuntimeError, match=r"already has another app\.tenant"):
-                get_conn()
-        return seen
-
-    assert visit(app, view).json == ["south!", "north"]
 
 
 def test_a_chooser_sees_the_requests_g_under_a_nested_context(make_app):
@@ -379,69 +339,6 @@ def test_a_request_made_inside_another_starts_clean_and_commits_for_itself(make_
     assert sold(dsn) == [2, 3]
 
 
-@pytest.mark.parametrize("handled", [KeyError, 500])
-def test_an_error_handler_commits_only_its_own_work(make_app, dsn, handled):
-    app, _ = make_app()
-
-    @app.errorhandler(handled)
-    def audit(error):
-        with pytest.raises(errors.ReleasedConnection):
-            g.thread_s_context.run(sell, 3)
-        sell(9)
-        get_conn().commit()
-        return value(get_conn(), TENANT), 409
-
-    def view():
-        get_conn().execute("SET LOCAL app.tenant = 'north'")
-        sell(1)
-        session_on(get_conn()).add(Seat(number=2))
-        g.thread_s_context = copy_context()
-        raise KeyError
-
-    assert (visit(app, view).text, sold(dsn)) == ("north", [9])
-
-
-def test_a_view_s_work_that_an_open_block_kept_is_not_committed_later(make_app, dsn):
-    app, _ = make_app()
-
-    @app.errorhandler(KeyError)
-    def audit(error):
-        g.blocks.close()
-        with pytest.raises(errors.TransactionAborted, match="the route raised"):
-            get_conn().commit()
-        return "", 409
-
-    def view():
-        sell(1)
-        g.blocks = ExitStack()
-        g.blocks.enter_context(get_conn().transaction())
-        raise KeyError
-
-    assert (visit(app, view).status_code, sold(dsn)) == (409, [])
-
-
-@pytest.mark.parametrize("commits", [False, True])
-def test_the_handler_of_a_failed_commit_has_a_new_transaction(make_app, dsn, commits):
-    app, _ = make_app()
-    ask(dsn, "CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
-
-    @app.errorhandler(psycopg.IntegrityError)
-    def audit(error):
-        tenant = value(get_conn(), TENANT)
-        sell(9)
-        if commits:
-            get_conn().commit()
-        return tenant, 409
-
-    def view():
-        get_conn().execute("SET LOCAL app.tenant = 'north'")
-        sell(1)
-        get_conn().execute("INSERT INTO once VALUES (1), (1)")
-        return ""
-
-    assert (visit(app, view).text, sold(dsn)) == ("north", [9] * commits)
-
-
 def test_a_request_that_a_view_dispatches_has_its_own_tenant_and_transaction(make_app, dsn):
     app, _ = make_app(settings=lambda request: {"app.tenant": request.args["t"]})
 
@@ -452,8 +349,8 @@ def test_a_request_that_a_view_dispatches_has_its_own_tenant_and_transaction(mak
 
     def view():
         sell(1)
-        with app.app_context(), app.test_request_context("/inner?t=south"):
-            answer = app.full_dispatch_request()
+        with app.app_context(), app.test_request_context("/inner?t=south") as context:
+            answer = app.full_dispatch_request(*[context] * TAKES_CONTEXT)
         return f"{answer.data.decode()} {value(get_conn(), TENANT)}", 400
 
     assert (visit(app, view, "/?t=north").text, sold(dsn)) == ("south north", [2])
