@@ -45,6 +45,7 @@ def main(arguments=None):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # The pools and psycopg warn of every fault.
+    logging.getLogger("agensgraph_pool").disabled = True  # Each 503 or refusal is an error there.
     try:
         sys.exit(main())
     except ServerError as error:

@@ -17,8 +17,9 @@ from starlette.background import BackgroundTask
 import agensgraph_sqlalchemy as orm
 from agensgraph_fastapi import conn_from, pool_lifespan, route_deadline
 from agensgraph_pool import Deadline, errors
+from agensgraph_starlette import get_conn, get_sync_conn
 
-from .jobs import Entrance, job
+from .jobs import ChangedMind, Entrance, job
 from .ledger import Fault
 from .styles import awaits, done, styled
 from .tenants import FAIL_AT_COMMIT
@@ -80,8 +81,8 @@ class FastAPIJob(ConnViews):
         work = styled(self.pool, self.look_and_write_alone)
         return Response(background=BackgroundTask(work, self.renewing(run)))
 
-    async def _work_from_the_loop(self, run):
-        work = styled(self.pool, self.look_and_write_alone)
+    async def from_the_loop(self, step, run):
+        work = styled(self.pool, step)
         await (work(run) if awaits(self.pool) else run_in_threadpool(work, run))
 
     async def _write_through(self, session):
@@ -99,6 +100,19 @@ class FastAPIJob(ConnViews):
     async def fail_to_commit_a_session_block(self, begun_session):
         await self._write_through(begun_session)
         await done(orm.execute_query(begun_session, FAIL_AT_COMMIT))
+
+    @job(2)
+    async def write_in_a_session_that_commits_later(self, committing_session):
+        await self._write_through(committing_session)
+
+    @job(2)
+    async def write_in_a_block_of_the_pool(self, pools_conn):
+        await self.write(pools_conn.execute_query, self.in_transaction())
+
+    @job(1, status=500)
+    async def fail_to_commit_a_block_of_the_pool(self, pools_conn):
+        await self.write(pools_conn.execute_query, self.in_transaction())
+        await done(pools_conn.execute_query(FAIL_AT_COMMIT))
 
     @job(2)
     async def write_in_a_session_on_conn(self, session_on_conn):
@@ -122,7 +136,9 @@ class FastAPIJob(ConnViews):
         await self._is_over.wait()
         self.deadline = Deadline(None)
         try:
-            await self._work_from_the_loop(self.pool.execute_query)
+            await self.from_the_loop(self.expect_refusal, self.pool.execute_query)
+            with self.pool.scope(graph=self.graph, settings=self.settings):
+                await self.from_the_loop(self.look_and_write_alone, self.pool.execute_query)
         except errors.DeadlineExceeded as error:
             self.ledger.violate(Fault.LEAKED, f"{self.name} still had a deadline: {error!r}")
 
@@ -138,7 +154,7 @@ class FastAPIJob(ConnViews):
         await websocket.accept()
         async for _ in websocket.iter_text():
             run = self.renewing(self.random.choice([conn, self.pool]).execute_query)
-            await self._work_from_the_loop(run)
+            await self.from_the_loop(self.look_and_write_alone, run)
             await websocket.send_text("done")
 
 
@@ -151,6 +167,13 @@ class KeepSend:
     async def __call__(self, scope, receive, send):
         scope[JOB].send = send
         await self.app(scope, receive, send)
+
+
+async def _audit(request, error):
+    job = request.scope[JOB]
+    conn = await (get_conn if awaits(job.pool) else get_sync_conn)(request)
+    await job.from_the_loop(job.look_and_write_alone, conn.execute_query)
+    return Response(status_code=303)
 
 
 async def _set_budget(request: HTTPConnection):
@@ -173,6 +196,24 @@ def _dependencies(pool):
         with Session(engine) as session, session.begin():
             yield session
 
+    async def async_committing_session():
+        async with AsyncSession(engine) as session:
+            yield session
+            await session.commit()
+
+    def sync_committing_session():
+        with Session(engine) as session:
+            yield session
+            session.commit()
+
+    async def async_block():
+        async with pool.connection() as conn:
+            yield conn
+
+    def sync_block():
+        with pool.connection() as conn:
+            yield conn
+
     async def session_on_conn(conn=conn):
         return orm.session_on(conn)
 
@@ -180,6 +221,10 @@ def _dependencies(pool):
         "conn": conn,
         "request": Depends(get_request),
         "begun_session": Depends(async_session if awaits(pool) else sync_session),
+        "committing_session": Depends(
+            async_committing_session if awaits(pool) else sync_committing_session
+        ),
+        "pools_conn": Depends(async_block if awaits(pool) else sync_block),
         "session_on_conn": Depends(session_on_conn),
     }
 
@@ -209,6 +254,7 @@ class FastAPIEntrance(Entrance):
         )
         self.app = FastAPI(lifespan=lifespan, dependencies=[Depends(_set_budget)])
         self.app.add_middleware(KeepSend)
+        self.app.add_exception_handler(ChangedMind, _audit)
         dependencies = _dependencies(pool)
         for view in FastAPIJob.methods():
             *_, needed = inspect.signature(view).parameters

@@ -6,7 +6,7 @@ import flask
 
 from agensgraph_flask import get_conn, init_app, set_deadline
 
-from .jobs import Entrance
+from .jobs import ChangedMind, Entrance
 from .styles import finish
 from .web import JOB, ConnViews
 
@@ -30,6 +30,11 @@ def _view(name):
     return finish(job.method(job, get_conn() if needs_conn else flask.request)) or ""
 
 
+def _audit(error):
+    finish(flask.request.environ[JOB].look_and_write_alone(get_conn().execute_query))
+    return "", 303
+
+
 def _note_error(app, exception):
     flask.request.environ[JOB].view_error = exception
 
@@ -45,4 +50,5 @@ class FlaskEntrance(Entrance):
             settings=lambda request: request.environ[JOB].settings,
         )
         app.add_url_rule("/<name>", view_func=_view, methods=["GET", "POST"])
+        app.register_error_handler(ChangedMind, _audit)
         flask.got_request_exception.connect(_note_error, app)

@@ -4,10 +4,10 @@ A step's `run` is any function that takes a query and its parameters, as `execut
 """
 
 import inspect
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
-from agensgraph_pool import Deadline
+from agensgraph_pool import Deadline, errors
 
 from .ledger import Fault
 from .styles import awaits, done, each, pause, within
@@ -149,6 +149,11 @@ class Job:
     async def look_and_write_alone(self, run):
         await self.look(run)
         await self.write_alone(run)
+
+    async def expect_refusal(self, run):
+        with suppress(errors.TenantError):
+            rows = (await done(run(WHO_AM_I))).records
+            self.ledger.violate(Fault.FOREIGN, f"{self.name} was not refused, and saw {rows}")
 
     async def sign_in(self, run, may_be_local=True):
         is_local = may_be_local and self.random.random() < 0.5

@@ -38,7 +38,8 @@ class ScopeJob(Job):
                 await self.write_alone(self.pool.execute_query)
                 with self.pool.scope(graph=other.graph, settings=other.settings):
                     await self.look(self.pool.execute_query, other)
-                    await self.write(conn.execute_query, keys)  # It keeps its own tenant.
+                    await self.expect_refusal(conn.execute_query)
+                await self.write(conn.execute_query, keys)
 
     @job(1)
     async def hand_work_to_a_task_or_thread(self):

@@ -4,7 +4,7 @@ import asyncio
 from http import HTTPStatus
 from wsgiref.util import setup_testing_defaults
 
-from .jobs import BUDGETS, Job, job
+from .jobs import BUDGETS, ChangedMind, Job, job
 from .ledger import ALLOWED_LATENESS, Fault
 from .styles import awaits, done, finish, within
 from .tenants import WITNESSED
@@ -170,6 +170,11 @@ class ConnViews(WebJob):
     async def raise_a_redirect(self, conn):
         await self.write(conn.execute_query, self.in_transaction())
         raise self.redirect()
+
+    @job(1, status=303)
+    async def raise_for_a_handler_to_audit(self, conn):
+        await self.write(conn.execute_query, self.in_transaction())
+        raise ChangedMind
 
     @job(0.3, can_succeed=False)
     async def outstay_the_deadline(self, conn):
