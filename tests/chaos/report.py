@@ -17,6 +17,7 @@ def _figures(trial):
         "jobs": ledger.endings.total(),
         "jobs cancelled": ledger.endings["CancelledError"],
         **{f"writes {outcome.value}": outcomes[outcome] for outcome in Outcome},
+        "answers from kept plans": trial.plans_reused,
         "worst lateness, ms": round(ledger.worst_lateness * 1000),
         **{fault.value: found[fault] for fault in Fault},
     }

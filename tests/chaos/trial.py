@@ -13,6 +13,7 @@ from tests.driving import eventually
 
 from .ledger import Fault, Ledger, Outcome
 from .load import OPENING_SECONDS, Load, Stage
+from .plans import KeptPlans
 from .scenarios import SCENARIOS
 from .tenants import create_tenants
 
@@ -25,6 +26,7 @@ class Trial:
     scenario: str
     ledger: Ledger
     faults: Counter = field(default_factory=Counter)
+    plans_reused: int = 0
 
 
 def run_trial(name, seconds, seed):
@@ -41,7 +43,10 @@ def run_trial(name, seconds, seed):
             tenants = create_tenants(scenario.dsn, scenario.server.has_cypher)
             stage = Stage(tenants, trial.ledger, seed)
             loads = [Load(each, stage) for each in entrances(scenario.pool_dsn, scenario.pooler)]
-            _work_through_faults(scenario, loads, seconds, trial)
+            plans = KeptPlans(scenario, trial.ledger, seed)
+            with plans.running():
+                _work_through_faults(scenario, loads, seconds, trial)
+            trial.plans_reused = plans.reused
             # First, so that no commit is still on its way during the audit.
             _check_nothing_is_left(scenario, trial.ledger)
             trial.ledger.audit({tenant.number: tenant.read(scenario.dsn) for tenant in tenants})
