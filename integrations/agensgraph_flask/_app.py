@@ -1,7 +1,6 @@
-"""Opens the pool, and a scope round each request and its response's body."""
+"""Opens the pool, and a scope round each request."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import Context
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeAlias, TypeVar
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -13,6 +12,7 @@ from flask.cli import ScriptInfo, run_command
 from agensgraph_pool import ConnectionPool
 
 from . import _values, flask_hooks
+from ._body import Body
 from ._request import Request, new_context
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def init_app(
         request, context = new_request(), new_context()
         context.run(request.open)
         try:
-            return _Body(context.run(inner, environ, start_response), request, context)
+            return Body(context.run(inner, environ, start_response), request, context)
         except BaseException:
             context.run(request.close)
             raise
@@ -53,24 +53,3 @@ def init_app(
     app.wsgi_app = wsgi_app  # type: ignore[method-assign]
     flask_hooks.install(app, new_request)
     _values.install(app)
-
-
-class _Body:
-    """A response's body, which runs inside its request's scope."""
-
-    def __init__(self, body: Iterable[bytes], request: Request, context: Context) -> None:
-        self._body, self._request, self._run = body, request, context.run
-
-    def __iter__(self) -> Iterator[bytes]:
-        chunks = self._run(iter, self._body)
-        while (chunk := self._run(next, chunks, None)) is not None:
-            with self._request.sending():
-                yield chunk
-        self._request.is_complete = True
-
-    def close(self) -> None:
-        try:
-            if hasattr(self._body, "close"):
-                self._run(self._body.close)
-        finally:
-            self._run(self._request.close)

@@ -1,7 +1,7 @@
 """One request's scope. `agensgraph_pool.request` decides what becomes of its connection."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from threading import Lock
@@ -13,8 +13,6 @@ from agensgraph_pool import Connection, ConnectionPool, Deadline
 from agensgraph_pool.errors import ReleasedConnection
 from agensgraph_pool.request import BlockingSource, RequestTransaction, run
 from agensgraph_pool.scope import Scope
-
-from ._stalls import StallWatch
 
 current: ContextVar["Request | None"] = ContextVar("agensgraph_flask_request", default=None)
 
@@ -30,7 +28,6 @@ class Request:
     """Whether the whole body was made."""
     flask_contexts: Mapping[ContextVar[Any], object] = {}
     """What is behind `g`, `request` and `current_app`. Empty until the app dispatches it."""
-    _watch: StallWatch | None = None
 
     def __init__(
         self, app: flask.Flask, pool: ConnectionPool, deadline: float | str | None, *choices: Any
@@ -74,21 +71,16 @@ class Request:
         with self._borrowing:
             return cast(Connection, run(self.transaction.conn(self._source, self.scope)))
 
-    def sending(self) -> AbstractContextManager[None]:
-        """Round a piece of the body. A client that stops reading may keep `conn` for one budget."""
-        if not self._source.pool.is_held_by(self.scope):
-            return nullcontext()
-        self._watch = self._watch or StallWatch(self.scope.deadline.total, self._give_back)
-        return self._watch.sending()
+    @property
+    def holds_connection(self) -> bool:
+        return self._source.pool.is_held_by(self.scope)
 
-    def _give_back(self) -> None:
+    def give_back(self) -> None:
         if conn := self.transaction.conns.get(self._source):
             with suppress(ReleasedConnection):
                 self._source.pool.putconn(cast(Connection, conn))
 
     def close(self) -> None:
-        if self._watch:
-            self._watch.close()
         try:
             run(self.transaction.close(self.is_complete))
         finally:

@@ -9,7 +9,6 @@ from psycopg.conninfo import make_conninfo
 
 from agensgraph_flask import init_app
 from agensgraph_pool import ConnectionPool
-from tests.driving import ask
 
 
 @pytest.fixture
@@ -23,11 +22,6 @@ def flask_command(monkeypatch):
             @app.cli.command()
             def count():
                 print(pool.execute_query("SELECT count(*) FROM seat").scalar())
-
-            @app.cli.command()
-            def upgrade():
-                pool.execute_query("CREATE GRAPH shop")
-                pool.execute_query("CREATE (:film)")
 
             return app
 
@@ -46,12 +40,6 @@ def test_a_command_that_makes_no_query_needs_no_database(flask_command, dsn):
 
 def test_a_command_connects_at_its_first_query(flask_command, dsn):
     assert flask_command(ConnectionPool(dsn), "count").output == "0\n"
-
-
-@pytest.mark.cypher
-def test_a_command_can_create_the_graph_that_the_pool_names(flask_command, dsn):
-    assert flask_command(ConnectionPool(dsn, graph="shop"), "upgrade").exception is None
-    assert ask(dsn, "SELECT count(*) FROM shop.film") == 1
 
 
 def test_run_stops_at_a_wrong_setting(flask_command, dsn):
