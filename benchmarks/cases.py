@@ -167,23 +167,18 @@ WIDE = [
 ]
 
 
-def on(entry: Entry, name: str = "", **options: Any) -> Entry:
-    return replace(entry, name=name or entry.name, options={**entry.options, **options})
-
-
 MIX: dict[str, Any] = {"by": drivers.workload, "kinds": list(network.QUERIES), "rounds": 3}
 SWITCHING = OFFICIAL.using(use=clients.by_switching)
+UNCACHED = Entry("asyncpg, uncached", clients.asyncpg_local_pool)
 PLANNING = [
-    on(UNPREPARED.using(use=clients.by_switching), prepares=False), on(LOCAL, prepares=False),
-    on(Entry("asyncpg, uncached", clients.asyncpg_local_pool), prepares=False),
+    replace(peer, options={"prepares": False})
+    for peer in (UNPREPARED.using(use=clients.by_switching), LOCAL, UNCACHED)
 ]
 """The peers as they must be where the session does not keep one graph."""
 WORKLOAD = [
     wide("mix", "The mix on the large graph", OURS, SWITCHING, GUARDED, ASYNCPG, **MIX),
     race("mix-tenants", "The mix on ten graphs in turn",
-         OURS, on(OURS, "ours, on one of them", graphs=1),
-         *(peer.by(10) for peer in PLANNING),
-         graphs=network.TENANTS, **MIX),
+         OURS, *(peer.by(10) for peer in PLANNING), tenants=True, **MIX),
     wide("mix-pgbouncer", "The mix behind PgBouncer",
          OURS, *PLANNING, route=drivers.bounced, **MIX),
     *(wide(kind, title, OURS, SWITCHING, ASYNCPG, **MIX | {"kinds": [kind]}) for kind, title in {

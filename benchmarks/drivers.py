@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean, median
 from threading import Timer
@@ -84,36 +85,41 @@ def workload(
     client: Client,
     lab: Lab,
     kinds: list[str],
-    graphs: int | None = None,
+    tenants: bool = False,
     route: Route = direct,
     prepares: bool = True,
 ) -> Iterator[Round]:
-    """These kinds of statement in turn, on the large graph or on so many of the tenants' in turn.
+    """These kinds of statement in turn, on the large graph or on the tenants' graphs in turn.
 
     Cold is the mean of a new connection's first runs, while it prepares and plans.
     """
 
-    def mean_of(calls: int, seconds: float = 0) -> float:
-        """In µs, over whole multiples of so many calls, so that each kind has the same weight."""
-        took = [load.call(calls)]
-        while sum(took) < seconds:
-            took.append(load.call(calls))
-        return fmean(took) / calls * 1e6
+    def mean_of(job: Job) -> float:
+        """In µs. Whole passes of the job, unless it is slow: then each kind equally often."""
+        load.give(job)
+        took = [load.call(len(kinds))]
+        while sum(took) < longest and (sum(took) < 0.15 or len(took) * len(kinds) % len(job.calls)):
+            took.append(load.call(len(kinds)))
+        return fmean(took) / len(kinds) * 1e6
 
     def play() -> Figures:
-        load.give(job)  # Every round of every contender begins with the same calls.
-        return {"µs": mean_of(len(kinds), lab.pick(0.15, 0)), **cold}
+        figures = {"µs": mean_of(job), **cold}
+        if tenants and prepares:
+            by_graph = sorted(job.calls, key=lambda call: call.graph or "")
+            figures["µs one graph at a time"] = mean_of(replace(job, calls=by_graph))
+        return figures
 
-    networks = network.tenants(lab.people)[:graphs] if graphs else [network.large(lab.people)]
+    networks = network.tenants(lab.people) if tenants else [network.large(lab.people)]
     for each in networks:
         each.load(lab.dsn)
     job = network.job(tuple(networks), tuple(kinds))
+    longest = lab.pick(4 if prepares else 0.15, 0)
     with (
         route(lab) as dsn,
         calling(client, Setup(dsn, size=1, budget=60, graph=networks[0].graph), job) as load,
     ):
         runs = lab.pick(_RUNS_UNTIL_WARM, 1) * len(kinds) * len(networks)
-        cold = {"µs cold": mean_of(runs)} if prepares else {}
+        cold = {"µs cold": load.call(runs) / runs * 1e6} if prepares else {}
         yield play
 
 
