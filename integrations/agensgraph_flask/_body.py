@@ -1,10 +1,14 @@
 """A response's body, which runs inside its request's scope."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from contextvars import Context
 from math import inf
 from threading import TIMEOUT_MAX, Event, Thread
 from time import monotonic
+
+from agensgraph_pool.errors import ReleasedConnection
+from agensgraph_pool.request import run
 
 from ._request import Request
 
@@ -22,7 +26,7 @@ class Body:
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._run(iter, self._body)
         while (chunk := self._run(next, chunks, None)) is not None:
-            if self._request.holds_connection:
+            if self._request.source.pool.is_held_by(self._request.scope):
                 self._due = monotonic() + self._request.scope.deadline.total
                 if not self._closed:  # The server's own thread may get stuck in the write.
                     self._closed = Event()
@@ -35,7 +39,9 @@ class Body:
         while (left := self._due - monotonic()) > 0:
             if closed.wait(min(left, self._request.scope.deadline.total, TIMEOUT_MAX)):
                 return
-        self._request.give_back()
+        for source, conn in [*self._request.transaction.conns.items()]:
+            with suppress(ReleasedConnection):
+                run(source.give_back(conn))
 
     def close(self) -> None:
         if self._closed:

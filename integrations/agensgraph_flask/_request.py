@@ -1,7 +1,6 @@
 """One request's scope. `agensgraph_pool.request` decides what becomes of its connection."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from threading import Lock
@@ -10,7 +9,6 @@ from typing import Any, cast
 import flask
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline
-from agensgraph_pool.errors import ReleasedConnection
 from agensgraph_pool.request import BlockingSource, RequestTransaction, run
 from agensgraph_pool.scope import Scope
 
@@ -36,7 +34,7 @@ class Request:
         bound = (partial(self._ask, each) if callable(each) else each for each in choices)
         self.scope.assign(pool, *bound, fixed=True)
         self.transaction = RequestTransaction(self.scope)
-        self._app, self._source, self._borrowing = app, BlockingSource(pool), Lock()
+        self._app, self.source, self._borrowing = app, BlockingSource(pool), Lock()
 
     def __str__(self) -> str:
         return self.route
@@ -69,16 +67,7 @@ class Request:
 
     def conn(self) -> Connection:
         with self._borrowing:
-            return cast(Connection, run(self.transaction.conn(self._source, self.scope)))
-
-    @property
-    def holds_connection(self) -> bool:
-        return self._source.pool.is_held_by(self.scope)
-
-    def give_back(self) -> None:
-        if conn := self.transaction.conns.get(self._source):
-            with suppress(ReleasedConnection):
-                self._source.pool.putconn(cast(Connection, conn))
+            return cast(Connection, run(self.transaction.conn(self.source, self.scope)))
 
     def close(self) -> None:
         try:
