@@ -4,27 +4,28 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg.types.json import set_json_dumps, set_json_loads
 from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection, Engine, NullPool, PoolResetState, event
+from sqlalchemy import URL, Connection, Engine, NullPool, event
 from sqlalchemy.dialects.postgresql.psycopg import PGDialectAsync_psycopg
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.util import asbool, await_only
+from sqlalchemy.util import asbool
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool
 from agensgraph_pool.errors import DeadlineExceeded, ReleasedConnection, TenantError
 from agensgraph_pool.scope import current_scope
 
 from ._checkout import CHECKOUT, BorrowingEngine, Checkout, asked
-from ._dialect import Dialect, wrapping_errors
-from ._url import POOL_ARGUMENTS, make_pool
+from ._dialect import BORROW_OPTIONS, Dialect, wrapping_errors
+from ._url import make_pool
 from ._work import watch_sessions
-from .sqlalchemy_hooks import adapt_async, type_options
+from .sqlalchemy_hooks import as_dbapi, type_options
 
+_OF_POOL = ("pool_", "poolclass", "max_overflow", "connect_args", "creator")
 _GRAPH_IS_DUE = """SELECT pg_catalog.to_regnamespace(pg_catalog.quote_ident(%s)) IS NOT NULL
     OR pg_catalog.current_setting('graph_path', true) IS DISTINCT FROM ''"""
 """Whether it exists, or else Cypher would reach the graph that the server has as its default."""
@@ -47,16 +48,17 @@ class _Borrows(NullPool):
 
 class BorrowingDialect(Dialect):
     supports_statement_cache = True
-    _deadline = None
     _awaits_graph = False
 
     def __init__(
         self,
         # SQLAlchemy hands a dialect the arguments of create_engine() that it names here.
         pool: Any = None,
+        deadline: object = None,
+        graph: object = None,
+        settings: object = None,
         hide_parameters: bool | str = True,
         connect_args: Mapping[str, Any] | None = None,
-        client_encoding: object = None,
         creator: object = None,
         poolclass: object = None,
         pool_size: object = None,
@@ -68,10 +70,12 @@ class BorrowingDialect(Dialect):
         pool_reset_on_return: object = None,
         **options: Any,
     ) -> None:
-        given = {name: it for name, it in locals().items() if name in POOL_ARGUMENTS}
+        given = {name: it for name, it in locals().items() if it is not None}
         super().__init__(**options)
-        self._given = {name: value for name, value in given.items() if value is not None}
-        self.lender, self.owns_pool, self._hides = pool, pool is None, asbool(hide_parameters)
+        self._given = {name: given[name] for name in given if name.startswith(_OF_POOL)}
+        self.fixed = {name: given[name] for name in BORROW_OPTIONS & given.keys()}
+        self.lender, self.owns_pool = pool, pool is None
+        self.hides_parameters = asbool(hide_parameters)
         self._dumps, self._loads, self._native_inet = type_options(self)
 
     # Making the engine.
@@ -89,7 +93,7 @@ class BorrowingDialect(Dialect):
             _, params = super().create_connect_args(url)  # type: ignore[no-untyped-call]
             del params["context"]  # Each borrow is given the engine's adapters.
             params |= self._given.get("connect_args", {})
-            self._deadline = params.pop("deadline", None)
+            self.fixed.setdefault("deadline", params.pop("deadline", None))
             pool = self.lender = make_pool(params, self._given, self.is_async)
             pool.kwargs = partial(_ask_listeners, weakref.proxy(self), params)
             pool.open_lazily()
@@ -100,23 +104,21 @@ class BorrowingDialect(Dialect):
                 f"create_async_engine() an AsyncConnectionPool, got {type(self.lender).__name__}. "
                 "A URL goes to SQLAlchemy's own functions of those names"
             )
-        elif refused := [f"{name}= ({POOL_ARGUMENTS[name]})" for name in self._given]:
-            raise TypeError(f"the engine is given its pool, so leave out {'; '.join(refused)}")
+        elif self._given:
+            names = "=, ".join(self._given)
+            raise TypeError(f"the engine is given its pool, whose own options replace {names}=")
         return (), {}
 
     @classmethod
     def engine_created(cls, engine: Engine) -> None:
-        if not isinstance(engine, BorrowingEngine):  # Both dialects hear of an async engine.
-            cast(BorrowingDialect, engine.dialect).adopt(engine)
-
-    def adopt(self, engine: Engine) -> None:
         """create_engine() has no argument for the engine's class."""
-        engine.__class__, engine.hide_parameters = BorrowingEngine, self._hides
-        fixed = {"deadline": self._deadline} if self._deadline else {}
-        engine.update_execution_options(**fixed | dict(engine.get_execution_options()))
-        event.listen(engine, "reset", _end_transaction)
-        event.listen(engine, "handle_error", _keep_after_deadline)
-        watch_sessions()
+        dialect: Any = engine.dialect
+        if dialect.__class__ is cls:  # The sync dialect hears of an async engine too.
+            engine.__class__, engine.hide_parameters = BorrowingEngine, dialect.hides_parameters
+            engine.update_execution_options(**dialect.fixed | {**engine.get_execution_options()})
+            event.listen(engine, "reset", _end_transaction)
+            event.listen(engine, "handle_error", _keep_after_deadline)
+            watch_sessions()
 
     # A borrow.
 
@@ -133,7 +135,7 @@ class BorrowingDialect(Dialect):
         if self._native_inet is False:
             conn.adapters.register_loader("inet", TextLoader)
             conn.adapters.register_loader("cidr", TextLoader)
-        return conn
+        return as_dbapi(self, conn)
 
     def do_commit(self, dbapi_connection: Any) -> None:
         try:
@@ -178,10 +180,6 @@ class BorrowingDialect(Dialect):
 
 class AsyncBorrowingDialect(BorrowingDialect, PGDialectAsync_psycopg):
     supports_statement_cache = True
-    finish = staticmethod(await_only)
-
-    def connect(self, *_: Any, **__: Any) -> Any:
-        return adapt_async(self.loaded_dbapi, super().connect())
 
 
 def _ask_listeners(dialect: Dialect, params: dict[str, Any]) -> dict[str, Any]:
@@ -193,12 +191,12 @@ def _ask_listeners(dialect: Dialect, params: dict[str, Any]) -> dict[str, Any]:
     return params
 
 
-def _end_transaction(dbapi_connection: Any, record: Any, state: PoolResetState) -> None:
+def _end_transaction(dbapi_connection: Any, record: Any, _: object) -> None:
     if record is not None and record.fairy_ref and record.fairy_ref() is None:
         # The garbage collector may have interrupted the pool itself, so a return could deadlock.
         # The pool reclaims a handle that nothing refers to.
         record.dbapi_connection = None
-    elif not (state.transaction_was_reset or dbapi_connection.closed):
+    elif record and not (record.driver_connection.idle or dbapi_connection.closed):
         dbapi_connection.rollback()
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
 from agensgraph_pool import Deadline
 from agensgraph_pool.pool import calling_line
-from agensgraph_pool.scope import Scope, current_scope
+from agensgraph_pool.scope import current_scope
 
 from ._work import ConnectionWork
 from .sqlalchemy_hooks import OptionEngine
@@ -27,14 +27,12 @@ _PLUMBING = ("sqlalchemy.", "sqlmodel.", "agensgraph_sqlalchemy.", "contextlib")
 class Checkout:
     """`options` are the execution options in force. The borrow inherits what they do not give."""
 
-    __slots__ = ("_began", "_scope", "options")
-
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options, self._began, self._scope = options, monotonic(), current_scope()
+        self._holder = None if self._scope and self._scope.name else _calling_line()
 
     def borrow(self, pool: Any) -> Any:
-        holder = None if self._scope and self._scope.name else _calling_line()
-        get = self.options.get
+        get, holder = self.options.get, self._holder
         return pool.getconn(
             None, get("deadline"), get("graph"), settings=get("settings"), holder=holder
         )
@@ -72,13 +70,9 @@ class BorrowingEngine(Engine):
         return _Copy(self, options)
 
     def update_execution_options(self, **options: Any) -> None:
-        graph, settings = options.get("graph"), options.get("settings")
-        if callable(graph) or callable(settings):
-            raise TypeError(
-                "an engine's graph= and settings= are fixed. To choose them for each request, give "
-                "the function to the framework's adapter: the engine inherits its answer"
-            )
-        Scope(options.get("deadline")).assign(self.dialect.lender, graph, settings)  # Checks them.
+        deadline, graph, settings = map(options.get, ("deadline", "graph", "settings"))
+        # Bad values are refused where they are given. A block borrows nothing until it is entered.
+        self.dialect.lender.connection(None, deadline, graph, settings=settings)
         if "settings" in options:
             inherited = self.get_execution_options().get("settings") or {}
             options["settings"] = {**inherited, **(settings or {})}

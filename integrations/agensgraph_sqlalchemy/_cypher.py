@@ -1,7 +1,7 @@
 """Cypher in a connection's or a session's transaction."""
 
 from collections.abc import Coroutine, Iterable
-from typing import Any, cast, overload
+from typing import Any, overload
 
 from psycopg import sql
 from psycopg.abc import Params
@@ -14,25 +14,22 @@ from agensgraph_pool import Result
 from ._dialect import IN_PLACE, Dialect
 
 Query = str | sql.Composable
+Names = Iterable[str]
 SyncTarget = Connection | Session | scoped_session[Any]
 AsyncTarget = AsyncConnection | AsyncSession | async_scoped_session[Any]
 
 
 @overload
 def execute_query(
-    on: SyncTarget, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
+    on: SyncTarget, query: Query, params: Params | None = None, *, skip_guards: Names = ()
 ) -> Result: ...
 @overload
 def execute_query(
-    on: AsyncTarget, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
+    on: AsyncTarget, query: Query, params: Params | None = None, *, skip_guards: Names = ()
 ) -> Coroutine[Any, Any, Result]: ...
 def execute_query(
-    on: SyncTarget | AsyncTarget,
-    query: Query,
-    params: Params | None = None,
-    *,
-    skip_guards: Iterable[str] = (),
-) -> Result | Coroutine[Any, Any, Result]:
+    on: Any, query: Query, params: Params | None = None, *, skip_guards: Names = ()
+) -> Any:
     """Run Cypher in the transaction of `on`. Await it where `on` is async."""
     if isinstance(on, scoped_session | async_scoped_session):
         on = on()
@@ -42,20 +39,27 @@ def execute_query(
 
 
 def _execute(
-    on: Connection | Session, query: Query, params: Params | None, skip_guards: Iterable[str]
+    on: Connection | Session, query: Query, params: Params | None, skip_guards: Names
 ) -> Result:
-    connection = _connection_of(on)
-    finish = cast(Dialect, connection.dialect).finish
+    if isinstance(on, Session):
+        if on.autoflush:
+            on.flush()
+        on = on.connection()
+    if not (isinstance(on, Connection) and isinstance(dialect := on.dialect, Dialect)):
+        raise TypeError(
+            "execute_query() takes a connection or a session that agensgraph_sqlalchemy or one of "
+            f"its engines made, got {type(on).__module__}.{type(on).__name__}"
+        )
     results: list[Result] = []
     text = query.as_string() if isinstance(query, sql.Composable) else query
 
     def run(conn: Any, sent: str) -> None:
         # The core keeps a Composable's literals out of traces. An event may have rewritten it.
         written = query if sent == text else sent
-        results.append(finish(conn.execute_query(written, params, skip_guards=skip_guards)))
+        results.append(dialect.finish(conn.execute_query(written, params, skip_guards=skip_guards)))
 
     # Through SQLAlchemy, so that it begins the transaction, fires its events and wraps errors.
-    connection.exec_driver_sql(
+    on.exec_driver_sql(
         text,
         execution_options={
             IN_PLACE: run,
@@ -65,17 +69,3 @@ def _execute(
         },
     )
     return results[0]
-
-
-def _connection_of(on: Connection | Session) -> Connection:
-    if isinstance(on, Session):
-        if on.autoflush:
-            on.flush()
-        on = on.connection()
-    if not (isinstance(on, Connection) and isinstance(on.dialect, Dialect)):
-        raise TypeError(
-            "execute_query() takes a connection or a session that "
-            "agensgraph_sqlalchemy or one of its engines made, got "
-            f"{type(on).__module__}.{type(on).__name__}"
-        )
-    return on

@@ -1,6 +1,6 @@
 """SQLAlchemy's psycopg dialect, as an engine and `session_on()` both need it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import psycopg
 from sqlalchemy import ARRAY, Connection, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGExecutionContext_psycopg
 from sqlalchemy.engine import reflection
+from sqlalchemy.util import await_only
 
 from ._types import Array
 
@@ -45,12 +46,13 @@ class Dialect(PGDialect_psycopg):
     execution_ctx_cls = _Context
     colspecs = {**PGDialect_psycopg.colspecs, ARRAY: Array}  # noqa: RUF012
 
-    finish: Callable[[Any], Any] = staticmethod(lambda outcome: outcome)
-    """Gives the result of a call to the pool or to a borrow, which an async dialect awaits."""
-
     def __init__(self, **options: Any) -> None:
         # Native hstore is registered when connecting, which is the pool's business.
         super().__init__(**options | {"use_native_hstore": False})  # type: ignore[no-untyped-call]
+
+    def finish(self, outcome: Any) -> Any:
+        """The result of a call to the pool or to a borrow."""
+        return await_only(outcome) if self.is_async else outcome
 
     def before_statement(self, connection: Connection, options: Mapping[str, Any]) -> None:
         """`options` are the connection's execution options."""

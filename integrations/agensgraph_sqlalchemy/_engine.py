@@ -1,6 +1,5 @@
 """Engines on a pool that the program has made, and the pool of an engine."""
 
-from collections.abc import Mapping
 from typing import Any, overload
 
 import sqlalchemy
@@ -17,35 +16,14 @@ registry.register("postgresql.agensgraph_pool", BorrowingDialect.__module__, "Bo
 _URL = "postgresql+agensgraph_pool://"
 
 
-def create_engine(
-    pool: ConnectionPool,
-    *,
-    deadline: float | str | None = None,
-    graph: str | None = None,
-    settings: Mapping[str, object] | None = None,
-    **options: Any,
-) -> Engine:
-    """An engine whose every connection is a borrow. `options` are SQLAlchemy's own."""
-    options = _with(options, deadline=deadline, graph=graph, settings=settings)
+def create_engine(pool: ConnectionPool, **options: Any) -> Engine:
+    """An engine on `pool`. `options` are SQLAlchemy's, and `deadline`, `graph` and `settings`."""
     return sqlalchemy.create_engine(_URL, pool=pool, **options)
 
 
-def create_async_engine(
-    pool: AsyncConnectionPool,
-    *,
-    deadline: float | str | None = None,
-    graph: str | None = None,
-    settings: Mapping[str, object] | None = None,
-    **options: Any,
-) -> asyncio.AsyncEngine:
+def create_async_engine(pool: AsyncConnectionPool, **options: Any) -> asyncio.AsyncEngine:
     """The same as `create_engine()`, for an async pool."""
-    options = _with(options, deadline=deadline, graph=graph, settings=settings)
     return asyncio.create_async_engine(_URL, pool=pool, **options)
-
-
-def _with(options: dict[str, Any], **borrows: object) -> dict[str, Any]:
-    given = {name: value for name, value in borrows.items() if value is not None}
-    return options | {"execution_options": {**options.get("execution_options", {}), **given}}
 
 
 @overload

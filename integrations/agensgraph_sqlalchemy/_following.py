@@ -1,6 +1,7 @@
 """Keeping the sessions on a borrow in step with its own blocks, commits and rollbacks."""
 
 from collections.abc import Callable
+from operator import call
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ class Sessions:
     """A connection's `follower`. The session that asks for a boundary sees to itself."""
 
     def __init__(self, is_async: bool) -> None:
-        self._run: Callable[..., Any] = greenlet_spawn if is_async else _call
+        self._run: Callable[..., Any] = greenlet_spawn if is_async else call
         self._all: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
         self._adding: set[Any] = set()
         """Kept alive, or the garbage collector would decide whether their objects are stored."""
@@ -46,7 +47,3 @@ class Sessions:
         for session in sessions:
             if session.in_transaction() and not session.joined.is_leading:
                 news(session)
-
-
-def _call(function: Callable[..., None], *args: Any) -> None:
-    function(*args)

@@ -6,18 +6,14 @@ from functools import cache
 from typing import Any
 
 import psycopg
-import sqlalchemy
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy import URL, Connection, Engine, NullPool, event, exc
-from sqlalchemy.dialects import registry
 from sqlalchemy.dialects.postgresql.psycopg import PGDialectAsync_psycopg
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.ext.asyncio import create_async_engine
-from sqlalchemy.util import await_only
 
 from ._dialect import BORROW_OPTIONS, Dialect, wrapping_errors
-from .sqlalchemy_hooks import StartsWithoutSnapshot, adapt_async
+from .sqlalchemy_hooks import StartsSilently, as_dbapi
 
 _ABORT = "DO $$ BEGIN RAISE 'a flush failed part-way'; END $$"
 
@@ -50,11 +46,10 @@ class Joined:
     def __init__(self, conn: Any, engine: Engine) -> None:
         self.driver_connection, self.engine = conn, engine
         self.info: dict[Any, Any] = {}
-        self._blocks: dict[str, Any] = {}
+        self.blocks: dict[str, Any] = {}
         dialect: Any = engine.dialect
         self._finish, self._is_async = dialect.finish, dialect.is_async
-        rows = _TupleRows(conn)
-        self.dbapi_connection = adapt_async(dialect.loaded_dbapi, rows) if self._is_async else rows
+        self.dbapi_connection = as_dbapi(dialect, _TupleRows(conn))
         self.cursor = self.dbapi_connection.cursor
 
     def __getattr__(self, name: str) -> Any:
@@ -64,7 +59,7 @@ class Joined:
 
     def begin_statement(self) -> None:
         conn, self._is_first = self.driver_connection, False
-        if conn.autocommit and not self.info.get("asking"):
+        if conn.autocommit:
             self._began = False
             with suppress(psycopg.ProgrammingError):  # It is in a transaction() block.
                 self._finish(conn.set_autocommit(False))
@@ -83,13 +78,10 @@ class Joined:
     def _lead(self, method: Callable[..., Any], *args: Any) -> None:
         self.is_leading = True
         try:
-            self._finish(method(*args))
+            with wrapping_errors():
+                self._finish(method(*args))
         finally:
             self.is_leading = False
-
-    @property
-    def has_blocks(self) -> bool:
-        return bool(self._blocks)
 
     def end_own(self, *, commit: bool) -> None:
         conn, began, self._began = self.driver_connection, self._began, False
@@ -128,9 +120,8 @@ class Joined:
             self._keeps_work = False
 
     def roll_back_borrow(self) -> None:
-        with wrapping_errors():
-            self._lead(self.driver_connection.rollback)
-            self.end_own(commit=False)
+        self._lead(self.driver_connection.rollback)
+        self.end_own(commit=False)
 
     # A savepoint is the borrow's transaction() block, which also works once it is detached.
 
@@ -139,10 +130,10 @@ class Joined:
             return  # It stands for a block that the borrower has begun.
         block = self.driver_connection.transaction()
         self._lead(block.__aenter__ if self._is_async else block.__enter__)
-        self._blocks[name] = block
+        self.blocks[name] = block
 
     def leave_block(self, name: str, *, keep: bool) -> None:
-        if block := self._blocks.pop(name, None):
+        if block := self.blocks.pop(name, None):
             leave = block.__aexit__ if self._is_async else block.__exit__
             error = None if keep else psycopg.Rollback()
             self._lead(leave, error and type(error), error, None)
@@ -150,21 +141,8 @@ class Joined:
             self.rollback()
 
 
-class JoinedDialect(Dialect, StartsWithoutSnapshot):
+class JoinedDialect(Dialect, StartsSilently):
     supports_statement_cache = True
-    _knows_server = False
-
-    @classmethod
-    def get_async_dialect_cls(cls, url: URL) -> type["AsyncJoinedDialect"]:
-        return AsyncJoinedDialect
-
-    def do_begin(self, dbapi_connection: Any) -> None:
-        if not self._knows_server and not dbapi_connection.info.get("asking"):
-            # On a twin, since the connection that is beginning cannot run a statement yet.
-            twin: Any = Joined(dbapi_connection.driver_connection, dbapi_connection.engine)
-            twin.info["asking"] = True
-            self.initialize(Connection(twin.engine, twin))  # type: ignore[no-untyped-call]
-            self._knows_server = True
 
     def before_statement(self, connection: Any, options: Mapping[str, Any]) -> None:
         connection.connection.begin_statement()
@@ -174,20 +152,14 @@ class JoinedDialect(Dialect, StartsWithoutSnapshot):
         if context and not context.execution_options.get("stream_results"):
             context.root_connection.connection.end_statement()
 
-    def get_default_isolation_level(self, dbapi_conn: Any) -> Any:
-        return None  # The stock dialect would roll back after asking.
-
     def do_savepoint(self, connection: Any, name: str) -> None:
-        with wrapping_errors():
-            connection.connection.enter_block(name)
+        connection.connection.enter_block(name)
 
     def do_release_savepoint(self, connection: Any, name: str) -> None:
-        with wrapping_errors():
-            connection.connection.leave_block(name, keep=True)
+        connection.connection.leave_block(name, keep=True)
 
     def do_rollback_to_savepoint(self, connection: Any, name: str) -> None:
-        with wrapping_errors():
-            connection.connection.leave_block(name, keep=False)
+        connection.connection.leave_block(name, keep=False)
 
     def set_connection_execution_options(
         self, connection: Connection, opts: Mapping[str, Any]
@@ -200,23 +172,14 @@ class JoinedDialect(Dialect, StartsWithoutSnapshot):
 
 class AsyncJoinedDialect(JoinedDialect, PGDialectAsync_psycopg):
     supports_statement_cache = True
-    finish = staticmethod(await_only)
-
-
-registry.register("postgresql.agensgraph_joined", __name__, JoinedDialect.__name__)
 
 
 @cache
 def joined_engine(is_async: bool) -> Engine:
     """It never connects. It holds the dialect and the cache of compiled statements."""
-    url, options = (
-        "postgresql+agensgraph_joined://",
-        {"poolclass": NullPool, "hide_parameters": True},
-    )
-    if is_async:
-        engine = create_async_engine(url, **options).sync_engine
-    else:
-        engine = sqlalchemy.create_engine(url, **options)
+    kind: Any = AsyncJoinedDialect if is_async else JoinedDialect
+    dialect, url = kind(dbapi=kind.import_dbapi()), URL.create("postgresql")
+    engine = Engine(NullPool(dialect.connect, dialect=dialect), dialect, url, hide_parameters=True)
     event.listen(engine, "handle_error", _never_reconnect)
     return engine
 

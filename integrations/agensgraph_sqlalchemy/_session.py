@@ -13,7 +13,6 @@ from sqlalchemy.util import greenlet_spawn
 
 from agensgraph_pool import AsyncConnection, Connection
 
-from ._dialect import wrapping_errors
 from ._following import Sessions
 from ._joined import Joined, joined_engine
 from .sqlalchemy_hooks import is_clean, settle
@@ -74,6 +73,8 @@ class _JoinedSession(Session):
 
     def join(self, joined: Any, sessions: Sessions) -> None:
         self.joined, self.bind = joined, sqlalchemy.Connection(joined.engine, joined)
+        if joined.engine.dialect.server_version_info is None:
+            joined.engine.dialect.initialize(self.bind)
         self._sessions, self._handled = sessions, sys.exception()
         self._mirrors: dict[object, SessionTransaction] = {}
         """For each open `conn.transaction()`, a savepoint of the session's that sends nothing."""
@@ -99,12 +100,12 @@ class _JoinedSession(Session):
             with self.joined.keeping_work():
                 (mirror.commit if kept else mirror.rollback)()
         elif not (kept and block):  # With no mirror, all its work was inside the block.
-            self.settle(kept)
+            self._settle(kept)
         if block is None:
             self._sessions.release(self)
             self.joined.end_own(commit=kept)
 
-    def settle(self, kept: bool) -> None:
+    def _settle(self, kept: bool) -> None:
         """The borrow has stored, or undone, all that the session has done."""
         with self.joined.keeping_work():
             while savepoint := self.get_nested_transaction():
@@ -143,11 +144,10 @@ class _JoinedSession(Session):
     def complete(self) -> None:
         """Flush, and leave the transaction to the borrow. One of its own is committed."""
         try:
-            if not self.joined.has_blocks:
+            if not self.joined.blocks:
                 if self.is_active:
                     self.flush()
-                with wrapping_errors():
-                    self.joined.end_own(commit=True)
+                self.joined.end_own(commit=True)
         finally:
             self.discard()
 
@@ -158,10 +158,7 @@ class _JoinedSession(Session):
         self._sessions.release(self)
         self.joined.end_own(commit=False)
 
-    def reset(self) -> None:
-        with self.joined.keeping_work():
-            super().reset()
-        self.joined.end_own(commit=False)
+    reset = discard
 
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         (self.discard if error_type else self.complete)()

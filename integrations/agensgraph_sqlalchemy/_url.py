@@ -13,21 +13,6 @@ from agensgraph_pool import (
     NullConnectionPool,
 )
 
-POOL_ARGUMENTS = {
-    "pool_size": "give the pool min_size= and max_size=",
-    "max_overflow": "give the pool max_size=, the sum of pool_size and max_overflow",
-    "pool_timeout": "give the pool timeout=, or the engine deadline=",
-    "pool_pre_ping": "the pool's check_connections= does it, and is on by default",
-    "pool_recycle": "give the pool max_lifetime=",
-    "pool_use_lifo": "the pool always lends the connection that came back last",
-    "pool_reset_on_return": "the pool always rolls back and resets; its reset= hook can do more",
-    "poolclass": "choose the pool's class, such as NullConnectionPool",
-    "connect_args": "give the pool kwargs=",
-    "client_encoding": "the pool always speaks UTF8",
-    "creator": "give the pool a function as its conninfo",
-}
-"""SQLAlchemy's, each with what to do on a pool that was not made from them."""
-
 _NO_LIMIT = 2**18
 """More connections than a server can have."""
 

@@ -4,12 +4,8 @@ from typing import Any
 
 import sqlalchemy
 from sqlalchemy import Connection
-from sqlalchemy.dialects.postgresql.psycopg import (
-    AsyncAdapt_psycopg_connection,
-    PGDialect_psycopg,
-)
+from sqlalchemy.dialects.postgresql.psycopg import AsyncAdapt_psycopg_connection, PGDialect_psycopg
 from sqlalchemy.engine.base import OptionEngine
-from sqlalchemy.engine.util import TransactionalContext
 from sqlalchemy.orm import Session, SessionTransaction
 
 __all__ = ["OptionEngine"]
@@ -17,19 +13,15 @@ __all__ = ["OptionEngine"]
 _ADAPTER_TAKES_MODULE = not sqlalchemy.__version__.startswith("2.0.")
 
 
-def adapt_async(dbapi: Any, conn: Any) -> Any:
-    """The sync interface that SQLAlchemy puts on an async connection."""
-    adapter: Any = AsyncAdapt_psycopg_connection
-    return adapter(dbapi, conn) if _ADAPTER_TAKES_MODULE else adapter(conn)
+def as_dbapi(dialect: Any, conn: Any) -> Any:
+    """SQLAlchemy puts a sync interface on an async connection."""
+    module = [dialect.loaded_dbapi] * _ADAPTER_TAKES_MODULE
+    return AsyncAdapt_psycopg_connection(*module, conn) if dialect.is_async else conn  # type: ignore[call-arg]
 
 
 def type_options(dialect: Any) -> tuple[Any, Any, bool | None]:
     """An engine's `json_serializer`, `json_deserializer` and `native_inet_types`."""
     return dialect._json_serializer, dialect._json_deserializer, dialect._native_inet_types
-
-
-def is_in_with_block(transaction: TransactionalContext) -> bool:
-    return getattr(transaction, "_trans_subject", None) is not None
 
 
 def connections_of(transaction: SessionTransaction) -> dict[Connection, bool]:
@@ -52,25 +44,30 @@ def settle(transaction: SessionTransaction, kept: bool) -> None:
     transaction._take_snapshot()
 
 
-class StartsWithoutSnapshot(PGDialect_psycopg):
-    """Learns of the server by SHOW alone, so a transaction can still choose its isolation."""
+class StartsSilently(PGDialect_psycopg):
+    """Learns of the server with no statement, since the transaction is the borrower's."""
 
-    def _get_server_version_info(self, connection: Connection) -> tuple[int, int]:
-        return divmod(
-            int(connection.exec_driver_sql("SHOW server_version_num").scalar_one()), 10000
-        )
+    def _get_server_version_info(self, connection: Any) -> tuple[int, int]:
+        return divmod(int(connection.connection.driver_connection.info.server_version), 10000)
+
+    def _set_backslash_escapes(self, connection: Any) -> None:
+        info = connection.connection.driver_connection.info
+        self._backslash_escapes = info.parameter_status("standard_conforming_strings") == "off"
 
     def _get_default_schema_name(self, connection: Connection) -> Any:
         return None  # It differs from one borrow to the next.
+
+    def get_default_isolation_level(self, dbapi_conn: Any) -> Any:
+        return None
 
 
 def _check() -> None:
     dialect = PGDialect_psycopg()  # type: ignore[no-untyped-call]
     needs = [
-        (Session().begin().__enter__(), "_trans_subject _connections"),
+        (Session().begin(), "_connections"),
         (SessionTransaction, "_restore_snapshot _take_snapshot"),
         (Session, "_is_clean"),
-        (dialect, "_get_server_version_info _get_default_schema_name"),
+        (dialect, "_get_server_version_info _get_default_schema_name _set_backslash_escapes"),
         (dialect, "_json_serializer _json_deserializer _native_inet_types"),
     ]
     missing = [name for owner, names in needs for name in names.split() if not hasattr(owner, name)]

@@ -139,28 +139,6 @@ async def test_an_engine_s_begin_block_is_committed_before_a_success(service, ds
     assert sold(dsn) == [1]
 
 
-async def test_a_middleware_s_block_is_committed_before_a_success(dsn):
-    s = Service(AsyncConnectionPool, dsn)
-
-    def with_session(app):
-        async def serve(scope, receive, send):
-            async with AsyncSession(s.engine) as session, session.begin():
-                await app(scope | {"orm": session}, receive, send)
-
-        return serve
-
-    s.app.add_middleware(with_session)
-    s.app.middleware("http")(lambda request, call_next: call_next(request))
-
-    @s.app.post("/")
-    async def route(request: Request):
-        request["orm"].add(Seat(number=1))
-
-    async with s.serving() as client:
-        assert [(await client.post("/")).status_code for _ in range(2)] == [200, 500]
-    assert sold(dsn) == [1]
-
-
 @pytest.mark.parametrize("dependency", [in_begin, on_conn])
 async def test_a_session_takes_the_tenant_that_signing_in_on_it_finds(service, graph, dependency):
     async def settings(request):

@@ -404,19 +404,9 @@ def test_a_deadline_set_late_counts_from_the_checkout(stack, dsn):
             conn.execution_options(deadline=0.1).scalar(PID)
 
 
-@pytest.mark.parametrize(
-    ("argument", "becomes"),
-    [
-        ("pool_size", "min_size"),
-        ("max_overflow", "max_size"),
-        ("pool_timeout", "timeout=, or"),
-        ("pool_pre_ping", "check_connections"),
-        ("pool_recycle", "max_lifetime"),
-        ("connect_args", "kwargs"),
-    ],
-)
-def test_an_argument_of_sqlalchemys_pool_is_refused_with_what_it_becomes(argument, becomes):
-    with pytest.raises(TypeError, match=f"{argument}=.*{becomes}"):
+@pytest.mark.parametrize("argument", ["pool_size", "max_overflow", "poolclass", "connect_args"])
+def test_a_given_pool_takes_no_argument_of_sqlalchemy_s(argument):
+    with pytest.raises(TypeError, match=f"own options replace {argument}="):
         create_engine(ConnectionPool(), **{argument: 1})
 
 

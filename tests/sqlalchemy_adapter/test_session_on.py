@@ -10,6 +10,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from agensgraph_pool import errors
 from agensgraph_sqlalchemy import execute_query, session_on
+from agensgraph_sqlalchemy._joined import joined_engine
 from tests.driving import ask
 
 
@@ -154,8 +155,8 @@ def test_cypher_runs_on_the_borrow_s_graph(stack, dsn):
 
 
 def test_a_transaction_can_still_choose_its_isolation(stack, dsn):
+    joined_engine.cache_clear()
     with borrowed(stack, dsn) as (_, session):
-        session.get_bind().dialect._knows_server = False
         session.execute(text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
         assert session.scalar(text("SHOW transaction_isolation")) == "serializable"
 
