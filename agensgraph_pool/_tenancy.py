@@ -62,6 +62,9 @@ def check_new_borrow(
         # A function that was never asked might have given a role, which this borrow would drop.
         if owner.phase is Phase.ENDED and kind in lacking and not (parts and chooser.was_asked):
             _refuse(_OUTLIVED, [kind], owner, options.chosen_by_requests)
+    request = scope.request if scope and not parts else None
+    if scope and request and request.phase is Phase.ENDED and request in scope.lineage():
+        _refuse(_OUTLIVED, lacking, request, options.chosen_by_requests)
     if not ((scope and scope.starts_clean) or _is_left_alone()):
         _refuse(_NO_REQUEST, lacking, None, options.chosen_by_requests)
 

@@ -6,7 +6,7 @@ its pools, opens it and closes it.
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
@@ -22,13 +22,15 @@ from ._policy.options import Options
 from ._policy.settings import NO_TENANT, Tenant, check_settings, in_order
 from ._values import check_graph_name
 
-__all__ = ["Phase", "Scope", "Tenant", "Work", "current_scope", "leave_alone"]
+__all__ = ["Phase", "Scope", "Tenant", "Work", "current_scope", "leave_alone", "make_current"]
 
 T = TypeVar("T")
 
 _current: ContextVar["Scope | None"] = ContextVar("agensgraph_pool_scope", default=None)
 current_scope: Callable[[], "Scope | None"] = _current.get
 """The innermost scope of the running task or thread."""
+make_current: Callable[["Scope | None"], object] = _current.set
+"""For an adapter whose framework does not pass a context on."""
 
 exemptions: list[Callable[[], bool]] = []
 leave_alone = exemptions.append
@@ -137,7 +139,7 @@ class Scope:
         self._previous: Scope | None = None
         """What its context had before. Unlike `_outer`, it is kept when ended scopes are merged."""
         self._request: Scope | None = None
-        self._choices: dict[Options[Any], _Choice] = {}
+        self._choices: dict[Hashable, _Choice] = {}
         self._work: WeakKeyDictionary[Any, tuple[Callable[[Any], Work], Any]] | None = None
         self.root: Scope | None = None
         """The outermost scope that was running when this one opened, if that is another."""
@@ -186,7 +188,7 @@ class Scope:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         innermost, had_ended = _current.get(), self.phase is _ENDED
-        is_here = innermost is self or (innermost and innermost._overtaken_by(self))
+        is_here = innermost is self or (innermost and innermost.overtaken_by(self))
         self.close()
         if not (is_here or had_ended or error_type):
             raise RuntimeError(_LEFT_ELSEWHERE)
@@ -197,7 +199,7 @@ class Scope:
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.__exit__(error_type)
 
-    def _overtaken_by(self, left: "Scope") -> bool:
+    def overtaken_by(self, left: "Scope") -> bool:
         """`left` ends before blocks inside it, as when a generator is paused in one.
 
         What runs next may be in those blocks or outside `left`, so they end too, and refuse.
@@ -225,9 +227,9 @@ class Scope:
         for scope in self._chain():
             while scope.phase is _ENDED and (outer := scope._outer) and outer.phase is _ENDED:
                 choices = dict(scope._choices)
-                for options, under in outer._choices.items() if scope._shows_tenant else ():
-                    over = choices.get(options, under)
-                    choices[options] = _Choice(
+                for key, under in outer._choices.items() if scope._shows_tenant else ():
+                    over = choices.get(key, under)
+                    choices[key] = _Choice(
                         {**under.given, **over.given}, {**under.choosers, **over.choosers}
                     )
                 scope._choices = choices
@@ -316,7 +318,10 @@ class Scope:
                 given |= (news := self._checked(kind, choice, fixed))
                 if self._is_request and any(each.is_part for each in news.values()):
                     pool.options.chosen_by_requests.add(kind)
-        self._choices = {**self._choices, pool.options: _Choice(given or NOTHING, choosers)}
+        self._choices = {
+            **self._choices,
+            pool.options.scope_key: _Choice(given or NOTHING, choosers),
+        }
 
     def _checked(self, kind: str, choice: object, fixed: bool = False) -> dict[str, Given]:
         values = ((GRAPH, check_graph_name(choice)),) if kind == "graph" else check_settings(choice)
@@ -332,15 +337,23 @@ class Scope:
     @property
     def starts_clean(self) -> bool:
         """Whether it is in a request or an `inherit=False` block."""
-        return any(not scope._shows_tenant for scope in self.lineage())
+        return any(scope._is_request or not scope._shows_tenant for scope in self.lineage())
 
     def known(self, options: Options[Any], has_graph: bool = False) -> tuple[Inherited, bool]:
         """What a borrow inherits so far, and whether that is all: no function is left to ask."""
+        given, is_all = self._known(options.scope_key, has_graph, options.require_scope)
+        if options.mirrored_key and (under := self._known(options.mirrored_key)[0]):
+            given = {**under, **given} if given else under
+        return given, is_all
+
+    def _known(
+        self, key: Hashable, has_graph: bool = False, is_strict: bool = True
+    ) -> tuple[Inherited, bool]:
         given, is_all = NOTHING, True
         scope: Scope | None = self
         while scope:  # Not lineage(), since this runs before every statement.
-            if scope._choices and (choice := scope._choices.get(options)):
-                if choice.choosers and scope._may_ask(options):
+            if scope._choices and (choice := scope._choices.get(key)):
+                if choice.choosers and scope._may_ask(is_strict):
                     is_all &= "settings" not in choice.choosers and (has_graph or GRAPH in given)
                 if choice.given:
                     given = {**choice.given, **given} if given else choice.given
@@ -349,7 +362,7 @@ class Scope:
 
     def unanswered(self, options: Options[Any]) -> Iterator[tuple["Scope", str, Chooser]]:
         for scope in self.lineage():
-            if choice := scope._choices.get(options):
+            if choice := scope._choices.get(options.scope_key):
                 yield from ((scope, *each) for each in choice.choosers.items())
 
     def inherited(self, options: Options[Any], has_graph: bool = False) -> Inherited:
@@ -371,11 +384,11 @@ class Scope:
         for scope, kind, chooser in self.unanswered(options):
             graph = self.known(options)[0].get(GRAPH)
             is_overridden = has_graph or (graph and scope in graph.scope.lineage())
-            if scope._may_ask(options) and not (kind == "graph" and is_overridden):
+            if scope._may_ask(options.require_scope) and not (kind == "graph" and is_overridden):
                 yield scope, kind, chooser
 
-    def _may_ask(self, options: Options[Any]) -> bool:
-        return self.phase is not _ENDED or not options.require_scope
+    def _may_ask(self, is_strict: bool) -> bool:
+        return self.phase is not _ENDED or not is_strict
 
     def _without_tenant(self) -> "Scope":
         """For a function's own borrows, which spend the request's time."""
@@ -387,7 +400,7 @@ class Scope:
         self, options: Options[Any], kind: str, chooser: Chooser, answer: object
     ) -> None:
         """An empty one is not kept: before a request has signed in, it may know no tenant."""
-        chooser.was_asked, choice = True, self._choices[options]
+        chooser.was_asked, choice = True, self._choices[options.scope_key]
         if kind in choice.choosers and answer is not None and (news := self._checked(kind, answer)):
             choice.given = {**choice.given, **news}
             choice.choosers = {name: it for name, it in choice.choosers.items() if name != kind}
@@ -396,14 +409,19 @@ class Scope:
         """The graph and the settings that it gives `pool`, without those of unasked functions."""
         return tenant_of({name: each.value for name, each in self.known(pool.options)[0].items()})
 
+    def own(self, pool: Pool) -> dict[str, str]:
+        """What it gives `pool` by itself, with the graph under `GRAPH`."""
+        choice = self._choices.get(pool.options.scope_key)
+        return {name: each.value for name, each in choice.given.items()} if choice else {}
+
     def copy(self) -> "Scope":
         """A scope to open in its place, with all that it gives now."""
         copy = Scope(inherit=any(scope._is_request for scope in self.lineage()))
         copy.encloses_route = self.encloses_route
-        for options in {options for scope in self.lineage() for options in scope._choices}:
-            given = self.known(options)[0].items()
+        for key in {key for scope in self.lineage() for key in scope._choices}:
+            given = self._known(key)[0].items()
             own = {name: Given(each.value, copy, each.is_part) for name, each in given}
-            copy._choices[options] = _Choice(own, {})
+            copy._choices[key] = _Choice(own, {})
         return copy
 
 

@@ -199,6 +199,7 @@ class AsyncBridge:
         if effects.commits:
             borrow.note_commit()
         if effects.writes:
+            borrow.writes += succeeded
             borrow.note_write(session)
         if session.status != IDLE:
             borrow.transaction.note(Footprint.UNKNOWN)

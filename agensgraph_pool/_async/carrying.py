@@ -7,6 +7,7 @@ import psycopg
 
 from .._policy.settings import Tenant
 from .._runtime import Expired
+from .._session.baseline import LEFTOVERS_QUERY
 from .._session.carried import Carried, functions_query, name_array
 from .._session.health import Health
 from .._session.session import rows_of
@@ -99,6 +100,24 @@ async def keep_all_settings(borrow: AsyncBorrow, carried: Carried) -> None:
             borrow.leave_turn()
     finally:
         carried.keep_all(seen)
+
+
+async def look_for_state(borrow: AsyncBorrow) -> None:
+    """Whether the session has what cannot be carried, such as a lock. In doubt, it has."""
+    backend = borrow.backend
+    if backend is None or backend.session.state.shared:
+        return
+    borrow.has_state, session = True, backend.session
+    await borrow.take_turn()
+    try:
+        if session.wire.unread:
+            await backend.drive(session.settle(), borrow.wind_up_by())
+        found = await backend.drive(session.run_bare(LEFTOVERS_QUERY), borrow.wind_up_by())
+        borrow.has_state = bool(found.ntuples)
+    except (Expired, psycopg.Error):
+        session.mark(Health.FAILED)
+    finally:
+        borrow.leave_turn()
 
 
 async def read_tenant(borrow: AsyncBorrow) -> Tenant:

@@ -189,6 +189,7 @@ async def finish(borrow: AsyncBorrow) -> None:
 def try_detach(borrow: AsyncBorrow, commit: bool) -> bool:
     if (
         borrow.phase is HOOK
+        or borrow.may_have_state
         or (borrow.follower and borrow.follower.holds_work())
         or carrying.has_unread_settings(borrow)
         or not try_finish(borrow, commit)
@@ -202,10 +203,14 @@ async def detach(borrow: AsyncBorrow, commit: bool) -> None:
     check_may_end(borrow, "detach")
     if borrow.phase is HOOK:
         raise psycopg.ProgrammingError("a hook cannot detach() the connection it is setting up")
+    if borrow.was_detached and borrow.is_trusted and borrow.carried:
+        borrow.carried.note_statement()  # Only the route's local settings outlast their commit.
     try:
         if carrying.has_unread_settings(borrow):
             await carrying.keep_all_settings(borrow, borrow.ensure_carried())
         await end_transaction(borrow, commit)
+        if borrow.may_have_state:
+            await carrying.look_for_state(borrow)
     finally:
         borrow.become_detached()
 

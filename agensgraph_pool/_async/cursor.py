@@ -106,7 +106,7 @@ class AsyncNamedCursor(psycopg_hooks.CursorHooks, psycopg.AsyncServerCursor[Any]
     async def execute(self, *args: Any, **kwargs: Any) -> Self:
         conn: Any = self.connection
         transaction = conn.borrow.transaction
-        if conn.borrow.is_detached and transaction.autocommit and not transaction.depth:
+        if conn.borrow.is_detached and transaction.autocommit and not conn.borrow.pins:
             raise psycopg.ProgrammingError(
                 "a named cursor needs its connection to stay: open it in `conn.transaction()`"
             )

@@ -1,6 +1,6 @@
 """The options of all four pools, declared and checked once."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from itertools import count
@@ -70,6 +70,8 @@ class Options(Generic[Hook]):
     def __post_init__(self, check: Hook | None, open: bool | None) -> None:
         # A pool has methods of these two names.
         self.check_hook, self.opens = check, flag_from(open or False, "open")
+        self.scope_key: Hashable = self
+        self.mirrored_key: Hashable = None
         self.name = self.name or f"pool-{next(_pool_numbers)}"
         if self.graph is not None:
             check_graph_name(self.graph)
@@ -93,6 +95,11 @@ class Options(Generic[Hook]):
     def patience(self) -> float:
         """How long to wait or retry where no deadline says."""
         return self.timeout or DEFAULT_TIMEOUT
+
+    def share_scopes(self, key: Hashable, mirrored: Hashable, chosen_by_requests: set[str]) -> None:
+        """Scopes give pools of one `key` one tenant. It takes what it lacks from `mirrored`'s."""
+        self.scope_key, self.mirrored_key = key, mirrored
+        self.chosen_by_requests = chosen_by_requests
 
     def set_sizes(self, min_size: int, max_size: int | None) -> None:
         least = _count(min_size, "min_size")

@@ -28,7 +28,7 @@ from msgspec.structs import replace
 from psycopg.abc import PQGen
 
 from .._claim import Claim
-from .._deadline import UNLIMITED, Deadline
+from .._deadline import Deadline
 from .._policy.options import Options
 from .._policy.settings import Settings, Tenant, in_order
 from .._query import Statement
@@ -49,6 +49,7 @@ from ..errors import (
 from ..http import is_connection_loss
 from ..scope import GRAPH, NOTHING, Inherited, Scope, current_scope
 from .backend import CLOSED, Backend
+from .queue import Queue
 from .turns import Blocks, Turns
 
 T = TypeVar("T")
@@ -62,6 +63,8 @@ class BorrowPhase(Enum):
 
 
 class Owner(Protocol):
+    queue: Queue[Backend]
+
     def attach(self, claim: Claim) -> runtime.Outcome[Backend]:
         """Another backend, on which the hooks have run."""
 
@@ -115,6 +118,12 @@ class Borrow:
     """Blocks and streams that need the backend to stay."""
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
     follows_scope = False
+    _default_graph: str | None = None
+    is_trusted: Callable[[], bool] | None = None
+    """If set, it stays attached for state. It says that the running statement leaves none."""
+    may_have_state = has_state = was_detached = last_was_shared = False
+    writes = 0
+    """How many statements have written, by which an adapter tells what a rollback undoes."""
     exit_taker: Callable[[BlockExit], None] | None = None
     """If set, the end of its block only detaches it, and hands this the real end."""
     follower: Follower | None = None
@@ -147,6 +156,8 @@ class Borrow:
     def current_deadline(self) -> Deadline:
         """A scope's deadline can be replaced, renewed or lifted while the borrow lasts."""
         if self.follows and not self.statement_budget:
+            if self.follows_scope:
+                self.follows = current_scope() or _OUTSIDE
             self.deadline = self.follows.deadline
         return self.deadline
 
@@ -191,8 +202,14 @@ class Borrow:
 
     def set_follows_scope(self, follows: bool) -> None:
         self.follows_scope = follows
-        if follows and self.deadline is UNLIMITED:
+        if follows:
             self.follows = self.follows or _OUTSIDE
+
+    def fall_back_on(self, graph: str | None) -> None:
+        """In place of the pool's own graph, which its connections may not start on."""
+        self._default_graph = graph
+        if not self.tenant.graph:
+            self.use_graph(graph)
 
     def succeed(self, tenancy: Tenancy, tenant: Tenant) -> None:
         """Take the place of a connection that has died."""
@@ -236,7 +253,8 @@ class Borrow:
         self._checked = None
         if GRAPH in changes:
             named, user = set(self.tenancy.named), self._handle() or self
-            user.use_graph(changes.pop(GRAPH))  # A user's class may have to know of it.
+            # A user's class may have to know of it.
+            user.use_graph(changes.pop(GRAPH) or self._default_graph)
             self.tenancy.named = named
         settings = dict(self.tenant.settings) | changes
         self.tenant = Tenant(
@@ -284,6 +302,15 @@ class Borrow:
     @property
     def can_move(self) -> bool:
         return self._owner is not None
+
+    @property
+    def pool_has_closed(self) -> bool:
+        return self._owner is None or self._owner.queue.closed
+
+    @property
+    def may_let_go(self) -> bool:
+        """Whether `detach()` may give a connection back."""
+        return self.phase is ACTIVE and not self.has_state
 
     @property
     def is_running(self) -> bool:
@@ -465,6 +492,7 @@ class Borrow:
     def _let_go(self) -> None:
         backend, self.backend = self.backend, None
         if backend and self._owner:
+            self.last_was_shared = backend.session.state.shared
             self._owner.release(backend, self.deadline.total)
 
     def settled(self, backend: Backend) -> Backend:
@@ -527,6 +555,19 @@ class Borrow:
         if statement.calls and self.phase is not HOOK:
             self.ensure_carried().note_calls(statement.calls)
 
+    def keep_state(self, is_trusted: Callable[[], bool]) -> None:
+        """When detached, attach again for a lock or a temporary table, and do not refuse it."""
+        self.is_trusted = is_trusted
+
+    def note_state(self) -> None:
+        if self.is_trusted and not self.is_trusted() and self.phase in (ACTIVE, DETACHED):
+            self.phase, self.may_have_state, self.has_state = ACTIVE, True, False
+
+    def forget_writes_since(self, count: int) -> bool:
+        """They were rolled back. Gives whether there were any."""
+        had_any, self.writes = self.writes > count, count
+        return had_any
+
     def note_write(self, session: Session) -> None:
         if session.status == IDLE:
             self.note_commit()
@@ -576,7 +617,8 @@ class Borrow:
 
     def become_detached(self) -> None:
         if self.phase is not ENDED:
-            self.phase = DETACHED
+            self.phase = ACTIVE if self.has_state else DETACHED
+            self.may_have_state, self.was_detached = self.has_state, True
             self.transaction.set_autocommit(True)
             if self.turns.try_acquire():
                 self.leave_turn()

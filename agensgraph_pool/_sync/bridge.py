@@ -196,6 +196,7 @@ class Bridge:
         if effects.commits:
             borrow.note_commit()
         if effects.writes:
+            borrow.writes += succeeded
             borrow.note_write(session)
         if session.status != IDLE:
             borrow.transaction.note(Footprint.UNKNOWN)

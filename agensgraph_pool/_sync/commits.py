@@ -190,6 +190,7 @@ def finish(borrow: Borrow) -> None:
 def try_detach(borrow: Borrow, commit: bool) -> bool:
     if (
         borrow.phase is HOOK
+        or borrow.may_have_state
         or (borrow.follower and borrow.follower.holds_work())
         or carrying.has_unread_settings(borrow)
         or not try_finish(borrow, commit)
@@ -203,10 +204,14 @@ def detach(borrow: Borrow, commit: bool) -> None:
     check_may_end(borrow, "detach")
     if borrow.phase is HOOK:
         raise psycopg.ProgrammingError("a hook cannot detach() the connection it is setting up")
+    if borrow.was_detached and borrow.is_trusted and borrow.carried:
+        borrow.carried.note_statement()  # Only the route's local settings outlast their commit.
     try:
         if carrying.has_unread_settings(borrow):
             carrying.keep_all_settings(borrow, borrow.ensure_carried())
         end_transaction(borrow, commit)
+        if borrow.may_have_state:
+            carrying.look_for_state(borrow)
     finally:
         borrow.become_detached()
 

@@ -165,9 +165,13 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
         """Use another graph, or the pool's own, for the rest of this borrow, rollbacks or not."""
         self.borrow.check_live()
         if name is not None:
-            _require_graph(self.borrow, check_graph_name(name))
+            self.require_graph(name)
         self.borrow.use_graph(name)
         self.borrow.tenancy.named.add(GRAPH)
+
+    def require_graph(self, name: str) -> None:
+        """Raise GraphNotFound if there is none of that name."""
+        _require_graph(self.borrow, check_graph_name(name))
 
     def use_graph(self, name: str | None) -> None:
         """The same with no I/O: a missing graph fails at the next statement."""
@@ -321,7 +325,8 @@ class Connection(psycopg_hooks.ConnectionHooks, psycopg.Connection[TupleRow]):  
     @property
     def shares_server(self) -> bool:
         """Whether a pooler may run each transaction on another server connection."""
-        return self.borrow.backend is not None and self.borrow.backend.session.state.shared
+        backend = self.borrow.backend
+        return backend.session.state.shared if backend else self.borrow.last_was_shared
 
     @property
     def idle(self) -> bool:

@@ -146,12 +146,16 @@ def admit(borrow: Borrow, session: Session, statement: Statement, values: Any, l
         session.state.admit(statement, lasts)
     if "setseed" in statement.calls or (statement.sets and b"seed" in statement.text.lower()):
         session.reset.distrust_seed()
+    if statement.session_state or statement.calls:
+        borrow.note_state()
     if borrow.phase is HOOK:
         borrow.note_sent_by_hook(statement, values)
     elif statement.sets and (statement.session_state or borrow.phase is not DETACHED):
         borrow.ensure_carried().note_names(
             settings_named(statement, values), statement.session_state
         )
+    elif borrow.is_trusted:
+        pass  # Its connection is no handle, and behaves as one that is never given back.
     elif borrow.phase is DETACHED and not lasts and (statement.sets or statement.session_state):
         raise psycopg.ProgrammingError(_ENDS_WITH_STATEMENT)
 
@@ -170,6 +174,7 @@ def _after_statement(
     # Under a transaction of the pool's, the id may be that of an earlier borrow's write.
     wrote = session.footprint is Footprint.WROTE and session.framing is not NESTED
     borrow.note_ran(was_read=is_plain and not wrote)
+    borrow.writes += statement.writes or (wrote and bool(statement.calls))
     if wrote or not statement.reads_only:
         borrow.note_write(session)
     elif session.status != IDLE and (session.footprint or not is_plain):

@@ -1,56 +1,37 @@
-"""Django's cursors: those that say when a connection may go back, and `execute_query`'s."""
+"""Django's cursors: the named one, which needs its connection to stay, and `execute_query`'s."""
 
-import re
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
-
-from django.db.backends import utils
-from django.db.backends.postgresql import base as postgresql
 
 from agensgraph_pool import Result
 
 orm_is_running = ContextVar("agensgraph_orm_is_running", default=False)
-_SAVEPOINT = re.compile(r'(RELEASE |ROLLBACK TO )?SAVEPOINT "\w+"')
 
 
-class Cursor(utils.CursorWrapper):
-    """Outside a request. Rows can be fetched only while the borrow lasts, so it is counted."""
+@cache
+def pinning(theirs: Any) -> Any:
+    """A class of named cursors, each of which keeps a detached borrow's connection while open."""
 
-    _borrow = None
+    class Cursor(theirs):  # type: ignore[misc]
+        _pins = False
 
-    def __init__(self, cursor: Any, db: Any) -> None:
-        super().__init__(cursor, db)
-        self._borrow = db.borrow
-        self._borrow.open_cursor()
+        def execute(self, *args: Any, **kwargs: Any) -> Any:
+            if not self._pins:
+                self._pins = True
+                self.connection.borrow.pin()
+            return super().execute(*args, **kwargs)
 
-    def execute(self, sql: Any, params: Any = None) -> Any:
-        if not (borrow := self._borrow):
-            return super().execute(sql, params)
-        borrow.check_last_statement()
-        try:
-            return super().execute(sql, params)
-        finally:
-            if orm_is_running.get() or (isinstance(sql, str) and _SAVEPOINT.fullmatch(sql)):
-                borrow.trust_last_statement()
-            else:
-                borrow.check_new_statement()
+        def close(self) -> None:
+            pins, self._pins = self._pins, False
+            try:
+                super().close()
+            finally:
+                if pins:
+                    self.connection.borrow.unpin()
 
-    def close(self) -> None:
-        try:
-            self.cursor.close()
-        finally:
-            self.__del__()
-
-    def __del__(self) -> None:
-        borrow, self._borrow = self._borrow, None
-        if borrow:
-            borrow.close_cursor()
-            self.db.return_connection_if_idle()
-
-
-class DebugCursor(Cursor, postgresql.CursorDebugWrapper):
-    pass
+    return Cursor
 
 
 def run_through(cursor: Any, run: Callable[..., Result], query: Any, params: object) -> Result:

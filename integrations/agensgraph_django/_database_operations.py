@@ -9,7 +9,6 @@ from django.db.backends.postgresql import introspection, operations
 
 from ._cursors import orm_is_running, runs_execute_query
 from ._graphs import configured_graph_if_there, emptying
-from ._requests import served_here
 
 
 class _EveryTable(list[str]):
@@ -30,7 +29,7 @@ class DatabaseOperations(operations.DatabaseOperations):
 
     def compiler(self, compiler_name: str) -> Any:
         compiler: Any = super().compiler(compiler_name)
-        return compiler if served_here() else _marking(compiler)
+        return _marking(compiler)
 
     def last_executed_query(self, cursor: Any, sql: Any, params: Any) -> Any:
         if runs_execute_query(cursor):
@@ -40,6 +39,8 @@ class DatabaseOperations(operations.DatabaseOperations):
 
 @cache
 def _marking(compiler: Any) -> type:
+    """The ORM's statements leave no state, whatever functions they call."""
+
     def execute_sql(self: Any, *args: Any, **kwargs: Any) -> Any:
         token = orm_is_running.set(True)
         try:

@@ -1,14 +1,18 @@
 """Django's error classes, made to be the pool's as well."""
 
-from collections.abc import Callable
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 import psycopg
 from django import db
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import DatabaseErrorWrapper
 
 from agensgraph_pool import errors
+
+from ._scopes import deadline_of
+
+if TYPE_CHECKING:
+    from .base import DatabaseWrapper
 
 
 def _twin(ours: type[psycopg.Error]) -> type[Exception]:
@@ -36,14 +40,11 @@ def graph_is_missing(alias: str, graph: str | None) -> errors.GraphNotFound:
 class ErrorWrapper(DatabaseErrorWrapper):
     """Django enters this around each thing that it asks of a connection."""
 
-    wrapper: BaseDatabaseWrapper
-
-    def __init__(self, wrapper: BaseDatabaseWrapper, before: Callable[[], None]) -> None:
-        super().__init__(wrapper)
-        self._before = before
+    wrapper: "DatabaseWrapper"
 
     def __enter__(self) -> None:
-        self._before()
+        if (borrow := self.wrapper.borrow) and borrow.has_own_deadline:
+            borrow.conn.deadline = deadline_of(self.wrapper.alias)
 
     def __exit__(
         self,
@@ -51,6 +52,8 @@ class ErrorWrapper(DatabaseErrorWrapper):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if borrow := self.wrapper.borrow:
+            borrow.after_operation()
         if error is None or not isinstance(error, psycopg.Error) or isinstance(error, db.Error):
             return
         ours = error

@@ -72,7 +72,7 @@ def read(settings: Settings) -> Options:
         )
     _check_deadline(options.get("deadline"))
     return Options(
-        graph=options.get("graph") or None,
+        graph=_graph(options.get("graph")),
         pool=_pool_options(options.get("pool")),
         isolation_level=_isolation_level(options.get("isolation_level")),
         prepare_threshold=options.get("prepare_threshold", _DEFAULT_PREPARE_THRESHOLD),
@@ -106,6 +106,16 @@ def _refuse_strings(given: Settings, types: Settings) -> None:
         if isinstance(value := given.get(name), str):
             expected = "true or false" if kind is bool else "a number"
             raise ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def _graph(name: Any) -> Any:
+    """The server would take such a name, and `migrate` would make a second, empty graph of it."""
+    if isinstance(name, str) and (name.strip().strip("'\"") != name or not name.isprintable()):
+        raise ValueError(
+            f'OPTIONS["graph"] is {name!r}: remove the quotes, spaces or control characters, '
+            "which an environment file may have left there"
+        )
+    return name or None
 
 
 def _check_deadline(seconds: Any) -> None:

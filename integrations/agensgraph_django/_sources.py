@@ -7,11 +7,11 @@ would run the tests on the real database.
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db.backends.postgresql.base import DatabaseWrapper
 from psycopg import sql
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline, NullConnectionPool
@@ -19,19 +19,21 @@ from agensgraph_pool.errors import BorrowTimeout, GraphNotFound
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 
 from . import _settings, _time_zones
+from .django_hooks import PooledBackend
 
 _MOST_PER_ALIAS = 4
 # Other keys do not count: django-tenants, for one, keeps the present tenant among them.
 _connects_with = itemgetter("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
 
 _sources: dict[str, tuple["Source", ...]] = {}
+_chosen_by_requests: dict[str, set[str]] = {}
 _locks: dict[object, "threading.Lock"] = {}
 
 
 class Source:
     """A pool, with the settings that it was made from."""
 
-    def __init__(self, wrapper: DatabaseWrapper) -> None:
+    def __init__(self, wrapper: PooledBackend) -> None:
         self.alias, self.settings = wrapper.alias, _settings.snapshot(wrapper.settings_dict)
         self.timezone, self.timezone_name = wrapper.timezone, wrapper.timezone_name
         self.key = (_connects_with(self.settings), self.timezone, self.timezone_name)
@@ -59,6 +61,10 @@ class Source:
         kind = NullConnectionPool if given is None else ConnectionPool
         pool = kind(graph=self.options.graph, kwargs=self._params, close_returns=True, **options)
         pool.configure = self._configure  # Only now, so that the pool has checked theirs.
+        # An alias keeps its tenant when a change of settings gives it another pool.
+        mirrored = self.settings["TEST"].get("MIRROR")
+        chosen = _chosen_by_requests.setdefault(mirrored or alias, set())
+        pool.options.share_scopes((__name__, alias), mirrored and (__name__, mirrored), chosen)
         return pool
 
     def _params(self) -> dict[str, Any]:
@@ -73,27 +79,25 @@ class Source:
         if role := self.settings["OPTIONS"].get("assume_role"):
             conn.execute(sql.SQL("SET ROLE {}").format(role))
         conn.isolation_level = self.options.isolation_level
+        self._template.configure_connection(conn)
         if self._their_configure:
             self._their_configure(conn)
 
-    def open(self, deadline: Deadline) -> None:
+    def open(self, deadline: Deadline, at_startup: bool = False) -> None:
         """Open on the configured graph, or on none while `migrate` has yet to make it."""
-        opening = _lock(self.alias)
+        opening, open_pool = _lock(self.alias), self.pool.start if at_startup else self.pool.open
         if not opening.acquire(timeout=min(deadline.remaining(), DEFAULT_TIMEOUT)):
             raise BorrowTimeout(
                 "the deadline passed while the pool was making its first connection"
             )
         try:
-            if self.pool.closed:
-                self._open_on(self.options.graph, deadline)
-        except GraphNotFound:
-            self._open_on(None, deadline)
+            for graph in (self.options.graph, None) if self.pool.closed else ():
+                self.pool.graph = self.graph = graph
+                with suppress(GraphNotFound):
+                    open_pool(timeout=max(min(deadline.remaining(), DEFAULT_TIMEOUT), 0.001))
+                    return
         finally:
             opening.release()
-
-    def _open_on(self, graph: str | None, deadline: Deadline) -> None:
-        self.pool.graph = self.graph = graph
-        self.pool.open(timeout=max(min(deadline.remaining(), DEFAULT_TIMEOUT), 0.001))
 
     @property
     def lacks_graph(self) -> bool:
@@ -107,11 +111,11 @@ class Source:
             self.pool.invalidate()
 
 
-def find(wrapper: DatabaseWrapper) -> Source:
+def find(wrapper: PooledBackend) -> Source:
     return _known(wrapper) or _add(wrapper)
 
 
-def _known(wrapper: DatabaseWrapper) -> Source | None:
+def _known(wrapper: PooledBackend) -> Source | None:
     key = (_connects_with(wrapper.settings_dict), wrapper.timezone, wrapper.timezone_name)
     for source in _sources.get(wrapper.alias, ()):
         if source.key == key:
@@ -119,7 +123,7 @@ def _known(wrapper: DatabaseWrapper) -> Source | None:
     return None
 
 
-def _add(wrapper: DatabaseWrapper) -> Source:
+def _add(wrapper: PooledBackend) -> Source:
     with _lock(None):
         if source := _known(wrapper):
             return source

@@ -1,62 +1,64 @@
-"""Noticing the end of a thread or of a job, which get no request signals."""
+"""Whose borrow Django's connection has: a request's, a job's or a thread's."""
 
 import sys
 import threading
-from collections.abc import Callable
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
-from . import asgiref_hooks
+if TYPE_CHECKING:
+    from ._borrow import Borrow
+    from .base import DatabaseWrapper
 
 
-class Job:
-    """Work in one thread. It ends when its block does, or when nothing refers to it any more."""
+class Owner:
+    borrows: dict["DatabaseWrapper", "Borrow"]
+
+    def return_borrows(self) -> None:
+        """One that is inside a transaction stays with Django's connection, until that is closed."""
+        while self.borrows:
+            wrapper, borrow = self.borrows.popitem()
+            if wrapper.borrow is not borrow:
+                borrow.end()
+            elif not borrow.in_transaction:
+                wrapper.return_connection()
+
+    def close_connections(self) -> None:
+        for wrapper, borrow in list(self.borrows.items()):
+            if wrapper.borrow is borrow:
+                wrapper.close()
+        self.return_borrows()
+
+
+class Job(Owner):
+    """Work that a request gave to another thread. It ends when its copy of the context does."""
 
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        self._callbacks: dict[object, Callable[[], None]] = {}
-
-    def on_end(self, key: object, callback: Callable[[], None]) -> None:
-        """A callback replaces the one that had its key."""
-        self._callbacks[key] = callback
-
-    def __enter__(self) -> None:
-        self._outer, _running.job = _running.job, self
-
-    def __exit__(self, *_: object) -> None:
-        _running.job = self._outer
-        self._end()
+        self.borrows, self.thread = {}, threading.get_ident()
 
     def __del__(self) -> None:
-        if self._callbacks and not sys.is_finalizing():
-            self._end()
-
-    def _end(self) -> None:
-        while self._callbacks:
-            self._callbacks.popitem()[1]()
+        """In any thread, so it leaves Django's connection alone."""
+        for borrow in self.borrows.values():
+            if not (sys.is_finalizing() or borrow.in_transaction or borrow.conn.borrow.is_detached):
+                borrow.end()
 
 
-class _Running(threading.local):
-    job: Job | None = None
+class Thread(Owner):
+    """Kept in a thread-local, so it ends with its thread or greenlet."""
+
+    def __init__(self) -> None:
+        self.borrows = {}
+
+    def __del__(self) -> None:
+        for wrapper, borrow in self.borrows.items():
+            if not (sys.is_finalizing() or wrapper.allow_thread_sharing):
+                borrow.end()
 
 
-_running = _Running()
-_job_of_context: ContextVar[Job | None] = ContextVar("agensgraph_django_job", default=None)
+_job: ContextVar[Job | None] = ContextVar("agensgraph_django_job", default=None)
 
 
 def current_job() -> Job:
-    """The `sync_to_async` call, or else the copy of a context, as `asyncio.to_thread` makes."""
-    job = _running.job or _job_of_context.get()
+    job = _job.get()
     if job is None or job.thread != threading.get_ident():
-        _job_of_context.set(job := Job())
+        _job.set(job := Job())
     return job
-
-
-def on_thread_end(callback: Callable[[], None]) -> object:
-    """Call it when this thread or greenlet ends. The caller must keep the result until then."""
-    local = threading.local()
-    local.job = Job()
-    local.job.on_end(None, callback)
-    return local
-
-
-asgiref_hooks.around_sync_to_async(Job)

@@ -3,10 +3,11 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
-from typing import Any, cast
+from functools import cached_property, partial
+from operator import methodcaller
+from typing import Any
 
 import psycopg
 from asgiref.sync import sync_to_async
@@ -14,15 +15,14 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.postgresql import base as postgresql
 from django.db.backends.signals import connection_created
-from django.db.backends.utils import CursorWrapper
 from django.utils.asyncio import async_unsafe
 from psycopg import sql
 from psycopg.abc import Params
 
-from agensgraph_pool import Connection, ConnectionPool, Deadline, Result
+from agensgraph_pool import Connection, ConnectionPool, Deadline, Result, SentStatement
+from agensgraph_pool.scope import Phase
 
 from . import (
-    _callbacks,
     _checks,  # noqa: F401 (it registers them)
     _cursors,
     _graphs,
@@ -34,47 +34,55 @@ from . import (
     _threads,
     _time_zones,
 )
+from ._atomic import Transactions
 from ._borrow import Borrow
 from ._creation import DatabaseCreation
 from ._database_operations import DatabaseIntrospection, DatabaseOperations
 from ._errors import ErrorWrapper
-from .django_hooks import PooledBackend
 
 __all__ = ["DatabaseWrapper"]
+
+Query = str | sql.Composable
 
 _READ_COMMITTED = psycopg.IsolationLevel.READ_COMMITTED
 
 
-class DatabaseWrapper(PooledBackend):
+class DatabaseWrapper(Transactions):
     creation_class = DatabaseCreation
     introspection_class = DatabaseIntrospection
     ops_class = DatabaseOperations
 
-    borrow: Borrow | None = None
-    _source: _sources.Source | None = None
-    _thread_watch: object = None
-    _is_preparing = False
-    """Whether Django is between asking for a connection and the cursor or block that uses it."""
+    _thread_local: threading.local | None = None
+    _is_new = True
 
     def __init__(self, settings_dict: dict[str, Any], alias: str = DEFAULT_DB_ALIAS) -> None:
         _settings.convert_strings(settings_dict)
         super().__init__(settings_dict, alias)
-        self._thread = threading.get_ident()
+        self._begun = {}
 
     # Cypher.
 
-    def execute_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
+    def execute_query(
+        self, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
+    ) -> Result:
         """Run Cypher, or SQL, on the ORM's connection and in its transaction."""
         with self.cursor() as cursor:
-            return _cursors.run_through(cursor, self._run_query, query, params)
+            return _cursors.run_through(cursor, partial(self._run, skip_guards), query, params)
 
     async def aexecute_query(
-        self, query: str | sql.Composable, params: Params | None = None
+        self, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
     ) -> Result:
-        # Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`.
-        return await sync_to_async(lambda: self._of_this_thread().execute_query(query, params))()
+        return await self._in_thread("execute_query", query, params, skip_guards=skip_guards)  # type: ignore[no-any-return]
 
-    def _run_query(self, query: str | sql.Composable, params: Params | None = None) -> Result:
+    def as_sent(
+        self, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
+    ) -> SentStatement:
+        """What `execute_query()` would send, and the guards that changed it."""
+        with self.cursor(), self.wrap_database_errors:
+            assert self.borrow
+            return self.borrow.conn.as_sent(query, params, skip_guards=skip_guards)
+
+    def _run(self, skip_guards: Iterable[str], query: Query, params: Any = None) -> Result:
         borrow = self.borrow
         assert borrow
         conn = borrow.conn
@@ -83,81 +91,66 @@ class DatabaseWrapper(PooledBackend):
         for_the_orm = conn.prepare_threshold
         conn.prepare_threshold = borrow.source.options.prepare_threshold
         try:
-            return conn.execute_query(query, params)
+            return conn.execute_query(query, params, skip_guards=skip_guards)
         finally:
             conn.prepare_threshold = for_the_orm
 
-    def _of_this_thread(self) -> "DatabaseWrapper":
-        return cast(DatabaseWrapper, connections[self.alias])
+    async def _in_thread(self, method: str, *args: object, **kwargs: object) -> Any:
+        """Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`."""
+        call = methodcaller(method, *args, **kwargs)
+        return await sync_to_async(lambda: call(connections[self.alias]))()
 
     # A graph, settings or a deadline of one's own. Under `with`, each holds for the block.
 
     @async_unsafe("In async code, use `await connection.aset_graph(...)`.")
     def set_graph(self, name: str) -> AbstractContextManager[object]:
         """Another graph, for the rest of the request, the task or the job."""
-        with self.cursor(), self.wrap_database_errors:
+        self._owner()
+        with _scopes.without_graph(self.alias, self.pool), self.cursor(), self.wrap_database_errors:
             assert self.borrow
-            self.borrow.require_graph(name)
-        return self._change("graph", name)
+            self.borrow.conn.require_graph(name)
+        return self._change(graph=name)
 
     @async_unsafe("In async code, use `await connection.aset_settings(...)`.")
     def set_settings(self, settings: Mapping[str, object]) -> AbstractContextManager[object]:
         """Settings such as a tenant's `role`, merged by name with those set before."""
         if not isinstance(settings, Mapping):
             raise TypeError(f"set_settings() takes a dict, got {type(settings).__name__}")
-        return self._change("settings", dict(settings))
+        return self._change(settings=settings)
 
     @async_unsafe("In async code, use `await connection.aset_deadline(...)`.")
     def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:
         """A new budget, counted from now."""
-        return self._change("deadline", Deadline(seconds))
+        return self._change(deadline=Deadline(seconds))
 
     async def aset_graph(self, name: str) -> None:
-        await self._set_for_task("set_graph", name)
+        await self._in_thread("set_graph", name)
 
     async def aset_settings(self, settings: Mapping[str, object]) -> None:
-        await self._set_for_task("set_settings", settings)
+        await self._in_thread("set_settings", settings)
 
     async def aset_deadline(self, seconds: float | str | None) -> None:
-        await self._set_for_task("set_deadline", seconds)
+        await self._in_thread("set_deadline", seconds)
 
-    @sync_to_async
-    def _set_for_task(self, method: str, value: object) -> None:
-        getattr(self._of_this_thread(), method)(value)
-        _scopes.keep_past_job()
-
-    def _change(self, name: str, value: object) -> AbstractContextManager[object]:
-        self._watch_thread()
-        if not (request := _requests.served_here()):
-            _testing.undo_after_each_test()
-        pool = (self.borrow.source if self.borrow else self._find_source()).pool
-        return _scopes.Change(self.alias, pool, request).apply(name, value)
+    def _change(self, **choice: object) -> AbstractContextManager[object]:
+        if isinstance(self._owner(), _threads.Thread):
+            _testing.before_choice(self)
+        return _scopes.Change(self.alias, self.pool, **choice)
 
     @cached_property
     def wrap_database_errors(self) -> ErrorWrapper:
-        return ErrorWrapper(self, before=self._follow_scope)
-
-    def _follow_scope(self) -> None:
-        if self.borrow:
-            self.borrow.follow_scope()
+        return ErrorWrapper(self)
 
     # The pool.
 
     @property
     def pool(self) -> ConnectionPool:
         """The pool for the present settings. Asking for it does not open it."""
-        return self._find_source().pool
-
-    def _find_source(self) -> _sources.Source:
-        source = _sources.find(self)
-        if source is not self._source:
-            self._source = source
-            _scopes.move_choice(self.alias, source.pool)
-        return source
+        return _sources.find(self).pool
 
     def open_pool(self) -> None:
         """Connect now, so that a wrong setting fails here."""
-        source = self._find_source()
+        source = _sources.find(self)
         with self.wrap_database_errors:
             source.open(_scopes.UNLIMITED)
 
@@ -173,66 +166,74 @@ class DatabaseWrapper(PooledBackend):
     # Borrowing.
 
     def close_if_health_check_failed(self) -> None:
-        """The pool checks health. Django calls this before it makes a cursor or a transaction."""
-        self._is_preparing = True
+        """The pool checks health."""
 
     def ensure_connection(self) -> None:
-        is_preparing = self._is_preparing
-        if self.borrow and self._must_return(self.borrow):
+        if (borrow := self.borrow) and borrow.process != os.getpid():
             self._abandon()
-        super().ensure_connection()
-        borrow = self.borrow
-        assert borrow
-        if borrow.lacks_graph:
+        elif not self.in_atomic_block:
+            self._find_borrow()
+        if self.connection is None:
+            super().ensure_connection()
+        if (borrow := self.borrow) and borrow.lacks_graph:
             with self.wrap_database_errors:
                 borrow.look_for_graph()
-        if not is_preparing:
-            borrow.keep()  # The caller is about to use `connection.connection`.
 
-    def _must_return(self, borrow: Borrow) -> bool:
-        if borrow.process != os.getpid():
-            return True
-        if self.in_atomic_block:
-            return False
-        if borrow.serves_request:
-            return borrow.hand_over()
-        return not borrow.is_needed or borrow.source.settings["NAME"] != self.settings_dict["NAME"]
+    def _owner(self) -> _threads.Owner:
+        if self._is_new:
+            self._is_new = False
+            _requests.notice_running_request()
+        if request := _scopes.served_here():
+            return request
+        if _scopes.current_request():
+            return _threads.current_job()
+        if self._thread_local is None:
+            self._thread_local = threading.local()
+        local = vars(self._thread_local)
+        return local.get("owner") or local.setdefault("owner", _threads.Thread())  # type: ignore[no-any-return]
+
+    def _find_borrow(self) -> None:
+        """One thread may work for several in turn, and what one has set must not reach another."""
+        borrow = self.borrow
+        if borrow and borrow.request and borrow.request.phase is Phase.OPEN:
+            return
+        owner = self._owner()
+        if not borrow or (borrow.owner() is not owner and not borrow.serves(owner)):
+            if borrow and self not in getattr(borrow.owner(), "borrows", ()):
+                borrow.end()  # Its owner has ended.
+            self.borrow = borrow = owner.borrows.get(self)
+            self.connection = borrow and borrow.conn
+        if borrow and (borrow.is_over or self._has_moved(borrow)):
+            self.return_connection()
+
+    def _has_moved(self, borrow: Borrow) -> bool:
+        """The test runner changes NAME in place, and then no borrow may stay, whatever it holds."""
+        if borrow.conn.borrow.is_detached and not borrow.in_transaction:
+            return _sources.find(self) is not borrow.source
+        return bool(borrow.source.settings["NAME"] != self.settings_dict["NAME"])
 
     def connect(self) -> None:
         """Django's own, less the work that the pool has done once for all borrows."""
         self.in_atomic_block = self.needs_rollback = False
         self.closed_in_transaction = self.errors_occurred = False
         self.savepoint_ids, self.atomic_blocks, self.run_on_commit = [], [], []
-        self._watch_thread()
-        source = self._find_source()
         if self.borrow:
             self.return_connection()
-        self.borrow = borrow = Borrow(source)
+        source, owner = _sources.find(self), self._owner()
+        self.borrow = owner.borrows[self] = borrow = Borrow(source, owner)
         self.connection, self.autocommit = borrow.conn, True
         self.isolation_level = source.options.isolation_level or _READ_COMMITTED
-        if borrow.request:
-            borrow.request.return_at_end(self.return_connection_if_idle)
-        self._set_up(borrow)
-
-    def _set_up(self, borrow: Borrow) -> None:
-        is_preparing = self._is_preparing
-        borrow.open_cursor()  # So that the cursors of receivers do not end the borrow.
-        try:
-            if not self.settings_dict["AUTOCOMMIT"]:
-                self.set_autocommit(False)
-            self.init_connection_state()
-            if connection_created.receivers:
-                connection_created.send(sender=type(self), connection=self)
-                borrow.forget_state()
-        finally:
-            borrow.close_cursor()
-            self._is_preparing = is_preparing
-        if not is_preparing:
-            borrow.keep()
+        if not self.settings_dict["AUTOCOMMIT"]:
+            self.set_autocommit(False)
+        self.init_connection_state()
+        if connection_created.receivers:
+            connection_created.send(sender=type(self), connection=self)
+        if not borrow.request:
+            borrow.detach_if_idle()
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Connection:
         """For callers that want a connection besides Django's. Its `close()` returns it."""
-        source = self._find_source()
+        source = _sources.find(self)
         if source.pool.closed:
             source.open(_scopes.UNLIMITED)
         return source.pool.getconn()
@@ -240,47 +241,30 @@ class DatabaseWrapper(PooledBackend):
     def init_connection_state(self) -> None:
         BaseDatabaseWrapper.init_connection_state(self)
 
-    def _watch_thread(self) -> None:
-        if self._thread_watch is None:
-            self._thread_watch = _threads.on_thread_end(self._end_with_thread)
-            _requests.notice_running_request()
-
     # Returning.
 
     def return_connection(self) -> None:
         borrow, self.borrow, self.connection = self.borrow, None, None
         if borrow:
+            if owner := borrow.owner():
+                owner.borrows.pop(self, None)
             borrow.end()
 
-    def return_connection_if_idle(self) -> None:
-        """The collector may call this, in any thread and at any moment."""
-        borrow = self.borrow
-        if not borrow or self.in_atomic_block or self._is_preparing:
-            return
-        if self._thread == threading.get_ident() and not borrow.is_needed:
-            self.return_connection()
-
     def close_if_unusable_or_obsolete(self) -> None:
-        if self.borrow and self.borrow.process != os.getpid():
+        if (borrow := self.borrow) and borrow.process != os.getpid():
             self._abandon()
-        if self.borrow:
-            self.close()
-        else:
+        if not (borrow := self.borrow):
             _scopes.end_job(self.alias)
+        elif not borrow.is_needed_to_the_end:
+            self.close()
 
     def close(self) -> None:
         super().close()
         _scopes.end_job(self.alias)
 
-    def _end_with_thread(self) -> None:
-        if not self.allow_thread_sharing:
-            self._abandon()
-
     def _abandon(self) -> None:
         self.return_connection()
         self.closed_in_transaction = self.needs_rollback = self.in_atomic_block
-
-    # Transactions.
 
     def get_autocommit(self) -> bool:
         if self.borrow and self.borrow.process == os.getpid():
@@ -289,45 +273,11 @@ class DatabaseWrapper(PooledBackend):
             return True
         return super().get_autocommit()
 
-    def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
-        try:
-            super().set_autocommit(autocommit, *args, **kwargs)
-        finally:
-            self._is_preparing = False
-        if autocommit:
-            self.return_connection_if_idle()
-        elif self.borrow:
-            self.borrow.before_transaction()
-
-    def commit(self) -> None:
-        if self.borrow:
-            with self.wrap_database_errors:
-                self.borrow.before_commit()
-        super().commit()
-
-    def rollback(self) -> None:
-        super().rollback()
-        if self.borrow:
-            self.borrow.after_rollback()
-
-    def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
-        if self.in_atomic_block and callable(func):
-            func = _callbacks.under_present_tenant(func)
-        super().on_commit(func, robust)
-
-    def run_and_clear_commit_hooks(self) -> None:
-        self.run_on_commit = [
-            (savepoints, _callbacks.ready_to_run(func), robust)
-            for savepoints, func, robust in self.run_on_commit
-        ]
-        super().run_and_clear_commit_hooks()
-
     # Cursors.
 
     def create_cursor(self, name: str | None = None) -> Any:
         borrow = self.borrow
         assert borrow
-        borrow.refuse_unknown_tenant()
         conn = borrow.conn
         # Outside a transaction, a pooler may send the next FETCH to another server connection.
         if not name or (conn.autocommit and conn.shares_server):
@@ -335,20 +285,9 @@ class DatabaseWrapper(PooledBackend):
         else:
             on_server = self.settings_dict["OPTIONS"].get("server_side_binding") is True
             factory: Any = psycopg.ServerCursor if on_server else postgresql.ServerSideCursor
-            conn.server_cursor_factory = factory
+            conn.server_cursor_factory = _cursors.pinning(factory)
             cursor = conn.cursor(name, scrollable=False, withhold=conn.autocommit)
         return cursor
-
-    def make_cursor(self, cursor: Any) -> Any:
-        kind = CursorWrapper if self.borrow and self.borrow.request else _cursors.Cursor
-        wrapped = kind(cursor, self)
-        self._is_preparing = False
-        return wrapped
-
-    def make_debug_cursor(self, cursor: Any) -> Any:
-        wrapped = _cursors.DebugCursor(cursor, self)
-        self._is_preparing = False
-        return wrapped
 
     @contextmanager
     def temporary_connection(self) -> Iterator[Any]:
@@ -367,7 +306,7 @@ class DatabaseWrapper(PooledBackend):
     def prepare_database(self) -> None:
         """`migrate` calls this first."""
         super().prepare_database()
-        graph = self._find_source().options.graph
+        graph = _sources.find(self).options.graph
         if graph and not _graphs.graph_exists(self, graph):
             _graphs.create_graph(self, graph)
             self.cursor().close()  # The next cursor finds the graph.

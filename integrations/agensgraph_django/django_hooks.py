@@ -1,40 +1,46 @@
-"""Every private name of Django that we use, and every patch that we make to it.
+"""Every private name of Django and asgiref that we use, and every patch that we make to Django.
 
 A name that is gone fails the import, since an override that Django no longer calls would not.
 """
 
+import sys
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from functools import wraps
-from typing import Any, TypeVar
+from functools import partial, wraps
+from traceback import walk_stack
+from typing import Any
 
 import django
+from asgiref import sync
 from asgiref.local import Local
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.base import BaseHandler
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.postgresql import base as postgresql
-from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
+from django.http import HttpRequest, StreamingHttpResponse
 
-from . import _settings, asgiref_hooks
+from agensgraph_pool import Connection
 
-T = TypeVar("T")
+from . import _settings
 
 
 def _require(owner: object, *names: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise ImportError(
-            f"agensgraph_django needs {missing[0]}, which Django {django.__version__} does not "
-            "have: upgrade agensgraph-pool"
+            f"agensgraph_django needs {missing[0]}, which Django {django.__version__} or its "
+            "asgiref does not have: upgrade agensgraph-pool"
         )
 
 
-_require(postgresql.DatabaseWrapper, "_nodb_cursor", "_close", "close_if_health_check_failed")
-_require(postgresql.DatabaseWrapper, "run_and_clear_commit_hooks")
+_require(postgresql.DatabaseWrapper, "_nodb_cursor", "_close", "run_and_clear_commit_hooks")
 _require(ASGIHandler, "handle")
 _require(BaseHandler, "get_response", "get_response_async")
 _require(StreamingHttpResponse, "streaming_content")
 _require(connections, "_connections")
+_require(sync.SyncToAsync, "thread_handler")
+_require(Local(thread_critical=True), "_storage")
 
 
 class PooledBackend(postgresql.DatabaseWrapper):
@@ -42,6 +48,9 @@ class PooledBackend(postgresql.DatabaseWrapper):
 
     def return_connection(self) -> None:
         raise NotImplementedError
+
+    def configure_connection(self, conn: Connection) -> None:
+        """For a subclass, with each new connection."""
 
     def _close(self) -> None:
         self.return_connection()
@@ -56,99 +65,74 @@ class PooledBackend(postgresql.DatabaseWrapper):
         return cursor
 
 
-def around_views(
-    before: Callable[[HttpRequest], T | None],
-    after: Callable[[T, BaseHandler, HttpResponseBase | None], None],
+def around_handlers(
+    respond: Callable[[Any, HttpRequest], Any],
+    respond_async: Callable[[Any, HttpRequest, BaseHandler], Awaitable[Any]],
+    handle: Callable[[Any, dict[str, Any]], Awaitable[None]],
 ) -> None:
-    """Call them in the request's own task, outside all middleware. No response means it raised."""
-    handlers: Any = BaseHandler
-    respond, respond_async = handlers.get_response, handlers.get_response_async
+    """Django's signals come too early, too late or not at all. Each is given the original call."""
+    base: Any = BaseHandler
+    asgi: Any = ASGIHandler
+    theirs, theirs_async, their_handle = base.get_response, base.get_response_async, asgi.handle
 
-    @wraps(respond)
+    @wraps(theirs)
     def get_response(handler: BaseHandler, request: HttpRequest) -> Any:
-        begun, response = before(request), None
-        try:
-            return (response := respond(handler, request))
-        finally:
-            if begun:
-                after(begun, handler, response)
+        return respond(partial(theirs, handler, request), request)
 
-    @wraps(respond_async)
+    @wraps(theirs_async)
     async def get_response_async(handler: BaseHandler, request: HttpRequest) -> Any:
-        begun, response = before(request), None
-        try:
-            return (response := await respond_async(handler, request))
-        finally:
-            if begun:
-                after(begun, handler, response)
+        return await respond_async(partial(theirs_async, handler, request), request, handler)
 
-    handlers.get_response, handlers.get_response_async = get_response, get_response_async
+    @wraps(their_handle)
+    async def handle_asgi(handler: ASGIHandler, scope: Any, receive: Any, send: Any) -> None:
+        await handle(partial(their_handle, handler, scope, receive, send), scope)
 
-
-def after_asgi_request(callback: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
-    """Await it with the ASGI scope however the handler ends, while the request's thread lives."""
-    original = ASGIHandler.handle
-
-    @wraps(original)
-    async def handle(handler: ASGIHandler, scope: Any, receive: Any, send: Any) -> None:
-        try:
-            await original(handler, scope, receive, send)
-        finally:
-            await callback(scope)
-
-    ASGIHandler.handle = handle  # type: ignore[method-assign,assignment]
+    base.get_response, base.get_response_async = get_response, get_response_async
+    asgi.handle = handle_asgi
 
 
-def on_streamed_body(
-    made: Callable[[StreamingHttpResponse], None],
-    read: Callable[[StreamingHttpResponse], None],
-) -> None:
-    """Django has no signal for a streamed body, so the response's own property tells us."""
+def on_streamed_body(made: Callable[[StreamingHttpResponse], None]) -> None:
+    """Only while a streamed response is made can we see the `with` block that it is made in."""
     responses: Any = StreamingHttpResponse
     original = vars(responses)["streaming_content"]
-
-    def get(response: StreamingHttpResponse) -> Any:
-        read(response)
-        return original.fget(response)
 
     def put(response: StreamingHttpResponse, content: object) -> None:
         made(response)
         original.fset(response, content)
 
-    responses.streaming_content = property(get, put)
+    responses.streaming_content = original.setter(put)
+
+
+def runs_for_a_task() -> bool:
+    """Whether `sync_to_async` called this. What it notes in the thread outlasts the call."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return any(
+        it.f_code.co_name == "thread_handler" and it.f_globals is vars(sync) for it in frames
+    )
 
 
 def keep_connections_per_greenlet() -> None:
     """If gevent patches after Django's import, all greenlets would share one connection."""
     handler: Any = connections
-    if asgiref_hooks.predates_gevent(handler._connections):
+    if not isinstance(handler._connections._storage, threading.local):
         handler._connections = Local(thread_critical=True)
 
 
-def around_test_cases(save: Callable[[], object], restore: Callable[[Any], None]) -> None:
-    """Give each test, and each test class, the state that it began with back at its end."""
-    from django.test import TestCase, TransactionTestCase  # Slow to import, and only for tests.
+def block_of_test(wrapper: BaseDatabaseWrapper) -> object:
+    """The innermost `atomic()` that a `TestCase` has opened, or None."""
+    blocks: list[Any] = wrapper.atomic_blocks
+    return next((block for block in reversed(blocks) if block._from_testcase), None)
 
-    _require(TestCase, "_enter_atomics", "_rollback_atomics", "_post_teardown")
-    test_case: Any = TestCase
-    any_case: Any = TransactionTestCase
-    enter, roll_back = test_case._enter_atomics.__func__, test_case._rollback_atomics.__func__
-    tear_down = any_case._post_teardown
-    saved: list[object] = []
 
-    def enter_atomics(cls: type) -> object:
-        atomics = enter(cls)
-        saved.append(save())
-        return atomics
+def before_teardown(callback: Callable[[], None]) -> None:
+    from django.test import TransactionTestCase  # Slow to import, and only for tests.
 
-    def rollback_atomics(cls: type, atomics: object) -> None:
-        restore(saved.pop() if saved else None)
-        roll_back(cls, atomics)
+    _require(TransactionTestCase, "_post_teardown")
+    case: Any = TransactionTestCase
+    tear_down = case._post_teardown
 
     def post_teardown(test: object) -> None:
-        restore(saved[-1] if saved else None)  # Cleaning up must not meet the test's deadline.
+        callback()
         tear_down(test)
 
-    test_case._enter_atomics = classmethod(enter_atomics)
-    test_case._rollback_atomics = classmethod(rollback_atomics)
-    any_case._post_teardown = post_teardown
+    case._post_teardown = post_teardown

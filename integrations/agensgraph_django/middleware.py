@@ -11,7 +11,7 @@ from django.core import mail
 from django.core.signals import got_request_exception
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
-from agensgraph_pool import http
+from agensgraph_pool import Deadline, http
 
 from . import _scopes, _sources
 from ._errors import graph_is_missing
@@ -20,6 +20,9 @@ from .base import DatabaseWrapper
 __all__ = ["PoolMiddleware"]
 
 logger = logging.getLogger("agensgraph_pool")
+
+_STARTUP_SECONDS = 10
+"""Well within the time after which gunicorn takes a silent worker for dead."""
 
 
 class PoolMiddleware:
@@ -55,8 +58,7 @@ class PoolMiddleware:
         answer = http.answer_for(cause, may_have_committed=not served or served.may_have_committed)
         if answer is None:
             return None
-        route = served or "a request"
-        logger.warning("%s was answered %d: %s", route, answer.status, http.describe(cause))
+        http.log_answer(served or "a request", answer.status, cause)
         return JsonResponse(
             {"detail": answer.message}, status=answer.status, headers=answer.headers
         )
@@ -69,8 +71,10 @@ def _under_test() -> bool:
 def _open_pools() -> None:
     for wrapper in db.connections.all():
         if isinstance(wrapper, DatabaseWrapper):
-            wrapper.open_pool()
-            if (source := _sources.find(wrapper)).lacks_graph:
+            source = _sources.find(wrapper)
+            with wrapper.wrap_database_errors:
+                source.open(Deadline(_STARTUP_SECONDS), at_startup=True)
+            if source.lacks_graph:
                 logger.warning("%s", graph_is_missing(wrapper.alias, source.options.graph))
 
 

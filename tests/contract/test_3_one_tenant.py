@@ -103,6 +103,7 @@ def test_a_connection_that_one_request_left_open_serves_no_other(site, kept, sec
     async def first():
         if kept == "conn":
             held.append(site.handle(await done(site.pool.getconn())))
+            await done(held[0].target.set_autocommit(False))  # Django's pools lend with it on.
         else:
             has_graph = kept != "session" and site.database.has_graphs
             held.append(site.session(**({"graph": "north"} if has_graph else {})))

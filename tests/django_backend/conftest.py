@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -12,20 +11,11 @@ import pytest
 collect_ignore = ["project"]
 
 PROJECT = Path(__file__).parent / "project"
-PRELUDE = """
-import django, pytest
-django.setup()
-from django.db import OperationalError, connection, connections, transaction
-from agensgraph_pool import errors
-from box.models import Ticket
-from cases.helpers import fetch, value
-from tests.driving import ask, backends, eventually
-"""
 
 
 class Project:
-    def __init__(self, dsn, graph):
-        self.dsn = dsn
+    def __init__(self, dsn, graph, test=None):
+        self.dsn, self.test = dsn, test
         self.options = {"graph": graph} if graph else {}
         self.database = {}
         self.settings = {}
@@ -41,11 +31,11 @@ class Project:
             "PROJECT": json.dumps(given | {"settings": self.settings}),
         }
 
-    def python(self, *args, fails=False):
+    def python(self, *args, fails=False, **env):
         done = subprocess.run(
             [sys.executable, *args],
             cwd=PROJECT,
-            env=self.env,
+            env=self.env | env,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -57,8 +47,13 @@ class Project:
     def manage(self, *args, fails=False):
         return self.python("-m", "django", *args, fails=fails)
 
-    def script(self, source, fails=False):
-        return self.python("-c", PRELUDE + textwrap.dedent(source), fails=fails)
+    def run_scenario(self, **given):
+        """Run the running test's namesake in `project/scenarios/`."""
+        file = self.test.path.name.removeprefix("test_")
+        options = ["-qs", "--tb=short", "-p", "no:cacheprovider"]
+        name = f"scenarios/{file}::{self.test.originalname}"
+        env = {"GIVEN": json.dumps(given), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        assert "1 passed" in self.python("-m", "pytest", *options, name, **env)
 
     def pytest(self, *args):
         return self.python("-m", "pytest", "-q", "-p", "no:cacheprovider", *args)
@@ -68,10 +63,10 @@ class Project:
 
 
 @pytest.fixture
-def project(server, graph):
+def project(server, graph, request):
     """On a database that has no graph yet."""
     dsn = server.create_database()
-    yield Project(dsn, graph)
+    yield Project(dsn, graph, request.node)
     server.drop_database(dsn)
 
 
@@ -83,14 +78,14 @@ def migrated_template(server, graph):
 
 
 @pytest.fixture
-def migrated(server, graph, migrated_template):
+def migrated(server, graph, migrated_template, request):
     dsn = server.create_database(template=migrated_template)
-    yield Project(dsn, graph)
+    yield Project(dsn, graph, request.node)
     server.drop_database(dsn)
 
 
 @pytest.fixture
-def restartable(own_server, graph):
-    project = Project(own_server.create_database(), graph)
+def restartable(own_server, graph, request):
+    project = Project(own_server.create_database(), graph, request.node)
     project.manage("migrate")
     return project

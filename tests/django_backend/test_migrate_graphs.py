@@ -56,18 +56,7 @@ def test_the_command_makes_graphs_and_later_brings_the_known_ones_up_to_date(ten
     assert "north: box.0002_graph" in tenants.manage("migrate_graphs", "north", "by_hand", odd)
     assert sorted(ask(tenants.dsn, INDEXES, ["by_hand"])) == ["hall_name", "hall_size"]
     tenants.add_migration("0001_total", "graph.RunGraphPython(count_tickets)")
-    tenants.script("""
-        from django.core.management import call_command
-        from agensgraph_django.graphs import known_graphs
-
-        call_command("migrate")
-        connection.execute_query("DROP GRAPH by_hand CASCADE")
-        call_command("migrate_graphs")
-        call_command("migrate_graphs")
-        assert known_graphs() == ['Odd-%s', "north"]
-        with pytest.raises(errors.GraphNotFound, match="set_graph"):
-            connection.execute_query("MATCH (n) RETURN n")
-    """)
+    tenants.run_scenario()
     assert ask(tenants.dsn, HALLS.format("north")) == 1
     assert ask(tenants.dsn, "SELECT array_agg(properties) FROM north.total") == [{"sold": 0}]
     assert ask(tenants.dsn, "SELECT count(*) FROM unrelated.ag_vertex") == 0
@@ -96,7 +85,7 @@ def test_pg_dump_keeps_what_each_graph_has_had(tenants, server):
     subprocess.run([server.programs / "psql", "-q", tenants.dsn], input=dump, check=True)
     assert tenants.manage("migrate_graphs") == "north: up to date\n"
     halls = "SET graph_path = north; MATCH (h:hall) RETURN count(h)"
-    tenants.script(f"assert connection.execute_query({halls!r}).records == [(1,)]")
+    tenants.run_scenario(halls=halls)
     server.drop_database(tenants.dsn)
 
 
@@ -104,14 +93,7 @@ def test_several_at_once_run_each_step_once(tenants):
     tenants.options["isolation_level"] = 3
     steps = "graph.RunCypher('CREATE PROPERTY INDEX CONCURRENTLY by_code ON hall (code)')"
     tenants.add_migration("0001_code", steps, more="atomic = False")
-    tenants.script("""
-        from concurrent.futures import ThreadPoolExecutor
-        from agensgraph_django.graphs import migrate_graphs
-
-        with ThreadPoolExecutor(4) as threads:
-            ran = sum((it["north"] for it in threads.map(migrate_graphs, ["north"] * 4)), [])
-        assert sorted(ran) == ["box.0002_graph", "extra.0001_code"], ran
-    """)
+    tenants.run_scenario()
     assert ask(tenants.dsn, HALLS.format("north")) == 1
 
 
@@ -129,21 +111,7 @@ def test_a_squashed_migration_is_finished_by_its_parts(tenants):
 
 def test_a_view_makes_a_tenant_in_its_own_transaction(tenants):
     tenants.database = {"ATOMIC_REQUESTS": True}
-    tenants.script("""
-        from agensgraph_django.graphs import known_graphs, migrate_graphs
-        from django.core.exceptions import ImproperlyConfigured
-
-        assert fetch("/sign_up/north", q="SELECT 1 / 0").status_code == 500
-        assert known_graphs() == []
-        assert fetch("/sign_up/north", q="SHOW graph_path").json() == [[""]]
-        assert fetch("/run", graph="north", q="MATCH (h:hall) RETURN count(h)").json() == [[1]]
-        for bad, error in [("public", ImproperlyConfigured), ("", ValueError), (["a"], TypeError)]:
-            with pytest.raises(error):
-                migrate_graphs(bad)
-        connection.settings_dict["OPTIONS"]["graph"] = "north"
-        with pytest.raises(ValueError, match="the configured graph"):
-            migrate_graphs("north")
-    """)
+    tenants.run_scenario()
 
 
 def test_a_python_error_in_one_graph_spares_the_others(tenants):
@@ -159,42 +127,11 @@ def test_a_python_error_in_one_graph_spares_the_others(tenants):
 
 def test_the_loser_of_two_sign_ups_with_an_older_snapshot_gets_a_conflict(tenants):
     tenants.options["isolation_level"] = 3
-    tenants.script("""
-        from concurrent.futures import ThreadPoolExecutor
-        from agensgraph_django.graphs import migrate_graphs
-        from agensgraph_pool.http import answer_for
-
-        with pytest.raises(OperationalError, match="just created") as raised, transaction.atomic():
-            Ticket.objects.count()
-            ThreadPoolExecutor().submit(migrate_graphs, "north").result()
-            migrate_graphs("north")
-        assert answer_for(raised.value.__cause__, may_have_committed=False).status == 503
-        with transaction.atomic():
-            assert migrate_graphs("north") == {"north": []}
-    """)
+    tenants.run_scenario()
 
 
 def test_an_owner_who_is_refused_a_constraint_is_told_of_an_index_that_works(tenants):
-    tenants.script("""
-        from agensgraph_django import operations as graph
-        from django.db import IntegrityError, InternalError
-
-        def run(operation):
-            with connection.schema_editor() as editor:
-                operation.database_forwards("box", editor, None, None)
-
-        database = connection.settings_dict["NAME"]
-        connection.execute_query(f'GRANT CREATE ON DATABASE "{database}" TO pg_monitor')
-        connection.set_settings({"role": "pg_monitor"})
-        connection.execute_query("CREATE GRAPH north")
-        connection.set_graph("north")
-        run(graph.CreateVertexLabel("person"))
-        with pytest.raises(InternalError, match="only a superuser") as raised:
-            run(graph.CreateUniqueConstraint("person", "name", name="one_name"))
-        run(eval(str(raised.value).partition(": use ")[2], vars(graph)))
-        with pytest.raises(IntegrityError):
-            connection.execute_query("CREATE (:person {name: 'Ada'}), (:person {name: 'Ada'})")
-    """)
+    tenants.run_scenario()
 
 
 def test_the_manual_s_tenants_need_no_superuser(project):
@@ -224,13 +161,4 @@ connection.execute_query("MATCH (n) DETACH DELETE n")
 
 
 def test_a_graph_chosen_for_a_block_that_is_rolled_back_does_not_outlast_it(tenants):
-    tenants.script("""
-        from agensgraph_django.graphs import migrate_graphs
-
-        with pytest.raises(ZeroDivisionError), transaction.atomic():
-            migrate_graphs("north")
-            with connection.set_graph("north"):
-                connection.execute_query("CREATE (:hall)")
-                1 / 0
-        assert Ticket.objects.count() == 0
-    """)
+    tenants.run_scenario()

@@ -29,73 +29,30 @@ def test_sqlmigrate_prints_the_operations_and_runs_none(project):
 
 
 def test_the_stored_form_of_the_operations_stays_the_same(project):
-    project.script("""
-        from django.db.migrations.writer import OperationWriter
-        import agensgraph_django.operations
-
-        for stored in [
-            "CreateVertexLabel(name='a',inherits=['b'],)",
-            "CreateEdgeLabel(name='a',hints={'b':1},)",
-            "CreatePropertyIndex(label='a',properties=['b'],name='c',unique=True,)",
-            "CreateUniqueConstraint(label='a',property='b',name='c',)",
-            "RunCypher(cypher=[('a',[1])],reverse_cypher='',elidable=True,)",
-        ]:
-            stored = f"agensgraph_django.operations.{stored}"
-            text, imports = OperationWriter(eval(stored)).serialize()
-            assert "".join(text.split()) == stored + ",", text
-            assert imports == {"import agensgraph_django.operations"}
-    """)
+    project.run_scenario()
 
 
 def test_bad_arguments_are_refused_when_the_migration_loads(project):
-    project.script("""
-        from agensgraph_django import operations
-
-        with pytest.raises(ValueError, match="63 bytes"):
-            operations.CreateVertexLabel("a" * 64)
-        with pytest.raises(ValueError, match="at least one"):
-            operations.CreatePropertyIndex("a", [], name="b")
-        with pytest.raises(TypeError, match="list of strings"):
-            operations.RunCypher(("RETURN %s", [1]))
-        assert not operations.RunCypher("RETURN 1").reversible
-    """)
+    project.run_scenario()
 
 
 @pytest.mark.cypher
 def test_sql_works_before_migrate_and_the_graph_is_picked_up_after_it(project):
-    project.script("""
-        import subprocess, sys
-
-        assert fetch("/run", q="SELECT 1").json() == [[1]]
-        with pytest.raises(OperationalError, match="manage.py migrate"):
-            connection.execute_query("MATCH (n) RETURN n")
-        subprocess.run([sys.executable, "-m", "django", "migrate"], check=True)
-        assert connection.execute_query("MATCH (n) RETURN count(n)").records == [(2,)]
-        for _ in range(6):
-            assert fetch("/run", q="MATCH (n) RETURN count(n)").json() == [[2]]
-    """)
+    project.run_scenario()
 
 
 @pytest.mark.cypher
 def test_a_missing_graph_is_not_replaced_by_the_database_s_default(project):
     name = ask(project.dsn, "SELECT current_database()")
     ask(project.dsn, f'CREATE GRAPH other; ALTER DATABASE "{name}" SET graph_path = other')
-    project.script("""
-        with pytest.raises(errors.GraphNotFound, match="manage.py migrate"):
-            connection.execute_query("CREATE (:film)")
-    """)
+    project.run_scenario()
 
 
 @pytest.mark.cypher
 def test_with_no_graph_configured_a_chosen_one_ends_with_its_block(project):
     project.options = {}
     ask(project.dsn, "CREATE GRAPH other")
-    project.script("""
-        with connection.set_graph("other"):
-            connection.execute_query("CREATE (:film)")
-        with pytest.raises(errors.GraphNotFound, match="name one in DATABASES"):
-            connection.execute_query("MATCH (n) RETURN n")
-    """)
+    project.run_scenario()
 
 
 @pytest.mark.cypher

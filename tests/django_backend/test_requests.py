@@ -85,7 +85,7 @@ def test_a_write_in_an_earlier_middleware_or_another_thread_invites_no_retry(mig
 @each_server
 @pytest.mark.parametrize("settings", [{}, ENGINE_ALONE], ids=["middleware", "engine alone"])
 def test_a_job_in_another_thread_works_on_the_graph_of_its_request(migrated, name, settings):
-    migrated.script("connection.execute_query('CREATE GRAPH tenant')")
+    migrated.run_scenario()
     migrated.settings = settings
     with serving(migrated, name) as client:
         for chosen, expected in [({"graph": "tenant"}, "tenant"), ({}, "moviekb")] * 2:
@@ -97,15 +97,7 @@ def test_a_job_in_another_thread_works_on_the_graph_of_its_request(migrated, nam
 @pytest.mark.parametrize("settings", [{}, ENGINE_ALONE], ids=["middleware", "engine alone"])
 def test_the_graph_and_deadline_of_an_async_client_request_end_with_it(migrated, settings):
     migrated.settings = settings | {"INSTALLED_APPS": ["box"]}
-    migrated.script("""
-        from asgiref.sync import async_to_sync
-        from django.test import AsyncClient
-
-        connection.execute_query("CREATE GRAPH tenant")
-        get = async_to_sync(AsyncClient().get)
-        assert get("/run_async", {"graph": "tenant", "q": "SELECT 1"}).status_code == 200
-        assert (value("SHOW graph_path"), value("SHOW statement_timeout")) == ("moviekb", "0")
-    """)
+    migrated.run_scenario()
 
 
 def test_an_atomic_request_that_loses_its_connection_may_be_retried(migrated):

@@ -39,19 +39,11 @@ def test_check_names_a_bad_setting(project, options, database, named):
 def test_settings_from_the_environment_work(project, pool, sizes):
     project.options |= {"pool": pool, "deadline": "2.5", "prepare_threshold": "2"}
     project.database = {"CONN_MAX_AGE": "0", "ATOMIC_REQUESTS": "False"}
-    project.script(f"""
-        assert fetch("/run", q="SELECT 1").json() == [[1]]
-        assert (connection.pool.min_size, connection.pool.max_size) == {sizes}
-        assert connection.settings_dict["ATOMIC_REQUESTS"] is False
-    """)
+    project.run_scenario(sizes=sizes)
 
 
 def test_a_configure_hook_runs_beside_django_s_own(project):
-    project.script("""
-        hook = lambda conn: conn.execute("SET work_mem = '7MB'")
-        connection.settings_dict["OPTIONS"]["pool"] = {"configure": hook}
-        assert (value("SHOW work_mem"), value("SHOW TimeZone")) == ("7MB", "UTC")
-    """)
+    project.run_scenario()
 
 
 def test_the_middleware_shows_a_wrong_setting_at_startup(project):
@@ -70,14 +62,7 @@ def test_what_needs_no_database_opens_none(project, tmp_path):
 
 def test_old_pools_are_closed_when_the_settings_keep_changing(project):
     project.options["pool"] = {"min_size": 1}
-    project.script("""
-        from django.conf import settings
-        for number in range(10):
-            connection.settings_dict["OPTIONS"]["application_name"] = str(number)
-            assert value("SHOW application_name") == str(number)
-            connection.close()
-        eventually(lambda: backends(settings.DSN, "application_name < '6'") == 0)
-    """)
+    project.run_scenario()
 
 
 def test_dbshell_reaches_the_database(project):
@@ -88,11 +73,4 @@ def test_dbshell_reaches_the_database(project):
 
 def test_a_connection_class_that_would_change_the_orm_s_values_is_refused(project):
     pytest.importorskip("agensgraph")
-    project.script("""
-        import agensgraph
-        from django.core.exceptions import ImproperlyConfigured
-
-        connection.settings_dict["OPTIONS"]["pool"] = {"connection_class": agensgraph.Connection}
-        with pytest.raises(ImproperlyConfigured, match="replaces the adapters"):
-            value("SELECT 1")
-    """)
+    project.run_scenario()

@@ -2,29 +2,12 @@ import pytest
 
 from tests.driving import ask
 
-CASES = "cases.isolation_cases"
-FILE = "cases/isolation_cases.py"
-# The pools of both aliases are open on the real database, with borrows held, before the run.
-USED_EARLIER = """
-from django.core.management import call_command
-Ticket.objects.create(seat=99)
-Ticket.objects.using("replica").get()
-"""
-
 
 @pytest.mark.parametrize(
-    "run",
-    [
-        f"call_command('test', {CASES!r})",
-        f"call_command('test', {CASES!r}, parallel=2)",
-        f"for _ in range(2): call_command('test', {CASES!r}, keepdb=True)",
-        f"assert pytest.main(['-p', 'no:cacheprovider', {FILE!r}]) == 0",
-        f"assert pytest.main(['-p', 'no:cacheprovider', '-n2', {FILE!r}]) == 0",
-    ],
-    ids=["test", "parallel", "keepdb", "pytest", "xdist"],
+    "runner", ["test", "test --parallel=2", "test --keepdb", "pytest", "pytest -n2"]
 )
-def test_tests_start_clean_and_never_touch_the_real_database(migrated, graph, run):
-    output = migrated.script(USED_EARLIER + run)
+def test_tests_start_clean_and_never_touch_the_real_database(migrated, graph, runner):
+    output = migrated.python("run_tests.py", *runner.split())
     assert "Ran 9 tests" in output or "9 passed" in output
     assert ask(migrated.dsn, "SELECT array_agg(seat) FROM box_ticket") == [99]
     if graph:

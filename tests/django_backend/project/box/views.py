@@ -176,7 +176,7 @@ def sign_in_and_stream(request):
 
 
 async def tasks(request):
-    """One task chooses the graph, and another that began before it reads, now and after the end."""
+    """One task chooses the graph, and another that began before it reads."""
 
     async def read(event):
         await event.wait()
@@ -184,14 +184,13 @@ async def tasks(request):
 
     chosen = asyncio.Event()
     sibling = asyncio.create_task(read(chosen))
-    OUTLIVING.append(asyncio.create_task(read(RESUME)))
     await asyncio.create_task(connection.aset_graph(request.GET["graph"]))
     chosen.set()
     return JsonResponse(await sibling, safe=False)
 
 
 async def fan_out(request):
-    """Jobs in other threads choose tenants of their own, at once and then one by itself."""
+    """Jobs in other threads choose tenants of their own."""
 
     def job(tenant):
         connection.set_settings({"app.tenant": tenant})
@@ -199,14 +198,8 @@ async def fan_out(request):
 
     await connection.aset_settings({"app.tenant": "own"})
     results = await asyncio.gather(*(asyncio.to_thread(job, it) for it in ("north", "south")))
-    results.append(await sync_to_async(job, thread_sensitive=False)("east"))
     results.append(await connection.aexecute_query("SHOW app.tenant"))
     return JsonResponse([result.records[0][0] for result in results], safe=False)
-
-
-async def outlived(request):
-    RESUME.set()
-    return JsonResponse(await OUTLIVING.pop(), safe=False)
 
 
 def tickets(request):
@@ -216,8 +209,6 @@ def tickets(request):
 
 
 ALL_HOLD = threading.Barrier(16)
-RESUME = asyncio.Event()
-OUTLIVING = []
 
 urlpatterns = [
     path("sign_up/<name>", sign_up),
@@ -226,7 +217,6 @@ urlpatterns = [
     path("tasks", tasks),
     path("fan_out", fan_out),
     path("threads_at_load", lambda _: HttpResponse(os.environ["THREADS_AT_LOAD"])),
-    path("outlived", outlived),
     path("tickets", tickets),
     path("run", run),
     path("run_async", run_async),

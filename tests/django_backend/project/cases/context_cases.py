@@ -43,7 +43,7 @@ def test_the_orm_and_plain_reads_hold_no_connection():
         lambda: transaction.on_commit(Ticket.objects.count),
     ]:
         work()
-        assert connection.connection is None
+        assert not connection.pool.connections_lent
 
 
 def test_an_open_cursor_a_transaction_and_a_raw_statement_each_keep_it():
@@ -77,7 +77,7 @@ def test_a_receiver_s_settings_hold_for_each_query_and_keep_no_connection():
     connection_created.connect(receiver)
     try:
         assert connection.execute_query(TENANT).records == [("north",)]
-        assert connection.connection is None
+        assert not connection.pool.connections_lent
     finally:
         connection_created.disconnect(receiver)
 

@@ -1,0 +1,147 @@
+"""What `atomic()` must not do in silence, and the tenant that its callbacks run with."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from agensgraph_pool.errors import TransactionAborted
+from agensgraph_pool.scope import Phase, Scope, current_scope
+
+from . import _scopes, _testing
+from .django_hooks import PooledBackend
+
+if TYPE_CHECKING:
+    from ._borrow import Borrow
+
+_LOST_WRITE = (
+    "an error was caught inside atomic(), and has undone the block's earlier writes. To carry on "
+    "after an error, put the call that may fail in an atomic() of its own. To give the writes up, "
+    "call transaction.set_rollback(True)"
+)
+
+
+class Transactions(PooledBackend):
+    """Django marks a block for rollback when a `save()` fails, and at its end tells nobody."""
+
+    borrow: "Borrow | None" = None
+    _needs_rollback = _rollback_is_wanted = False
+    _marked_by: BaseException | None = None
+    _lost_write: BaseException | None = None
+    _begun: dict[str | None, tuple[int, BaseException | None]]
+    """By savepoint, or None: the count of writes at its start, and the error being handled then."""
+
+    @property
+    def needs_rollback(self) -> bool:
+        return self._needs_rollback
+
+    @needs_rollback.setter
+    def needs_rollback(self, value: bool) -> None:
+        self._needs_rollback = value
+        if value:
+            self._marked_by = self._marked_by or sys.exception()
+
+    def set_rollback(self, rollback: bool) -> None:
+        super().set_rollback(rollback)
+        self._rollback_is_wanted, self._marked_by = rollback, None
+        _testing.end_block(self)
+
+    def _begin(self, savepoint: str | None) -> None:
+        if self.borrow:
+            self._begun[savepoint] = self.borrow.conn.borrow.writes, sys.exception()
+
+    def _undo(self, savepoint: str | None) -> None:
+        error, is_wanted = self._marked_by, self._rollback_is_wanted
+        self._marked_by, self._rollback_is_wanted = None, False
+        if not (self.borrow and savepoint in self._begun):
+            return
+        borrow, (writes, handled) = self.borrow.conn.borrow, self._begun[savepoint]
+        # While it is still marked, the program itself is rolling back to a savepoint.
+        is_quiet = is_wanted or self._needs_rollback or sys.exception() is not handled
+        if borrow.forget_writes_since(writes) and not is_quiet:
+            self._lost_write = error
+
+    def _report_lost_write(self) -> None:
+        """A request may yet answer with an error status, which hides nothing."""
+        error, self._lost_write = self._lost_write, None
+        lost = TransactionAborted(_LOST_WRITE)
+        lost.__cause__ = error
+        request = _scopes.served_here()
+        if not (request and request.has_view and request.phase is Phase.OPEN):
+            raise lost
+        request.lost_write = lost
+
+    def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
+        super().set_autocommit(autocommit, *args, **kwargs)
+        if not autocommit:
+            self._begun, self._marked_by, self._rollback_is_wanted = {}, None, False
+            self._begin(None)
+        elif self._lost_write:
+            with self.wrap_database_errors:
+                self._report_lost_write()
+
+    def rollback(self) -> None:
+        super().rollback()
+        self._undo(None)
+
+    def savepoint(self) -> str | None:
+        if savepoint := super().savepoint():
+            self._begin(savepoint)
+        return savepoint
+
+    def savepoint_rollback(self, sid: str) -> None:
+        super().savepoint_rollback(sid)
+        self._undo(sid)
+
+    def savepoint_commit(self, sid: str) -> None:
+        super().savepoint_commit(sid)
+        if self._begun.pop(sid, None) and self._lost_write:
+            self._report_lost_write()  # As the pool's class alone: atomic() swallows Django's here.
+
+    def commit(self) -> None:
+        """The commit ends a view's local role and settings, and its streamed body is yet to run."""
+        borrow = self.borrow
+        if borrow and (request := borrow.request) and request.body_tenant is not None:
+            self.validate_no_atomic_block()
+            if request.phase is Phase.OPEN and borrow.conn.changed_settings:
+                with self.wrap_database_errors:
+                    borrow.detach()
+        super().commit()
+
+    def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
+        # With no tenant it stays as it is for now, for tests that look at it.
+        if self.in_atomic_block and callable(func) and (tenant := _scopes.present_tenant()):
+            func = _Callback(func, tenant)
+        super().on_commit(func, robust)
+
+    def run_and_clear_commit_hooks(self) -> None:
+        self.run_on_commit = [
+            (savepoints, func if isinstance(func, _Callback) else _Callback(func, {}), robust)
+            for savepoints, func, robust in self.run_on_commit
+        ]
+        super().run_and_clear_commit_hooks()
+
+
+class _Callback:
+    """It equals the callback and has its attributes, for `captureOnCommitCallbacks()`."""
+
+    def __init__(self, callback: Callable[[], object], tenant: _scopes.Values) -> None:
+        self.__wrapped__, self._tenant = callback, tenant
+
+    def __call__(self) -> object:
+        if _scopes.present_tenant() == self._tenant:
+            return self.__wrapped__()
+        with Scope(outer.deadline if (outer := current_scope()) else None, inherit=False) as scope:
+            _scopes.give(scope, self._tenant, {alias for alias, _ in self._tenant})
+            return self.__wrapped__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __eq__(self, other: object) -> bool:
+        return other == self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)

@@ -1,0 +1,1 @@
+"""GeoDjango on the pool: `"ENGINE": "agensgraph_django.postgis"`."""
