@@ -49,6 +49,7 @@ TIMINGS = [
            _ONE + "RETURN exists((p)-[:knows*]->())", False),
     Timing("path-per-row", "exists() of up to six, far end bound",
            _BOTH + "RETURN exists((p)-[:knows*1..6]->(q))", False),
+    Timing("prepared-path", "One edge", _ONE + "MATCH (p)-[r:knows*1..1]->(q) RETURN count(q)"),
     Timing("path-weight", "dijkstra() to a neighbour",
            _BOTH + "MATCH (path, w) = dijkstra((p)-[r:knows]->(q), 1) WHERE w > 0 RETURN w", False),
     Timing("unwind-null", "A list for each person",

@@ -42,15 +42,12 @@ class Fault(NamedTuple):
     """A user's own function can meet it too, so the rule sees readable Cypher without the signs."""
 
 
-_NO_STRING_OF_0_2 = 7023542804  # The indexes that it made still hold this.
-
-
 def explain_error(error: psycopg.Error) -> psycopg.Error | None:
     """What the server's error means, if a check that a rule wrote raised it."""
     message = error.diag.message_primary or ""
     if error.sqlstate == "42704" and writes.NO_MAP in message:
         return psycopg.DataError(writes.GAVE_NO_MAP)
-    if any(f" {marker} (jsonb" in message for marker in (calls.NO_STRING, _NO_STRING_OF_0_2)):
+    if f"{calls.NO_STRING} (jsonb"[1:] in message:
         return psycopg.DataError(calls.GAVE_NO_STRING)
     if error.sqlstate == "42704" and (unmet := calls.UNMET_NEED.search(message)):
         return psycopg.DataError(f"{unmet[0]}, and was given another kind of value")
@@ -86,6 +83,7 @@ FAULTS = {
     ),
     "outer-map": Fault(word_set("optional exists size"), patterns.refuse_maps_in_subqueries),
     "loop-pattern": Fault(word_set("in"), patterns.refuse_comprehension_in_pattern),
+    "prepared-path": Fault(_STAR, patterns.notice_new_labels),
     "path-weight": Fault(word_set("dijkstra"), patterns.tie_weights),
     "unwind-null": Fault(word_set("unwind for"), lists.unwind_nulls),
     "set-map": Fault(_SET, writes.check_whole_maps(b"="), fixed_in=(2, 18, 0)),
@@ -93,7 +91,7 @@ FAULTS = {
     "prepared-add": Fault(word_set("+="), writes.spell_out_additions),
     "set-key": Fault(UPDATES, writes.unquote_set_keys),
     "nested-key": Fault(_SET, writes.make_parents),
-    "long-set": Fault(_SET, writes.refuse_long_updates),
+    "long-set": Fault(UPDATES, writes.refuse_long_updates),
     "deleted-values": Fault(word_set("delete"), deletes.read_before_deleting),
     "delete-rows": Fault(word_set("delete"), deletes.keep_rows_through_deletes),
     "adjacent-deletes": Fault(word_set("detach"), writes.separate_deletes),
@@ -152,7 +150,6 @@ FAULTS = {
     LOST_UPDATE: Fault(UPDATES, writes.guard_updates, fixed_in=(2, 18, 0)),
     "view": Fault(word_set("view"), indexes.refuse_unrestorable_views),
     "prepared-dijkstra": Fault(word_set("dijkstra"), patterns.never_prepare_search),
-    "prepared-path": Fault(_STAR, patterns.never_prepare_long_edges),
     "prepared-clock": Fault(calls.TAKE_ZONES, calls.never_prepare_clocks),
     # The core has the server check the first, and parameters.py rewrites for the second.
     WRITES_WHEN_READ_ONLY: Fault(_NOTHING, None, fixed_in=(2, 16, 0)),

@@ -94,6 +94,7 @@ def test_every_row_of_a_merge_counts(db):
         ("UNWIND [1, 2] AS i MERGE (s:state) SET s.a.b = i RETURN s.a.b", [(2,), (2,)]),
         ("UNWIND [[], [5]] AS l UNWIND range(1, length(l)) AS i RETURN i", [(1,)]),
         ("MATCH (a:v {k: 2}) DETACH DELETE a RETURN a.name, label(a), a", [("bo", "v", None)]),
+        ("MATCH (a)-[r:f]->(b) DETACH DELETE a RETURN r.n, b.k, count(r)", [(2, 3, 1)]),
         ("MATCH ()-[r:f]->() DELETE r CREATE (l:log {n: r.n}) RETURN l.n, type(r)", [(2, "f")]),
         ("MATCH (a:v) DETACH DELETE a RETURN a.k, count(a) ORDER BY a.k DESC LIMIT 1", [(4, 1)]),
         ("MATCH (a:v {k: 1}) DETACH DELETE a RETURN toLower(a.name), a.tags[0]", [("ann", "x")]),

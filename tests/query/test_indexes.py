@@ -4,13 +4,14 @@
 
 import re
 import subprocess
+from itertools import product
 
 import psycopg
 import pytest
 
 from agensgraph_pool._query import explain_error
 from agensgraph_pool.errors import UnsafeStatement
-from tests.query.client import Client
+from tests.query.client import Client, analyse
 
 pytestmark = pytest.mark.cypher
 
@@ -45,6 +46,57 @@ def test_an_index_on_a_function_is_used_whoever_made_it(db, maker):
         query = f"MATCH (p:p) WHERE {condition} RETURN p.id"
         assert db.column(query, [value]) == [7]
         assert rows_read(db, query, [value]) < 10, condition
+
+
+@pytest.mark.parametrize("join", ["nestloop", "hashjoin", "mergejoin"])
+def test_no_join_computes_a_key_before_its_type_is_tested(db, join):
+    db.conn.execute(f"""{PEOPLE}; CREATE PROPERTY INDEX ON p (email); CREATE (:log {{k: 1, name: 7}});
+        ANALYZE; SET enable_nestloop = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
+        SET enable_{join} = on; SET jit = off""")
+    for start, condition in product(
+        [
+            "MATCH (a:log), (p:p)",
+            "MATCH (a:log) OPTIONAL MATCH (p:p)",
+            "MATCH (p:p) OPTIONAL MATCH (a:log)",
+            "MATCH (a:log) SET a.x = 1 WITH a MATCH (p:p)",
+            "CREATE (:w) WITH 1 AS x MATCH (a:log {k: 1}), (p:p)",
+            "CREATE (:w) WITH 1 AS x MATCH (a:log) MATCH (p:p)",
+        ],
+        [
+            "p.email = toUpper(a.name)",
+            "p.email = toUpper(a.name) OR p.id = 0",
+            "toUpper(a.name) = 'U1' AND p.email = 'U1'",
+            "toUpper(a.name) IN %s",
+        ],
+    ):
+        query, params = (
+            f"{start} WHERE {condition} RETURN count(p.id + a.k)",
+            [["U1"]][: "%s" in condition],
+        )
+        try:
+            assert db.value(query, params) == 0
+        except psycopg.Error as error:
+            assert "not a string" in str(explain_error(error)), query
+
+
+def test_an_index_serves_a_function_in_a_join_and_a_sort_of_text(db):
+    db.conn.execute(PEOPLE)
+    db.run("CREATE PROPERTY INDEX ON p ((toLower(email)))")
+    db.run("CREATE PROPERTY INDEX ON p ((lower(email::text)))")
+    db.conn.execute("ANALYZE; SET enable_hashjoin = off; SET enable_mergejoin = off")
+    assert rows_read(db, "UNWIND ['u1'] AS e MATCH (p:p) WHERE toLower(p.email) = e RETURN p") == 1
+    assert rows_read(db, "MATCH (p:p) WITH p ORDER BY lower(p.email::text) LIMIT 1 RETURN p") == 1
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        'CREATE UNIQUE PROPERTY INDEX "i" ON "p" ("abs", "trim")',
+        'CREATE CONSTRAINT "c" ON "p" ASSERT "length" IS UNIQUE',
+    ],
+)
+def test_what_djangos_operations_make_holds_no_guard(made):
+    assert analyse(made, False).text == made.encode()
 
 
 def test_a_guarded_statement_reads_no_more_than_it_must(db):

@@ -1,6 +1,8 @@
 """Each guard's proof, on the bare server and through the pool."""
 
+import re
 import time
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -38,6 +40,12 @@ def guarded(server, template_dsn):
 
 def test_every_rule_has_a_proof():
     assert list(PROOFS) == list(FAULTS)
+
+
+def test_every_rule_has_a_row_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/server-faults.md").read_text()
+    cells = re.findall(r"^\| ((?:`[a-z-]+`,? )+)\|", page, re.MULTILINE)
+    assert sorted(re.findall(r"[a-z-]+", "".join(cells))) == sorted(FAULTS)
 
 
 @pytest.mark.cypher

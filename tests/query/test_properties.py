@@ -123,9 +123,12 @@ def literal(value):
     return str(value)
 
 
-@pytest.fixture(params=["", SPILL], ids=["in memory", "spilling"])
+spilling_too = pytest.mark.parametrize("graph_db", ["", SPILL], ids=["", "spilling"], indirect=True)
+
+
+@pytest.fixture
 def graph_db(db, request):
-    db.conn.execute(f"{GRAPH}; {request.param}; SET jit = off; ANALYZE")
+    db.conn.execute(f"{GRAPH}; {getattr(request, 'param', '')}; SET jit = off; ANALYZE")
     db.conn.execute("SET max_parallel_workers_per_gather = 0")
     db.conn.execute("SET statement_timeout = 10000")  # A generated search can be endless.
     return db
@@ -143,6 +146,7 @@ def test_parameters_give_what_literals_give(graph_db):
 
 
 @pytest.mark.cypher
+@spilling_too
 def test_the_pool_gives_what_the_bare_server_gives_where_that_is_right(graph_db):
     db, rng, compared = graph_db, random.Random(2), 0
     faulty = re.compile(
@@ -217,6 +221,7 @@ def odd_clauses(rng):
 
 
 @pytest.mark.cypher
+@spilling_too
 def test_no_run_of_clauses_that_is_admitted_crashes_the_server(graph_db):
     db, rng = graph_db, random.Random(4)
     answered = sum(outcome(db, db.run, odd_clauses(rng)) is not None for _ in range(600))

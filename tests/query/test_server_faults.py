@@ -216,6 +216,7 @@ MAYBE = "MATCH (a:v) OPTIONAL MATCH (a)-[r:f]->(b) "
         ("MATCH (a) SET a.k = 1 RETURN a.k UNION MATCH (a) RETURN a.k", "one by one"),
         ("MATCH (a) DELETE a WITH a RETURN a.k", "Compute what is needed"),
         ("MATCH (a) SET a.k = 1" + " SET a.k = 1" * 9, "Write them as one"),
+        ("MATCH (a) REMOVE a.k" + ", a.k" * 12, "Write them as one"),
         ("CREATE PROPERTY INDEX ON v ((toIntegerList(l)))", "a property of its own"),
         ("MATCH (n) RETURN max(n.k) + 1", "stand alone"),
         ("RETURN range(1, nextval('s'))", r"call nextval\(\) again"),

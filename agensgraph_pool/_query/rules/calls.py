@@ -15,8 +15,8 @@ from .indexes import test_type_first
 TAKE_STRINGS = word_set("tolower toupper trim ltrim rtrim left right replace string_reverse")
 _GIVE_STRINGS = TAKE_STRINGS | word_set("tostring label type")
 # What is not a string becomes this number, and the cast to text then fails without quoting data.
-# It fits 32 bits, since a dump of a larger one cannot be restored.
-NO_STRING = 1702354280
+# A dump of one over 32 bits cannot be restored. Older indexes hold one that ends the same.
+NO_STRING = 1023542804
 GAVE_NO_STRING = (
     "a function such as toLower(), trim() or replace() was given a value that is not a string, so "
     "the statement was undone. To convert a number, write toString(x)"

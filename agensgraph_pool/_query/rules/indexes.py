@@ -1,15 +1,17 @@
 """Rules for what the server stores: indexes, which queries must fit, and views."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
 from ..functions import Type
 from ..rewriting import Part
 from ..tokens import Tokens
-from ..tree import COMPARISONS, Clause, Expression, Form, Span, operands_of
+from ..tree import COMPARISONS, Clause, Expression, Form, Query, Span, operands_of
+from .common import within
 
 _INDEXED = COMPARISONS - {b"<>", b"!="} | {b"in"}
+_INPUTS = (Form.VARIABLE, Form.SUBQUERY)
 _NOT_SQL = (Form.PROPERTY, Form.LIST, Form.MAP, Form.COMPREHENSION)
 
 
@@ -27,15 +29,40 @@ def test_type_first(draft: Draft, functions: Container[bytes], kind: bytes) -> s
         tested.update(found)
         return [part for each in found for part in (b"jsonb_path_exists_opr(", each, path)]
 
-    for clause in draft.clauses():
-        if clause.modifier == b"index":
-            _make_partial(draft, clause, functions, tests_for(clause.items))
-        elif clause.keyword in (b"where", b"filter"):
-            for test in operands_of(clause.items[0], b"and", b"or"):
-                is_indexed = test.form is Form.INFIX and test.word in _INDEXED
-                if is_indexed and (tests := tests_for(test.parts)):
-                    draft.edits.wrap(test, b"(", *tests, test, b")")
+    for query in draft.queries():
+        for before, clause in zip([None, *query.clauses], query.clauses, strict=False):
+            if clause.modifier == b"index":
+                _make_partial(draft, clause, functions, tests_for(clause.items))
+            elif before and clause.keyword in (b"where", b"filter"):
+                for test, operands in _comparisons(draft, query, before, clause.items[0]):
+                    if tests := tests_for(operands):
+                        draft.edits.wrap(test, b"(", *tests, test, b")")
     return tested
+
+
+def _comparisons(
+    draft: Draft, query: Query, match: Clause, condition: Expression
+) -> Iterator[tuple[Expression, list[Expression]]]:
+    """Those that an index can serve, with the operands that are not computed before their test.
+
+    A join computes its key first, so there the test must be sure to go to the label's own scan.
+    """
+    is_split = len(match.paths) > 1 and query.first_write and query.first_write.start < match.start
+    scanned = {
+        each.name for each in match.elements() if not (each in draft.facts.bound or is_split)
+    }
+    conjuncts = set(operands_of(condition, b"and"))
+    for test in operands_of(condition, b"and", b"or"):
+        if test.form is Form.INFIX and test.word in _INDEXED:
+            inputs = [{it.word for it in within(side) if it.form in _INPUTS} for side in test.parts]
+            yield (
+                test,
+                [
+                    side
+                    for side, own, other in zip(test.parts, inputs, reversed(inputs), strict=True)
+                    if not other or (test in conjuncts and own <= scanned)
+                ],
+            )
 
 
 def _property_in(draft: Draft, call: Expression, functions: Container[bytes]) -> Expression | None:

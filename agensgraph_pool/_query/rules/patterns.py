@@ -183,8 +183,8 @@ def _search_by_levels(draft: Draft, test: Expression, clause: Clause) -> None:
     label = [Span(edge.start + 1, tokens.words.index(b"*", edge.start))] if edge.labels else []
     # Without a direction a walk comes back along its own edge, so for the start the count decides.
     is_path: list[Part] = [b"true"] if points_to else [vertex, b" <> id(%b) OR " % origin, test]
-    parts: list[Part] = [b"(WITH _edges AS NOT MATERIALIZED (MATCH (_tail)-[", *label]
-    parts += [b"]->(_head) RETURN id(_tail) AS _start, id(_head) AS _end)", search, start, b", "]
+    parts: list[Part] = [b"(WITH _edges AS NOT MATERIALIZED (MATCH ()-[_edge", *label, b"]->() "]
+    parts += [b'RETURN "start"(_edge) AS _start, "end"(_edge) AS _end)', search, start, b", "]
     parts += [end, b" WHERE id(%b) = %b RETURN 1) AS _ends)" % (draft.name_of(end, clause), vertex)]
     draft.edits.wrap(test, *parts, b" THEN ", *is_path, b" END))")
 
@@ -222,9 +222,19 @@ def never_prepare_search(draft: Draft) -> None:
     draft.may_prepare = False
 
 
-def never_prepare_long_edges(draft: Draft) -> None:
-    """A plan that was made before the edge's label existed never learns of it."""
-    draft.may_prepare &= not any(each.variable_length and each.labels for each in draft.elements())
+def notice_new_labels(draft: Draft) -> None:
+    """A plan that was made before a long edge's label existed never learns of it.
+
+    A pattern of any edge, though the planner drops it, ties the plan to the graph's edge labels.
+    """
+    roots = [query for command in draft.commands for query in command.tree.roots]
+    outermost = {clause for query in roots for clause in query.clauses}
+    for clause in (it for it in draft.clauses() if any(e.labels for _, e in _long_edges(it))):
+        if clause in outermost:
+            last = draft.where_of(clause) or clause
+            draft.edits.wrap(last, last, b" WITH * WHERE true OR exists(()-[]->())")
+        else:
+            draft.may_prepare = False
 
 
 def refuse_several_types(draft: Draft) -> None:

@@ -8,10 +8,10 @@ from ...errors import ParameterError, UnsafeStatement
 from ..binding import MUST_BE_MAP
 from ..draft import Draft
 from ..tokens import quoted_name, quoted_string
-from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Span
+from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Role, Span
 from .common import ROW_NUMBER, TAKE_ALL_ROWS, can_repeat, redefine, text_of, within, without_casts
 
-_MOST_ITEMS = 9
+_MOST_ITEMS = {b"set": 9, b"remove": 12}
 _ORDER_ROWS = (b"unwind", b"order", b"skip", b"offset", b"limit")
 _SEVERAL_WRITERS = (
     "a statement with several writing Cypher queries cannot be guarded against lost updates. "
@@ -177,17 +177,16 @@ def make_parents(draft: Draft) -> None:
 
 
 def refuse_long_updates(draft: Draft) -> None:
-    """Each item takes the server four times the time and the memory of the one before."""
+    """Each item takes the server three or four times the time and memory of the one before."""
     for query in draft.queries():
-        for _, run in groupby(query.clauses, lambda clause: clause.keyword):
-            items = (
-                each for clause in run if clause.keyword == b"set" for each in clause.assignments
-            )
-            counts = Counter(_variable_of(each.target) for each in items)
-            if max(counts.values(), default=0) > _MOST_ITEMS:
+        for keyword, run in groupby(query.clauses, lambda clause: clause.keyword):
+            most = _MOST_ITEMS.get(keyword)
+            items = (it for clause in run for it in clause.expressions if it.role is Role.TARGET)
+            if most and max(Counter(map(_variable_of, items)).values()) > most:
                 raise UnsafeStatement(
-                    f"a SET of more than {_MOST_ITEMS} items on one variable can take all of the "
-                    "server's memory. Write them as one: `SET n += {a: 1, b: 2}`"
+                    f"more than {most} items on one variable in a {keyword.decode().upper()} can "
+                    "take all of the server's memory. Write them as one: `SET n += %s`, with a "
+                    "dict in which None removes a key"
                 )
 
 
