@@ -1,12 +1,12 @@
 """A connection pool for AgensGraph."""
 
 from . import errors, pool
-from ._async.connection import AsyncConnection
+from ._async.handle.connection import AsyncConnection
 from ._deadline import Deadline
 from ._policy.notifications import Notification
 from ._policy.queries import QueryEvent
 from ._query import SentStatement
-from ._sync.connection import Connection
+from ._sync.handle.connection import Connection
 from ._values import Edge, GraphId, Path, Result, Vertex, to_json
 from .pool import AsyncConnectionPool, AsyncNullConnectionPool, ConnectionPool, NullConnectionPool
 

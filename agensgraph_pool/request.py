@@ -20,13 +20,13 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import psycopg
 
-from ._async.connection import AsyncConnection
-from ._async.work import AsyncConnectionWork
+from ._async.handle.connection import AsyncConnection
+from ._async.handle.work import AsyncConnectionWork
 from ._policy.settings import Tenant
 from ._session.transaction import ABORTED
-from ._sync.connection import Connection
+from ._sync.handle.connection import Connection
+from ._sync.handle.work import ConnectionWork
 from ._sync.pool import ConnectionPool
-from ._sync.work import ConnectionWork
 from .errors import CommitUnknown, ReleasedConnection, TenantError
 from .scope import Scope, Work, current_scope
 

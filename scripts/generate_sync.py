@@ -20,18 +20,18 @@ RENAMES = {
 
 
 def generate(target: Path) -> None:
-    sources = sorted(SOURCE.glob("*.py"))
+    sources = sorted(SOURCE.rglob("*.py"))
     names = {
         name for file in sources for name in re.findall(r"\b_?Async[A-Z]\w*", file.read_text())
     }
     renames = {name: name.replace("Async", "") for name in names} | RENAMES
-    for stale in target.glob("*.py"):
+    for stale in target.rglob("*.py"):
         stale.unlink()
     unasync.unasync_files(map(str, sources), [unasync.Rule(str(SOURCE), str(target), renames)])
-    for file in target.glob("*.py"):
+    for file in target.rglob("*.py"):
         # unasync renames only a quoted annotation that is a single name.
         text = re.sub(r"(?<![A-Za-z])A?[sS]ync(?=[A-Z])", "", file.read_text())
-        file.write_text(HEADER.format(name=file.name) + text)
+        file.write_text(HEADER.format(name=file.relative_to(target)) + text)
     ruff = [sys.executable, "-m", "ruff"]
     options = ["--quiet", "--config", str(ROOT / "pyproject.toml"), str(target)]
     subprocess.run([*ruff, "check", "--fix-only", "--select", "I", *options], check=True)

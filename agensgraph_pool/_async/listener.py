@@ -28,7 +28,7 @@ from ..errors import PoolClosed, PoolerLimit, PoolTimeout, ReleasedConnection
 from ..http import describe, is_connection_loss
 from ..scope import current_scope
 from .backend import AsyncBackend
-from .connect import AsyncConnector
+from .lending.connector import AsyncConnector
 
 logger = logging.getLogger("agensgraph_pool")
 

@@ -28,14 +28,14 @@ from .._values import Result, check_graph_name
 from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
 from ..http import describe, is_connection_loss, unwrapped
 from ..scope import NOTHING, Inherited, Scope, current_scope
-from . import commits
 from .backend import AsyncBackend
-from .connection import AsyncConnection, give_back, wait_for_reset
-from .hooks import Hook
-from .lender import AsyncLender
+from .borrowing import commits
+from .handle.connection import AsyncConnection, give_back, wait_for_reset
+from .handle.work import AsyncConnectionWork
+from .lending.callbacks import Hook
+from .lending.lender import AsyncLender
+from .lending.supply import AsyncKeepingSupply, AsyncNullSupply, AsyncSandboxSupply, AsyncSupply
 from .listener import AsyncFeed, AsyncListener, AsyncSubscription
-from .supply import AsyncKeepingSupply, AsyncNullSupply, AsyncSandboxSupply, AsyncSupply
-from .work import AsyncConnectionWork
 
 logger = logging.getLogger("agensgraph_pool")
 

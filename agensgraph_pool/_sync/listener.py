@@ -29,7 +29,7 @@ from ..errors import PoolClosed, PoolerLimit, PoolTimeout, ReleasedConnection
 from ..http import describe, is_connection_loss
 from ..scope import current_scope
 from .backend import Backend
-from .connect import Connector
+from .lending.connector import Connector
 
 logger = logging.getLogger("agensgraph_pool")
 

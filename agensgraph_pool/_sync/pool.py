@@ -29,14 +29,14 @@ from .._values import Result, check_graph_name
 from ..errors import PoolClosed, PoolTimeout, ReleasedConnection
 from ..http import describe, is_connection_loss, unwrapped
 from ..scope import NOTHING, Inherited, Scope, current_scope
-from . import commits
 from .backend import Backend
-from .connection import Connection, give_back, wait_for_reset
-from .hooks import Hook
-from .lender import Lender
+from .borrowing import commits
+from .handle.connection import Connection, give_back, wait_for_reset
+from .handle.work import ConnectionWork
+from .lending.callbacks import Hook
+from .lending.lender import Lender
+from .lending.supply import KeepingSupply, NullSupply, SandboxSupply, Supply
 from .listener import Feed, Listener, Subscription
-from .supply import KeepingSupply, NullSupply, SandboxSupply, Supply
-from .work import ConnectionWork
 
 logger = logging.getLogger("agensgraph_pool")
 

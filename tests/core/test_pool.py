@@ -336,7 +336,7 @@ def test_the_blocking_code_is_generated_from_the_present_awaiting_code(tmp_path)
     subprocess.run([sys.executable, root / "scripts/generate_sync.py", tmp_path], check=True)
 
     def texts(folder):
-        return {file.name: file.read_text() for file in folder.glob("*.py")}
+        return {file.relative_to(folder): file.read_text() for file in folder.rglob("*.py")}
 
     assert texts(tmp_path) == texts(root / "agensgraph_pool/_sync"), "run `make sync`"
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from agensgraph_pool import AsyncConnectionPool, errors
-from agensgraph_pool._async import deadlock
+from agensgraph_pool._async.lending import deadlock
 from agensgraph_pool.scope import Scope
 
 

@@ -10,8 +10,8 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from agensgraph_pool import ConnectionPool, errors
-from agensgraph_pool._async import hosts as async_hosts
-from agensgraph_pool._sync import hosts as sync_hosts
+from agensgraph_pool._async.lending import hosts as async_hosts
+from agensgraph_pool._sync.lending import hosts as sync_hosts
 from agensgraph_pool.testing import PgBouncer, Proxy, Server
 from tests.driving import ask, backends, eventually
 

@@ -1,0 +1,1 @@
+"""One borrow's state, and the statements and commits that run under it."""

@@ -1,0 +1,662 @@
+"""A borrow: one use of one connection, with one budget and one tenant.
+
+Every operation takes a turn, in which the borrow has a backend that is ready for it. The work of
+a turn is in `statements.py` and `commits.py`. The end never suspends, so a cancellation cannot cut
+it short.
+
+| Phase    | It has                                                | Next             |
+|----------|-------------------------------------------------------|------------------|
+| HOOK     | One backend, on which `setup=` or another hook runs   | ACTIVE, ENDED    |
+| ACTIVE   | One backend, replaced only while nothing can be lost  | DETACHED, ENDED  |
+| DETACHED | A backend for each statement, stream or transaction   | ENDED            |
+| ENDED    | Nothing, and raises `ReleasedConnection`              |                  |
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
+from functools import cached_property
+from os import getpid
+from time import monotonic
+from typing import Any, NoReturn, Protocol, TypeVar
+from weakref import ref
+
+import psycopg
+from msgspec.structs import replace
+from psycopg.abc import PQGen
+
+from ..._claim import Claim
+from ..._deadline import Deadline
+from ..._policy.options import Options
+from ..._policy.settings import Settings, Tenant, in_order
+from ..._query import Statement
+from ..._runtime import Expired
+from ..._runtime import tasks as runtime
+from ..._session.carried import Carried
+from ..._session.failures import NeverRan
+from ..._session.health import Health
+from ..._session.session import BAD, NO_EXTRAS, Extras, Session
+from ..._session.transaction import IDLE, Footprint, TransactionState
+from ..._tenancy import Changes, Tenancy, check_new_borrow, named_by
+from ...errors import (
+    CommitTimeout,
+    CommitUnknown,
+    DeadlineExceeded,
+    ReleasedConnection,
+)
+from ...http import is_connection_loss
+from ...scope import GRAPH, NOTHING, Inherited, Scope, current_scope
+from ..backend import CLOSED, AsyncBackend
+from .turns import AsyncTurns, Blocks
+
+T = TypeVar("T")
+
+
+class BorrowPhase(Enum):
+    HOOK = auto()
+    ACTIVE = auto()
+    DETACHED = auto()
+    ENDED = auto()
+
+
+class Owner(Protocol):
+    @property
+    def closed(self) -> bool: ...
+
+    def attach(self, claim: Claim) -> runtime.Outcome[AsyncBackend]:
+        """Another backend, on which the hooks have run."""
+
+    def release(self, backend: AsyncBackend, budget: float) -> runtime.Signal | None:
+        """Take one back without suspending. Gives what to wait on for `reset=` to finish."""
+
+
+class Follower(Protocol):
+    """Work that is held in memory, as by an ORM, and has to share the transaction's fate."""
+
+    def flush(self) -> runtime.Outcome[None]:
+        """A block is about to begin, or a block or the transaction is about to commit."""
+
+    def holds_work(self) -> bool:
+        """Whether it has anything to flush."""
+
+    def began(self, block: object) -> runtime.Outcome[None]: ...
+
+    def ended(self, block: object, kept: bool) -> runtime.Outcome[None]:
+        """`block` is None for the whole transaction."""
+
+
+BlockExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
+
+HOOK, ACTIVE, DETACHED, ENDED = BorrowPhase
+_OUTSIDE = Scope()
+"""Stands for no scope, for a borrow that follows whichever is current."""
+_ONLY_UNDOES = re.compile(r"\s*(?:ROLLBACK|ABORT|CLOSE)\b[^;]*;?\s*", re.IGNORECASE)
+_GRACE = 0.05
+_LIVENESS_LASTS = 0.002
+_NO_ANSWER = "the deadline passed with no answer from the server"
+SETTINGS_LOST = (
+    "the settings or the role that were set on this connection could not be kept when it went back "
+    "to the pool, because its transaction had failed or ended, or a setting's name was not plain "
+    "to see. Give them as settings=, or borrow anew and set them again"
+)
+
+
+class AsyncBorrow:
+    # Most borrows never change these, so they cost nothing to make.
+    statement_budget: float | None = None
+    may_have_committed = False
+    last_was_read = True
+    carried: Carried | None = None
+    merge_failed = False
+    """Whether the last statement to fail had a MERGE, which may only have lost a race."""
+    error_message = ""
+    """The last statement's. libpq forgets it at the Sync that follows."""
+    _managed = _closed_by_borrower = False
+    pins = 0
+    """Blocks and streams that need the backend to stay."""
+    sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
+    follows_scope = False
+    _default_graph: str | None = None
+    is_trusted: Callable[[], bool] | None = None
+    """If set, it stays attached for state. It says that the running statement leaves none."""
+    may_have_state = has_state = was_detached = last_was_shared = False
+    writes = 0
+    """How many statements have written, by which an adapter tells what a rollback undoes."""
+    exit_taker: Callable[[BlockExit], None] | None = None
+    """If set, the end of its block only detaches it, and hands this the real end."""
+    follower: Follower | None = None
+    _ended_by: tuple[type[Exception], str] | None = None
+    _sent_by_hook: list[tuple[Statement, Any]]
+    extras = NO_EXTRAS
+
+    def __init__(
+        self,
+        owner: Owner | None,
+        options: Options[Any],
+        claim: Claim,
+        backend: AsyncBackend,
+        handle: "ref[Any]",
+    ) -> None:
+        """With no `owner` it cannot move to another backend, and its end gives this one up."""
+        self.phase, self.options, self.claim, self.tenant = ACTIVE, options, claim, claim.tenant
+        self._owner, self._handle, self._pid = owner, handle, getpid()
+        self.follows = None if claim.deadline else claim.scope
+        self.deadline = claim.deadline or claim.budget
+        self._checked: Inherited | None = claim.inherited
+        self.backend: AsyncBackend | None = backend
+        self.pgconn, self.client, self.reports = backend.pgconn, backend.client, backend.reports
+        self.transaction = TransactionState(self.client.autocommit, self.client.begin)
+        self.turns = AsyncTurns()
+        backend.slot.lend(claim, handle)
+
+    # What it runs under.
+
+    def current_deadline(self) -> Deadline:
+        """A scope's deadline can be replaced, renewed or lifted while the borrow lasts."""
+        if self.follows and not self.statement_budget:
+            if self.follows_scope:
+                self.follows = current_scope() or _OUTSIDE
+            self.deadline = self.follows.deadline
+        return self.deadline
+
+    @property
+    def renews_deadline(self) -> bool:
+        return self.follows is not None and self.follows.renews_deadline
+
+    def set_deadline(self, deadline: Deadline) -> None:
+        self.deadline, self.follows = deadline, None
+
+    def set_statement_budget(self, seconds: float | None) -> None:
+        self.statement_budget = seconds
+
+    def put_off_exit(self, taker: Callable[[BlockExit], None] | None) -> None:
+        self.exit_taker = taker
+
+    def set_follower(self, follower: Follower | None) -> None:
+        self.follower = follower
+
+    def wind_up_by(self) -> float:
+        """Tidying gets a moment past the deadline, since giving up would cost the connection."""
+        return max(self.deadline.expires_at, monotonic() + _GRACE)
+
+    def use_graph(self, graph: str | None) -> None:
+        self.tenant = Tenant(graph, self.tenant.settings)
+        if self.carried:
+            self.carried.override(["graph_path"])
+        if self.backend:
+            self.backend.session.state.forget_graph()
+
+    def use_settings(self, settings: Settings) -> None:
+        if self.carried:
+            self.carried.override(name for name, _ in settings + self.tenant.settings)
+        self.tenant = Tenant(self.tenant.graph, settings)
+
+    # Keeping it on its tenant.
+
+    @cached_property
+    def tenancy(self) -> Tenancy:
+        claim = self.claim
+        return Tenancy(claim.scope, claim.inherited, named_by(claim.named or claim.tenant))
+
+    def set_follows_scope(self, follows: bool) -> None:
+        self.follows_scope = follows
+        if follows:
+            self.follows = self.follows or _OUTSIDE
+
+    def fall_back_on(self, graph: str | None) -> None:
+        """In place of the pool's own graph, which its connections may not start on."""
+        self._default_graph = graph
+        if not self.tenant.graph:
+            self.use_graph(graph)
+
+    def succeed(self, tenancy: Tenancy, tenant: Tenant) -> None:
+        """Take the place of a connection that has died."""
+        self._change_tenant(dict.fromkeys(named_by(self.tenant)))
+        self._change_tenant({GRAPH: tenant.graph, **dict(tenant.settings)})
+        self.tenancy, self._checked = tenancy, None
+
+    def take_tenant(self, scope: Scope, checks_lapsed: bool = False) -> None:
+        """Gain what `scope` gives, or refuse. A function's late answer comes with a statement."""
+        given = scope.known(self.options)[0]
+        if given is not self._checked:
+            if checks_lapsed:
+                self.tenancy.check_lapsed(given)
+            self._change_tenant(self.tenancy.check(scope, given, self.options.graph, True))
+
+    def check_commit(self) -> None:
+        scope = current_scope()
+        given = scope.known(self.options)[0] if scope else NOTHING
+        if given is not self._checked and not (self.follows_scope or self.phase is HOOK):
+            self._change_tenant(self.tenancy.check(scope, given, self.options.graph))
+
+    async def _keep_tenant(self, scope: Scope | None, query: object) -> None:
+        """Before a statement. One that only rolls back or closes is never refused."""
+        if self.phase is HOOK or self.phase is ENDED:
+            return
+        if isinstance(query, str) and _ONLY_UNDOES.fullmatch(query):
+            return
+        tenancy, options = self.tenancy, self.options
+        given = await scope.ainherited(options, GRAPH in tenancy.named) if scope else NOTHING
+        if self.follows_scope:
+            check_new_borrow(options, scope, given, tenancy.named)
+            self._change_tenant(tenancy.follow(given))
+        else:
+            self._change_tenant(tenancy.check(scope, given, options.graph))
+        # With nothing given, there is no telling that the next statement is the same request's.
+        self._checked = given if given or self.follows_scope else None
+
+    def _change_tenant(self, changes: Changes) -> None:
+        if not changes:
+            return
+        self._checked = None
+        if GRAPH in changes:
+            named, user = set(self.tenancy.named), self._handle() or self
+            # A user's class may have to know of it.
+            user.use_graph(changes.pop(GRAPH) or self._default_graph)
+            self.tenancy.named = named
+        settings = dict(self.tenant.settings) | changes
+        self.tenant = Tenant(
+            self.tenant.graph, in_order({n: it for n, it in settings.items() if it is not None})
+        )
+        if self.carried:
+            self.carried.override(changes)
+
+    def tenant_in_force(self) -> Tenant:
+        if self.carried is None:
+            return self.tenant
+        if self.carried.is_lost:
+            raise psycopg.ProgrammingError(SETTINGS_LOST)
+        self.carried.note_statement()
+        return self.carried.applied_to(self.tenant)
+
+    @property
+    def managed(self) -> bool:
+        return self._managed or self.claim.is_block or self.claim.is_scopes_own
+
+    def set_managed(self, managed: bool) -> None:
+        self._managed = managed
+
+    def run_one_statement(self, others_wait: bool) -> None:
+        """The next statement is the only one, so it needs no BEGIN, and the reset can trail it."""
+        backend, options, transaction = self.backend, self.options, self.transaction
+        if backend is None or self.client.is_brought:
+            return
+        if backend.session.status == IDLE and transaction.begin == b"BEGIN":
+            transaction.set_autocommit(True)
+        # Unless a waiter will carry it, reset= must come first, or a retry would miss a hook.
+        trails = not (others_wait or options.reset or options.setup or backend.reconfigures)
+        self.extras = Extras(self.deadline.total if trails else 0.0)
+
+    # Its condition.
+
+    @property
+    def status(self) -> int:
+        return self.backend.session.status if self.backend else IDLE
+
+    @property
+    def is_detached(self) -> bool:
+        return self.phase is DETACHED
+
+    @property
+    def can_move(self) -> bool:
+        return self._owner is not None
+
+    @property
+    def pool_has_closed(self) -> bool:
+        return self._owner is None or self._owner.closed
+
+    @property
+    def may_let_go(self) -> bool:
+        """Whether `detach()` may give a connection back."""
+        return self.phase is ACTIVE and not self.has_state
+
+    @property
+    def is_running(self) -> bool:
+        return self.backend is not None and self.turns.locked()
+
+    @property
+    def in_pipeline(self) -> bool:
+        return self.sync_pipeline is not None
+
+    @property
+    def has_ended(self) -> bool:
+        if self._pid != getpid():  # A forked child shares the parent's socket.
+            self.disown()
+        return self.phase is ENDED
+
+    @property
+    def closed(self) -> bool:
+        if self.has_ended or self.pgconn is CLOSED:
+            return True
+        session = self.backend and self.backend.session
+        return bool(session and session.broken and not self._loses_nothing(session))
+
+    def _loses_nothing(self, session: Session) -> bool:
+        """Between transactions behind a pooler, any other backend is as good as a broken one."""
+        is_between = session.state.shared and session.status == IDLE and not self.pins
+        return is_between and self.can_move and session.health is not Health.INTERRUPTED
+
+    @property
+    def broken(self) -> bool:
+        return self.closed and not (self.phase is ENDED or self._closed_by_borrower)
+
+    @property
+    def has_uncommitted_write(self) -> bool:
+        return self.transaction.footprint is Footprint.WROTE and self.status != IDLE
+
+    def check_live(self) -> None:
+        if self.phase is ENDED:
+            raise ReleasedConnection
+
+    def check_usable(self) -> None:
+        if not self.closed:
+            return
+        self.check_live()
+        if self._ended_by and self.sync_pipeline:
+            # psycopg touches the connection as it unwinds, which must not hide the first error.
+            raise self._ended_by[0](self._ended_by[1])
+        if self.backend and self.backend.session.health is Health.INTERRUPTED:
+            raise (DeadlineExceeded if self.deadline.expired else psycopg.OperationalError)(
+                "the connection was closed because a statement on it was interrupted: borrow anew"
+            )
+        raise psycopg.OperationalError("the connection is closed")
+
+    def check_between_transactions(self, attribute: str) -> None:
+        self.check_live()
+        if self.transaction.depth or (self.status != IDLE and not self.transaction.carries_stream):
+            raise psycopg.ProgrammingError(
+                f"can't change {attribute!r} in a transaction: commit or roll back first"
+            )
+
+    # Turns.
+
+    async def enter_turn(self, query: object = None) -> AsyncBackend:
+        turns = self.turns
+        if not (turns.block is None and turns.try_acquire()):
+            await self._wait_for_turn()
+        try:
+            scope = current_scope()
+            given, is_all = scope.known(self.options) if scope else (NOTHING, True)
+            if self.follows_scope:
+                self.follows = self.follows and (scope or _OUTSIDE)
+                is_all &= not (given or self.options.chosen_by_requests)
+            # The functions were asked a moment ago if this is the borrow's only statement.
+            if given is not self._checked or (not is_all and self.extras is NO_EXTRAS):
+                await self._keep_tenant(scope, query)
+            if self.statement_budget:
+                if not self.pins and self.status == IDLE:
+                    self.deadline = Deadline(self.statement_budget)
+            elif self.follows:
+                self.deadline = self.follows.deadline
+            backend = self.backend
+            if backend and not backend.session.health and self._pid == getpid():
+                is_fresh = monotonic() - backend.slot.lent_at < _LIVENESS_LASTS
+                if (is_fresh or backend.session.used) and self.pgconn.status != BAD:
+                    return backend
+            return await self._make_ready()
+        except BaseException:
+            turns.release()
+            raise
+
+    async def take_turn(self, past_blocks: bool = True) -> None:
+        """A turn to end a transaction, which needs no working backend."""
+        if not ((past_blocks or self.turns.block is None) and self.turns.try_acquire()):
+            await self._wait_for_turn(past_blocks)
+        self.current_deadline()
+
+    async def wait_for_others(self) -> None:
+        """Until other tasks' statements and blocks have ended."""
+        await self.take_turn(past_blocks=False)
+        self.turns.release()
+
+    async def _wait_for_turn(self, past_blocks: bool = False) -> None:
+        self.check_live()
+        renewed = monotonic() + (self.statement_budget or 0)
+        await self.turns.wait(max(self.current_deadline().expires_at, renewed), past_blocks)
+
+    def leave_turn(self) -> None:
+        if self.phase is DETACHED and not self.pins and self.status == IDLE:
+            if self.carried:
+                self.carried.forget_names()  # What was not read by now was rolled back.
+            self._let_go()
+        elif self.sync_pipeline and not self.closed:
+            self.pgconn.enter_pipeline_mode()  # Each exchange of ours ends by leaving it.
+        self.turns.release()
+
+    def pin(self) -> None:
+        self.pins += 1
+
+    def unpin(self) -> None:
+        self.pins -= 1
+        if self.turns.try_acquire():
+            self.leave_turn()
+
+    def enter_block(self) -> Blocks:
+        self.pin()
+        self.transaction.enter_block()
+        return self.turns.open_block()
+
+    def leave_block(self, blocks: Blocks) -> None:
+        self.transaction.leave_block()
+        self.turns.close_block(blocks)
+        self.unpin()
+
+    def set_pipeline(self, sync: Callable[[], runtime.Outcome[None]] | None) -> None:
+        self.sync_pipeline = sync
+
+    async def _make_ready(self) -> AsyncBackend:
+        """Prove the backend alive, or take another where the borrow has nothing on it to lose."""
+        if self.has_ended or self.pgconn is CLOSED:
+            self.check_usable()
+        if (backend := self.backend) is None:
+            return await self.replace_backend()
+        session = backend.session
+        was_broken, checks = session.broken, self.options.check_connections and not session.used
+        if not (was_broken or self.sync_pipeline):
+            if session.health is Health.SUSPECT and not session.used:
+                with suppress(psycopg.Error):
+                    await backend.ping(self.deadline.expires_at)
+            elif session.health is Health.SUSPECT and session.wire.unread:
+                with suppress(NeverRan):
+                    await self.exchange(backend, session.settle())
+            elif checks and self._owner and backend.watcher.readable():
+                session.mark(Health.FAILED)  # The server has gone since the lend.
+        if not session.broken:
+            return backend
+        if was_broken or session.used or not self._owner:
+            self.check_usable()
+        return await self.replace_backend()
+
+    async def replace_backend(self) -> AsyncBackend:
+        assert self._owner
+        self._let_go()
+        if self.carried and self.carried.is_lost:
+            raise psycopg.ProgrammingError(SETTINGS_LOST)
+        worker = runtime.current_worker()
+        claim = replace(self.claim, deadline=self.deadline, tenant=self.tenant, worker=worker)
+        backend = await self._owner.attach(claim)
+        is_alone = self.transaction.autocommit and not self.transaction.depth
+        if self.phase is ENDED or (is_alone and backend.session.status != IDLE):
+            self._owner.release(backend, self.deadline.total)
+            self.check_live()
+            raise psycopg.ProgrammingError(
+                "setup= used SET LOCAL, which cannot last into a statement in autocommit. Use "
+                "SET: the pool undoes it when the connection is returned"
+            )
+        self.backend, self.pgconn = backend, backend.pgconn
+        backend.slot.lend(claim, self._handle)
+        return backend
+
+    def _let_go(self) -> None:
+        backend, self.backend = self.backend, None
+        if backend and self._owner:
+            self.last_was_shared = backend.session.state.shared
+            self._owner.release(backend, self.deadline.total)
+
+    async def settled(self, backend: AsyncBackend) -> AsyncBackend:
+        """psycopg's own machinery needs the replies that nobody waited for read first."""
+        while backend.session.wire.unread:
+            is_untouched = not backend.session.used
+            try:
+                await self.exchange(backend, backend.session.settle())
+            except NeverRan as error:
+                if not (is_untouched and self._owner):
+                    raise psycopg.OperationalError(str(error)) from error
+                backend = await self.replace_backend()
+        return backend
+
+    async def exchange(self, backend: AsyncBackend, steps: PQGen[T], commits: bool = False) -> T:
+        try:
+            return await backend.drive(steps, self.deadline.expires_at)
+        except (Expired, psycopg.Error) as error:
+            self.fail(error, commits)
+        except BaseException:
+            if commits:
+                self.note_commit()
+            raise
+
+    def fail(self, error: Exception, commits: bool) -> NoReturn:
+        """Raise what an exchange's error means. `commits` says that it may have stored a write."""
+        late = isinstance(error, Expired)
+        if commits and (late or _leaves_doubt(error)):
+            self.note_commit()
+            cause = "the deadline passed" if late else "the connection was lost"
+            kind, message = self._ended_by = (
+                CommitTimeout if late else CommitUnknown,
+                f"{cause} before the server answered a commit, so its outcome is unknown: "
+                "check whether the change is stored before you repeat it",
+            )
+            raise kind(message) from (None if late else error)
+        self.check_live()
+        if late:
+            self._ended_by = DeadlineExceeded, _NO_ANSWER
+            raise DeadlineExceeded(_NO_ANSWER) from None
+        try:
+            raise error
+        finally:
+            del error  # A cycle through the traceback would keep a dropped handle's slot.
+
+    # What its statements have done.
+
+    def ensure_carried(self) -> Carried:
+        self.carried = self.carried or Carried()
+        return self.carried
+
+    def goes_on_elsewhere(self, session: Session) -> bool:
+        if self.phase is HOOK:
+            return False
+        return self.phase is DETACHED or self.claim.is_scopes_own or session.state.shared
+
+    def note_unwatched(self, statement: Statement) -> None:
+        """Nothing follows this statement to show what its functions did."""
+        self.last_was_read = False
+        if statement.calls and self.phase is not HOOK:
+            self.ensure_carried().note_calls(statement.calls)
+
+    def keep_state(self, is_trusted: Callable[[], bool]) -> None:
+        """When detached, attach again for a lock or a temporary table, and do not refuse it."""
+        self.is_trusted = is_trusted
+
+    def note_state(self) -> None:
+        if self.is_trusted and not self.is_trusted() and self.phase in (ACTIVE, DETACHED):
+            self.phase, self.may_have_state, self.has_state = ACTIVE, True, False
+
+    def forget_writes_since(self, count: int) -> bool:
+        """They were rolled back. Gives whether there were any."""
+        had_any, self.writes = self.writes > count, count
+        return had_any
+
+    def note_write(self, session: Session) -> None:
+        if session.status == IDLE:
+            self.note_commit()
+        else:
+            self.transaction.note(Footprint.UNKNOWN if self.phase is HOOK else Footprint.WROTE)
+
+    def note_transaction_ended(self) -> None:
+        """psycopg may have ended it, as a script can."""
+        if not self.transaction.depth:
+            self.transaction.end()
+
+    def note_commit(self) -> None:
+        """A hook's work does not make the borrower's unsafe to repeat."""
+        if self.phase is not HOOK:
+            self.may_have_committed = True
+            for scope in (self.claim.scope, current_scope()):
+                if scope:
+                    scope.note_commit()
+
+    def note_failed(self, statement: Statement | None, error: Exception | None) -> None:
+        result = getattr(error, "pgresult", None)
+        self.error_message = result.get_error_message() if result else ""
+        if error:
+            self.last_was_read, self.merge_failed = False, bool(statement and statement.merges)
+
+    def note_ran(self, was_read: bool) -> None:
+        self.last_was_read, self.error_message = was_read, ""
+
+    def note_sent_by_hook(self, statement: Statement, values: Any) -> None:
+        self._sent_by_hook.append((statement, values))
+
+    def drop_carried(self) -> None:
+        """Nothing will need what the borrower has set so far."""
+        self.carried = None
+
+    # Changes of phase.
+
+    @contextmanager
+    def in_hook(self) -> Iterator[list[tuple[Statement, Any]]]:
+        """Gives the statements and values that the hook sends."""
+        self.phase, self._sent_by_hook = HOOK, []
+        try:
+            yield self._sent_by_hook
+        finally:
+            if self.phase is HOOK:
+                self.phase = ACTIVE
+
+    def become_detached(self) -> None:
+        if self.phase is not ENDED:
+            self.phase = ACTIVE if self.has_state else DETACHED
+            self.may_have_state, self.was_detached = self.has_state, True
+            self.transaction.set_autocommit(True)
+            if self.turns.try_acquire():
+                self.leave_turn()
+
+    def interrupt(self) -> None:
+        """Give up an exchange of psycopg's, which must not try to tidy it as it unwinds."""
+        if self.backend:
+            self.backend.interrupt()
+        self.pgconn = CLOSED
+
+    def close(self) -> None:
+        """Close the connection, so that it is not lent again."""
+        self.pgconn, self._closed_by_borrower = CLOSED, True
+        if backend := self.backend:
+            backend.session.mark(Health.FAILED)
+            backend.slot.shut(cancel=self.turns.locked())
+
+    def disown(self) -> None:
+        """End without touching the connection: the backend's finalizer sees to its slot."""
+        self.phase, self.backend, self.pgconn = ENDED, None, CLOSED
+
+    def give_up_backend(self) -> AsyncBackend | None:
+        """End for good, and leave the backend to the caller."""
+        backend, self._owner = self.backend, None
+        self.end()
+        return backend
+
+    def end(self) -> runtime.Signal | None:
+        """End for good. Gives what to wait on for `reset=` to finish."""
+        backend, owner = self.backend, self._owner
+        self.phase, self.backend, self.pgconn = ENDED, None, CLOSED
+        if backend is None or self._pid != getpid():
+            return None
+        if self.turns.locked() or self.sync_pipeline or self.transaction.two_phase:
+            backend.interrupt()
+        return owner.release(backend, self.deadline.total) if owner else None
+
+
+def _leaves_doubt(error: Exception) -> bool:
+    """A session that the server ended for being idle had not begun to read the statement."""
+    was_idle = getattr(error, "sqlstate", None) in ("57P05", "25P03")
+    return is_connection_loss(error) and not (was_idle or isinstance(error, NeverRan))

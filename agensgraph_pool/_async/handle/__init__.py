@@ -1,0 +1,1 @@
+"""What a borrower holds: psycopg's connection, cursors and transactions, over a borrow."""

@@ -1,0 +1,46 @@
+"""`conn.info`, as the borrower's own connection would show it."""
+
+from typing import Any
+
+import psycopg
+from psycopg import pq
+
+from ..._psycopg_hooks import PGconnAtRest
+from ..._session.transaction import IDLE
+from ..borrowing.borrow import AsyncBorrow
+
+
+class AsyncBorrowInfo(psycopg.ConnectionInfo):
+    """libpq calls a connection busy while a reset's replies are unread. The borrower's is not."""
+
+    def __init__(self, borrow: AsyncBorrow) -> None:
+        self._borrow = borrow
+
+    @property
+    def pgconn(self) -> Any:  # type: ignore[override]
+        borrow = self._borrow
+        if borrow.backend is None and not borrow.closed:
+            return PGconnAtRest(borrow.pgconn, borrow.reports)
+        return borrow.pgconn  # So that it too is dead once the handle is.
+
+    @property
+    def transaction_status(self) -> pq.TransactionStatus:
+        borrow = self._borrow
+        if self.pgconn.status == pq.ConnStatus.BAD:
+            return pq.TransactionStatus.UNKNOWN
+        if borrow.in_pipeline and super().transaction_status == pq.TransactionStatus.ACTIVE:
+            return pq.TransactionStatus.ACTIVE
+        if borrow.status == IDLE and borrow.transaction.depth:  # Its BEGIN has yet to be sent.
+            return pq.TransactionStatus.INTRANS
+        if borrow.transaction.carries_stream:
+            return pq.TransactionStatus.IDLE
+        return pq.TransactionStatus(borrow.status)
+
+    @property
+    def error_message(self) -> str:
+        borrow = self._borrow
+        return borrow.error_message or (super().error_message if borrow.broken else "")
+
+    @property
+    def pipeline_status(self) -> pq.PipelineStatus:
+        return super().pipeline_status if self._borrow.in_pipeline else pq.PipelineStatus.OFF

@@ -1,0 +1,162 @@
+"""`conn.stream()`: a server-side cursor, so that a loop may run other statements, or stop early.
+
+In autocommit the cursor gets a transaction of its own. Another statement ends that transaction
+first, and only then does the server have to store the rows still unread (WITH HOLD).
+"""
+
+from collections.abc import AsyncGenerator
+from itertools import count
+from typing import Any
+from weakref import finalize
+
+import psycopg
+from msgspec.structs import replace
+from psycopg import sql
+from psycopg.abc import AdaptContext, Params
+
+from ..._query import Kind, Statement, bind, move_caret
+from ..._session.transaction import IDLE, TransactionState
+from ..._session.wire import Execution
+from ..._values import load
+from ...errors import PoolerLimit
+from ..backend import AsyncBackend
+from ..borrowing import commits, statements
+from ..borrowing.borrow import AsyncBorrow
+
+Row = tuple[Any, ...]
+
+_numbers = count()
+
+
+class AsyncStream:
+    def __init__(self, borrow: AsyncBorrow, context: AdaptContext, size: int) -> None:
+        if not (isinstance(size, int) and 0 < size < 2**31):
+            raise ValueError(f"size must be a positive number of rows, got {size!r}")
+        self._borrow, self._context, self._size = borrow, context, size
+        self._name = b"_agp_stream_%d" % next(_numbers)
+        self._owns_transaction = False
+
+    def open(self, query: str | sql.Composable, params: Params | None) -> AsyncGenerator[Row]:
+        self._written = query if isinstance(query, sql.Composable) else sql.SQL(query)
+        rows = self._rows(params)
+        # An abandoned async generator is closed some time later, but a commit must know at once.
+        finalize(rows, _close_cursor, self._borrow, self._name).atexit = False
+        return rows
+
+    async def _rows(self, params: Params | None) -> AsyncGenerator[Row]:
+        check_live = self._borrow.check_live
+        if (whole := await self._start(params)) is not None:
+            for row in whole:
+                check_live()
+                yield row
+            return
+        try:
+            while True:
+                batch = await self._fetch()
+                for row in batch:
+                    check_live()
+                    yield row
+                if len(batch) < self._size:
+                    break
+        finally:
+            await self._close()
+
+    async def _start(self, params: Params | None) -> list[Row] | None:
+        """Gives all the rows of a statement that no cursor can run, such as one that writes."""
+        borrow = self._borrow
+        backend = await borrow.enter_turn()
+        try:
+            self._statement = backend.session.dialect.statement_for(self._written, params)
+            values, types, formats = bind(self._statement, params, self._context)
+            execution = Execution(self._statement, values, types, formats, self._written)
+            if self._statement.kind is Kind.SCRIPT:
+                raise psycopg.ProgrammingError("stream() takes a single statement, and no COPY")
+            if self._statement.cursor_text is None:
+                return load(await statements.run(borrow, backend, execution), self._context).records
+            await self._declare(backend, execution)
+            return None
+        finally:
+            borrow.leave_turn()
+
+    def _command(self, text: bytes, has_values: bool = False) -> Statement:
+        query = self._statement
+        return Statement(
+            text,
+            Kind.LIGHT,
+            reads_only=query.reads_only,
+            session_state=query.session_state,
+            sets=query.sets,
+            settings=tuple(it for it in query.settings if has_values or isinstance(it, bytes)),
+            sets_limit=query.sets_limit,
+            calls=query.calls,
+            guards=query.guards,
+        )
+
+    async def _declare(self, backend: AsyncBackend, execution: Execution) -> None:
+        borrow, transaction = self._borrow, self._borrow.transaction
+        await commits.finish_other_work(borrow, backend)
+        owns = borrow.status == IDLE and transaction.autocommit and not transaction.depth
+        # Behind a pooler the cursor cannot outlast its transaction anyway.
+        hold = b"" if backend.session.state.shared else b"WITH HOLD "
+        text = b"DECLARE %s NO SCROLL CURSOR %sFOR " % (self._name, hold)
+        declare = self._command(text + (self._statement.cursor_text or b""), has_values=True)
+        opening = TransactionState(False, transaction.begin) if owns else None
+        try:
+            await statements.run(borrow, backend, replace(execution, statement=declare), opening)
+        except Exception as error:
+            move_caret(error, self._statement, declare.text)
+            if owns and borrow.backend:
+                await commits.roll_back(borrow, borrow.backend)
+            raise
+        self._owns_transaction = owns
+        transaction.open_cursor(self._name)
+        transaction.set_carries_stream(owns)
+        borrow.pin()
+
+    async def _fetch(self) -> list[Row]:
+        borrow = self._borrow
+        backend = await borrow.enter_turn()
+        try:
+            if backend.session.state.shared and borrow.status == IDLE:
+                raise PoolerLimit(
+                    "a stream cannot outlast its transaction behind a pooler in transaction mode: "
+                    "put the loop and its other statements in one `conn.transaction()`"
+                )
+            fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
+            shown = sql.SQL(f"FETCH {self._size} FROM (") + self._written + sql.SQL(")")
+            result = await statements.fetch(
+                borrow, backend, Execution(fetch, query=shown, takes_snapshot=True)
+            )
+            return load(result, self._context).records
+        except psycopg.errors.InvalidCursorName:
+            raise psycopg.errors.InvalidCursorName(
+                "this stream ended with the transaction that it began in: finish it first"
+            ) from None
+        finally:
+            borrow.leave_turn()
+
+    async def _close(self) -> None:
+        borrow = self._borrow
+        _close_cursor(borrow, self._name)
+        try:
+            if (
+                self._owns_transaction
+                and borrow.transaction.carries_stream
+                and not borrow.has_ended
+            ):
+                backend = await borrow.enter_turn("CLOSE")
+                try:
+                    await commits.end_stream_transaction(borrow, backend)
+                finally:
+                    borrow.leave_turn()
+        except psycopg.Error:
+            if not self._statement.reads_only:
+                raise
+        finally:
+            borrow.unpin()
+
+
+def _close_cursor(borrow: AsyncBorrow, name: bytes) -> None:
+    """It is closed on the server along with whatever is sent next."""
+    if borrow.transaction.forget_cursor(name) and borrow.backend:
+        borrow.backend.session.close_cursor_soon(name)

@@ -1,0 +1,173 @@
+"""`conn.transaction()`: its BEGIN and SAVEPOINT travel with the block's first statement."""
+
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+import psycopg
+from psycopg import sql
+
+from ..._runtime import tasks as runtime
+from ..._session.transaction import ABORTED, IDLE
+from ...errors import TransactionAborted
+from ..backend import AsyncBackend
+from ..borrowing import commits, statements
+from ..borrowing.borrow import AsyncBorrow
+
+
+class AsyncTransaction(psycopg.AsyncTransaction):
+    def __init__(self, conn: Any, savepoint_name: str | None, force_rollback: bool) -> None:
+        super().__init__(conn, savepoint_name, force_rollback)
+        self._borrow: AsyncBorrow = conn.borrow
+        self._name = savepoint_name or ""
+
+    @property
+    def savepoint_name(self) -> str | None:
+        return self._name
+
+    async def __aenter__(self) -> Self:
+        borrow = self._borrow
+        if self.status is not self.Status.NOT_STARTED:
+            raise TypeError("transaction blocks can be used only once")
+        if follower := borrow.follower:
+            await borrow.wait_for_others()
+            await follower.flush()
+        backend = await borrow.enter_turn()
+        try:
+            await commits.finish_other_work(borrow, backend)
+            if borrow.status == ABORTED:
+                raise psycopg.errors.InFailedSqlTransaction(
+                    "an earlier error aborted this transaction: roll it back first"
+                )
+            self._open()
+            if borrow.client.is_brought and borrow.status == IDLE:
+                await self._begin_now(backend)
+        finally:
+            borrow.leave_turn()
+        if follower:
+            await self._leave_if_fails(partial(follower.began, self))
+        return self
+
+    def _open(self) -> None:
+        borrow, transaction = self._borrow, self._borrow.transaction
+        self._depth = transaction.depth
+        may_commit = transaction.autocommit or not borrow.managed
+        self._is_outermost = may_commit and borrow.status == IDLE and not self._depth
+        if not (self._name or self._is_outermost):
+            self._name = f"_agp_{self._depth + 1}"
+        self._savepoint = sql.Identifier(self._name).as_bytes() if self._name else b""
+        self._set_savepoint = b"SAVEPOINT " + self._savepoint
+        if self._savepoint:
+            transaction.defer(self._set_savepoint)
+        self._blocks = borrow.enter_block()
+        self.status = self.Status.ACTIVE
+
+    async def _begin_now(self, backend: AsyncBackend) -> None:
+        """A user's connection class may ask libpq itself whether a transaction is open."""
+        try:
+            await statements.send_opening(self._borrow, backend)
+        except BaseException:
+            self._give_up()
+            raise
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if not (follower := self._borrow.follower):
+            return await self._leave(error)
+        if not (error or self.force_rollback):
+            await self._leave_if_fails(follower.flush)
+        try:
+            return await self._leave(error)
+        finally:
+            kept = self.status is self.Status.COMMITTED
+            await follower.ended(self, kept)
+            if kept and self._is_outermost:
+                await follower.ended(None, kept)
+
+    async def _leave_if_fails(self, step: Callable[[], runtime.Outcome[None]]) -> None:
+        try:
+            await step()
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+
+    async def _leave(self, error: BaseException | None) -> bool:
+        borrow = self._borrow
+        self.status = self.Status.FAILED
+        if error and borrow.has_ended:
+            return False
+        commit = not (error or self.force_rollback)
+        try:
+            await borrow.take_turn()
+        except BaseException as failure:
+            self._give_up()
+            if error and isinstance(failure, psycopg.Error):
+                return False
+            raise
+        try:
+            await self._end(commit)
+        finally:
+            borrow.leave_block(self._blocks)
+            borrow.leave_turn()
+        if commit:
+            self.status = self.Status.COMMITTED
+        elif isinstance(error, psycopg.Rollback) or self.force_rollback:
+            self.status = self.Status.ROLLED_BACK_EXPLICITLY
+        else:
+            self.status = self.Status.ROLLED_BACK_WITH_ERROR
+        return isinstance(error, psycopg.Rollback) and error.transaction in (None, self)
+
+    async def _end(self, commit: bool) -> None:
+        borrow = self._borrow
+        borrow.check_live()
+        if (backend := borrow.backend) is None:
+            return
+        if borrow.transaction.depth != self._depth + 1:
+            backend.interrupt()
+            raise psycopg.transaction.OutOfOrderTransactionNesting(
+                "transaction() blocks ended out of order, so nothing of them was committed"
+            )
+        try:
+            await commits.finish_other_work(borrow, backend)
+        except psycopg.Error:
+            await self._roll_back(backend)
+            if commit:
+                raise
+            return
+        if self._is_outermost:
+            await commits.end_in_turn(borrow, backend, commit)
+        else:
+            await self._end_savepoint(backend, commit)
+
+    async def _end_savepoint(self, backend: AsyncBackend, commit: bool) -> None:
+        borrow = self._borrow
+        if commit and borrow.status == ABORTED:
+            await self._roll_back(backend)
+            raise TransactionAborted
+        if not commit:
+            await self._roll_back(backend)
+        elif backend.session.broken and borrow.status != IDLE:
+            borrow.check_usable()
+        elif not borrow.transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
+            borrow.transaction.defer(b"RELEASE " + self._savepoint)
+
+    async def _roll_back(self, backend: AsyncBackend) -> None:
+        borrow, transaction = self._borrow, self._borrow.transaction
+        if self._is_outermost:
+            await commits.roll_back(borrow, backend)
+        elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
+            pending = transaction.take_opening(borrow.status)
+            await commits.undo(
+                borrow, backend, backend.session.roll_back_to(self._savepoint, pending)
+            )
+
+    def _give_up(self) -> None:
+        """The block cannot be ended properly, so nothing of its transaction may be committed."""
+        if backend := self._borrow.backend:
+            backend.interrupt()
+        self._borrow.leave_block(self._blocks)

@@ -1,0 +1,1 @@
+"""What lends: making connections, queueing borrowers, and taking connections back."""

@@ -1,0 +1,53 @@
+"""Noticing that every connection is held by someone who is waiting for another."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any
+
+from ..._claim import Claim
+from ..._runtime import tasks as runtime
+from ..backend import AsyncSlot
+from .queue import AsyncWaiter
+
+
+class Stuck(IntEnum):
+    NO = 0
+    PERHAPS = 1
+    """Its holder may be waiting for the waiter, or may only have started it."""
+    SURELY = 2
+
+
+def holds_any(claim: Claim, slots: Iterable[AsyncSlot]) -> bool:
+    root = claim.root
+    return bool(root) and any((held := slot.claim) and held.root is root for slot in slots)
+
+
+def how_stuck(slots: Iterable[AsyncSlot], line: list[AsyncWaiter[Any]]) -> Stuck:
+    """Of the pool as a whole. Only borrows inside a scope can be followed."""
+    least = Stuck.SURELY
+    for slot in slots:
+        if not (least := min(least, _of_slot(slot, line))):
+            break
+    return least
+
+
+def _of_slot(slot: AsyncSlot, line: list[AsyncWaiter[Any]]) -> Stuck:
+    held, handle, most = slot.claim, slot.find_handle(), Stuck.NO
+    if not (held and (root := held.root) and handle):
+        return most
+    for claim in (waiter.claim for waiter in line if waiter.claim.root is root):
+        if (most := max(most, _by(held, handle.borrow.is_running, claim))) is Stuck.SURELY:
+            break
+    return most
+
+
+def _by(held: Claim, is_running: bool, waiter: Claim) -> Stuck:
+    # A connection from getconn() may have been passed to someone else to return.
+    stays = held.is_block or held.is_scopes_own
+    if stays and held.worker == waiter.worker:
+        return Stuck.SURELY
+    if is_running:
+        return Stuck.NO
+    if stays and runtime.waits_for(held.worker, waiter.worker, held.is_scopes_own):
+        return Stuck.SURELY
+    return Stuck.PERHAPS if held.is_scopes_own or held.worker == waiter.worker else Stuck.NO

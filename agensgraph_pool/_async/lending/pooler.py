@@ -1,0 +1,78 @@
+"""A pooler's mode, which it does not announce.
+
+Session mode cannot be proved from outside: two poolers in transaction mode behind one address look
+the same. So only the user can declare it, and all that we can do is prove that wrong.
+"""
+
+from time import monotonic
+
+import psycopg
+from psycopg import generators
+from psycopg.conninfo import make_conninfo
+from psycopg.pq.abc import PGresult
+
+from ..._deadline import Deadline
+from ..._session.framing import PoolMode
+from ..._session.greeting import Greeting
+from ...errors import ConfigurationError
+from ..backend import AsyncBackend
+
+_PID = b"SELECT pg_catalog.pg_backend_pid()"
+_PGPOOL = b"SHOW pool_version /* agensgraph-pool looks for Pgpool-II: an error is harmless */"
+_ROUNDS = 4
+_PATIENCE = 0.5
+_NOT_SESSION = (
+    'the pool has pooler="session", but the pooler in front of the server moves clients between '
+    "server connections, so one borrower's graph and role would reach another: remove the option"
+)
+
+
+async def is_pgpool(backend: AsyncBackend, greeting: Greeting, deadline: Deadline) -> bool:
+    """Pgpool-II passes on a real process id, and spreads one session over several servers."""
+    if backend.watcher.socket.getsockname()[1:2] == (greeting.client_port,):
+        return False  # Nothing is in between, so the server's log is spared the error.
+    backend.pgconn.send_query(_PGPOOL)  # It answers only a simple query.
+    asking = generators.execute(backend.pgconn)
+    results: list[PGresult] = await backend.drive_own(asking, deadline.expires_at)
+    return results[-1].ntuples > 0
+
+
+async def find_mode(backend: AsyncBackend, declared: str | None, deadline: Deadline) -> PoolMode:
+    assumed = PoolMode(declared or "transaction")
+    info = backend.pgconn.info
+    options = {it.keyword.decode(): it.val.decode() for it in info if it.val is not None}
+    try:
+        other = await AsyncBackend.open(make_conninfo(**options), deadline.remaining())
+    except psycopg.OperationalError:
+        return assumed
+    try:
+        if assumed is not PoolMode.SESSION:
+            return PoolMode.STATEMENT if await _refuses_begin(other, deadline) else assumed
+        if await _share_processes(backend, other, deadline):
+            raise ConfigurationError(_NOT_SESSION)
+        return assumed
+    finally:
+        other.slot.shut()
+
+
+async def _share_processes(backend: AsyncBackend, other: AsyncBackend, deadline: Deadline) -> bool:
+    ours: set[str] = set()
+    theirs: set[str] = set()
+    for _ in range(_ROUNDS):
+        ours.update(await backend.drive_own(backend.session.ask(_PID), deadline.expires_at))
+        try:
+            theirs.update(await other.drive_own(other.session.ask(_PID), monotonic() + _PATIENCE))
+        except psycopg.OperationalError:
+            break  # In session mode it may wait for the process that we hold.
+    return len(ours) > 1 or len(theirs) > 1 or ours == theirs
+
+
+async def _refuses_begin(other: AsyncBackend, deadline: Deadline) -> bool:
+    """In statement mode that costs the client its connection, and hence the second one."""
+    patience = min(deadline.expires_at, monotonic() + _PATIENCE)
+    try:
+        await other.drive_own(other.session.ask(b"BEGIN"), patience)
+        await other.drive_own(other.session.ask(b"ROLLBACK"), patience)
+    except psycopg.OperationalError as error:
+        return "statement pooling" in str(error)
+    return False

@@ -1,0 +1,125 @@
+# Generated from _async/borrowing/session_state.py by `make sync`. Edit that file, not this one.
+"""Reading from the server, and keeping, what a borrower has set. `_session/carried.py` says why."""
+
+from contextlib import suppress
+from copy import deepcopy
+
+import psycopg
+
+from ..._policy.settings import Tenant
+from ..._runtime import Expired
+from ..._session.baseline import LEFTOVERS_QUERY
+from ..._session.carried import Carried, functions_query, name_array
+from ..._session.health import Health
+from ..._session.session import rows_of
+from ..._session.transaction import ABORTED, IDLE
+from ..backend import Backend
+from .borrow import DETACHED, SETTINGS_LOST, Borrow
+
+
+def read_settings(backend: Backend, carried: Carried, expires_at: float) -> dict[str, str] | None:
+    """Their values, during a turn. None if they cannot be read."""
+    session = backend.session
+    if session.broken or session.status == ABORTED or not session.speaks_utf8():
+        return None if carried.names or carried.functions else session.strayed()
+    if carried.functions and not session.server.greeting.reads_functions:
+        return None
+    with suppress(Expired, psycopg.Error):
+        if session.wire.unread:
+            backend.drive(session.settle(), expires_at)
+        if session.can_ask_more:
+            backend.drive(session.ask_strays(), expires_at)
+        carried.note_names(session.strayed(), lasts=False)
+        if carried.functions:
+            query = functions_query(session.pgconn.server_version)
+            asking = session.run_bare(query, [name_array(carried.functions)])
+            carried.note_functions(rows_of(backend.drive(asking, expires_at)))
+        if not carried.names:
+            return {}
+        result = backend.drive(session.run_bare(carried.read_query()), expires_at)
+        return carried.values_in(rows_of(result)[0])
+    session.mark(Health.FAILED)
+    return None
+
+
+def last_seen(backend: Backend, carried: Carried, expires_at: float) -> dict[str, str] | None:
+    """What the borrower's last statement ran under."""
+    session = backend.session
+    if session.status == IDLE and carried.seen_before_commit is not None:
+        return carried.seen_before_commit
+    if session.status == IDLE and session.state.shared:  # They ended with their transaction.
+        return None if session.state.lost_state or carried.functions else {}
+    return read_settings(backend, carried, expires_at)
+
+
+def keep_settings(borrow: Borrow, backend: Backend, seen: dict[str, str] | None = None) -> None:
+    """A statement has committed by itself, and the next may run on another connection."""
+    keep_lasting_parts(borrow, backend)
+    carried, shared = borrow.carried, backend.session.state.shared
+    if not (carried and (carried.names or carried.functions)):
+        return
+    if borrow.phase is DETACHED and not shared:
+        seen = read_settings(backend, carried, borrow.wind_up_by())
+        carried.committed(seen, leaves_connection=True)
+    elif shared and (seen is not None or carried.functions):
+        carried.committed(seen, leaves_connection=True)
+    carried.note_statement()
+
+
+def keep_lasting_parts(borrow: Borrow, backend: Backend) -> None:
+    """After a commit: the role, graph and search_path that the server says have outlasted it."""
+    session = backend.session
+    lasting: dict[str, str] | None = {}
+    if session.state.shared:
+        lasting, session.outlasted = session.outlasted, {}
+    elif borrow.phase is DETACHED and (session.can_ask_more or session.strayed()):
+        lasting = read_settings(backend, Carried(), borrow.wind_up_by())
+    if lasting != {}:
+        borrow.ensure_carried().keep(lasting)
+
+
+def has_unread_settings(borrow: Borrow) -> bool:
+    carried, backend = borrow.carried, borrow.backend
+    has_strayed = backend and (backend.session.can_ask_more or backend.session.strayed())
+    return bool(has_strayed or (carried and (carried.names or carried.functions)))
+
+
+def keep_all_settings(borrow: Borrow, carried: Carried) -> None:
+    seen = None
+    try:
+        borrow.take_turn()
+        try:
+            if borrow.backend and not borrow.sync_pipeline:
+                seen = last_seen(borrow.backend, carried, borrow.wind_up_by())
+        finally:
+            borrow.leave_turn()
+    finally:
+        carried.keep_all(seen)
+
+
+def look_for_state(borrow: Borrow) -> None:
+    """Whether the session has what cannot be carried, such as a lock. In doubt, it has."""
+    backend = borrow.backend
+    if backend is None or backend.session.state.shared:
+        return
+    borrow.has_state, session = True, backend.session
+    borrow.take_turn()
+    try:
+        if session.wire.unread:
+            backend.drive(session.settle(), borrow.wind_up_by())
+        found = backend.drive(session.run_bare(LEFTOVERS_QUERY), borrow.wind_up_by())
+        borrow.has_state = bool(found.ntuples)
+    except (Expired, psycopg.Error):
+        session.mark(Health.FAILED)
+    finally:
+        borrow.leave_turn()
+
+
+def read_tenant(borrow: Borrow) -> Tenant:
+    """The graph and settings that the last statement ran under, however they were set."""
+    carried = deepcopy(borrow.ensure_carried())
+    if has_unread_settings(borrow):
+        keep_all_settings(borrow, carried)
+    if carried.is_lost:
+        raise psycopg.ProgrammingError(SETTINGS_LOST)
+    return carried.applied_to(borrow.tenant)

@@ -1,0 +1,131 @@
+# Generated from _async/handle/cursor.py by `make sync`. Edit that file, not this one.
+"""psycopg's cursors, of whichever class, made to obey the borrow that they came from."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, Self
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import Params
+from psycopg.client_cursor import ClientCursorMixin
+
+from ... import _psycopg_hooks as psycopg_hooks
+from ..._query import Kind
+from ..._session.effects import command_tag
+from ..._session.wire import Execution
+from ...errors import TenantError
+from ..borrowing import statements
+from ..borrowing.borrow import Borrow
+
+_STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
+"""The pool may send something else for these, or nothing."""
+
+
+@lru_cache(maxsize=64)
+def cursor_class(theirs: type, is_named: bool) -> Any:
+    """Their overrides come first, and ours just before psycopg's own."""
+    ours = NamedCursor if is_named else PlainCursor
+    if not issubclass(theirs, psycopg.Cursor):
+        raise TypeError(f"this pool's cursor class must be a kind of psycopg.Cursor: {theirs}")
+    if issubclass(ours, theirs):
+        return ours
+    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
+
+
+class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
+    def execute(
+        self,
+        query: Any,
+        params: Params | None = None,
+        *,
+        prepare: bool | None = None,
+        binary: bool | None = None,
+    ) -> Self:
+        """Run a single statement as `execute_query()` does. The rest is left to psycopg."""
+        conn: Any = self.connection
+        borrow: Borrow = conn.borrow
+        if borrow.in_pipeline or self.closed:
+            return super().execute(query, params, prepare=prepare and None, binary=binary)
+        backend = borrow.enter_turn(query)
+        try:
+            statement, values, types, formats = psycopg_hooks.convert(self, query, params)
+            if statement.kind is not Kind.SCRIPT:
+                threshold = conn.prepare_threshold
+                if prepare is False or isinstance(self, ClientCursorMixin):
+                    threshold = None
+                elif prepare and threshold is not None:
+                    threshold = 0
+                result_format = self.format if binary is None else pq.Format(binary)
+                most = conn.prepared_max
+                execution = Execution(
+                    statement, values, types, formats, query, threshold, most, result_format
+                )
+                result = statements.run(borrow, backend, execution)
+                psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
+                if statement.kind in _STOOD_IN_FOR:
+                    psycopg_hooks.set_status_message(self, command_tag(statement))
+                return self
+        finally:
+            borrow.leave_turn()
+        if statement.refused_read_only:
+            conn.lock.check_writable()
+        return super().execute(query, params, prepare=prepare, binary=binary)
+
+    def stream(self, query: Any, params: Params | None = None, **options: Any) -> Iterator[Any]:
+        conn: Any = self.connection
+        with conn.lock.pinned():
+            if psycopg_hooks.convert(self, query, params)[0].refused_read_only:
+                conn.lock.check_writable()
+            rows: Any = super().stream(query, params, **options)
+            try:
+                for row in rows:
+                    yield row
+                    conn.borrow.check_live()
+            except GeneratorExit:
+                if conn.lock.effects.writes and not conn.closed:
+                    _read_to_end(rows, conn.borrow)
+                raise
+            finally:
+                rows.close()
+
+
+def _read_to_end(rows: Iterator[Any], borrow: Borrow) -> None:
+    """psycopg would cancel the statement, and its write would be lost with no error."""
+    try:
+        for _ in rows:
+            pass
+    except psycopg.Error as error:
+        borrow.transaction.report_at_commit(
+            error
+        )  # A generator's finalizer has nobody to raise to.
+
+
+class NamedCursor(psycopg_hooks.CursorHooks, psycopg.ServerCursor[Any]):
+    def execute(self, *args: Any, **kwargs: Any) -> Self:
+        conn: Any = self.connection
+        transaction = conn.borrow.transaction
+        if conn.borrow.is_detached and transaction.autocommit and not conn.borrow.pins:
+            raise psycopg.ProgrammingError(
+                "a named cursor needs its connection to stay: open it in `conn.transaction()`"
+            )
+        with conn.lock.pinned():
+            return super().execute(*args, **kwargs)
+
+    def __next__(self) -> Any:
+        conn: Any = self.connection
+        conn.borrow.check_live()
+        return super().__next__()
+
+    def close(self) -> None:
+        conn: Any = self.connection
+        if conn.closed or conn.borrow.backend is None:
+            psycopg_hooks.close_on_client(self)  # The server's cursor has gone with the borrow.
+        else:
+            try:
+                super().close()
+            except TenantError:
+                psycopg_hooks.close_on_client(self)  # The return closes the server's.
+
+    def __del__(self, *_: Any) -> None:
+        """The return closes it, so leaving it open is no leak to warn of."""
