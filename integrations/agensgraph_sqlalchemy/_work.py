@@ -131,7 +131,12 @@ class ConnectionWork(_Work):
         super().__init__(connection, connection.dialect.is_async)
 
     def is_pending(self) -> bool:
-        return not (self._closed or self._subject in _of_sessions) and _has_written(self._subject)
+        if self._closed or self._subject in _of_sessions:
+            return False
+        # A session on it will flush when its own dependency exits.
+        sessions = (each for each in self._request.enlisted() if isinstance(each, SessionWork))
+        is_due = any(each.bind is self._subject and each.is_pending() for each in sessions)
+        return is_due or _has_written(self._subject)
 
 
 class SessionWork(_Work):
@@ -139,7 +144,7 @@ class SessionWork(_Work):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, async_session(session) is not None)
-        self._expires = session.expire_on_commit
+        self.bind, self._expires = session.bind, session.expire_on_commit
 
     def _connections(self) -> list[Connection]:
         transaction = self._subject.get_transaction()

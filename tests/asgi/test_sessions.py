@@ -1,4 +1,4 @@
-"""SQLAlchemy's sessions in a request."""
+"""SQLAlchemy's sessions in a FastAPI request, beyond what tests/contract asks of every adapter."""
 
 # ruff: noqa: B008
 import asyncio
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 from fastapi import BackgroundTasks, Depends, HTTPException, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from sqlalchemy import event, exc, func, insert, select, text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
@@ -17,7 +17,8 @@ from agensgraph_pool import AsyncConnectionPool, ConnectionPool
 from agensgraph_pool.testing import Proxy
 from agensgraph_sqlalchemy import session_on
 from agensgraph_starlette import set_deadline
-from tests.asgi.serving import Service, call, run, sell, sold, until
+from tests.asgi.serving import Service, call, sell, sold, until
+from tests.driving import ask
 
 pytestmark = pytest.mark.anyio
 
@@ -117,28 +118,6 @@ async def test_a_session_is_stored_before_a_success_and_never_without_one(servic
     assert at_status == [(200, [1]), (500, [1]), (500, [1]), (303, [1]), (200, [1, 3])]
 
 
-async def test_an_engine_s_begin_block_is_committed_before_a_success(service, dsn):
-    s = service()
-
-    def sync_connection():
-        with s.engine.begin() as connection:
-            yield connection
-
-    async def async_connection():
-        async with s.engine.begin() as connection:
-            yield connection
-
-    s.app.add_exception_handler(exc.IntegrityError, lambda *_: JSONResponse("taken", 409))
-
-    @s.app.post("/")
-    async def route(connection=Depends(sync_connection if s.is_sync else async_connection)):
-        await call(connection.execute, insert(Seat).values(number=1))
-
-    async with s.serving() as client:
-        assert [(await client.post("/")).status_code for _ in range(2)] == [200, 409]
-    assert sold(dsn) == [1]
-
-
 @pytest.mark.parametrize("dependency", [in_begin, on_conn])
 async def test_a_session_takes_the_tenant_that_signing_in_on_it_finds(service, graph, dependency):
     async def settings(request):
@@ -163,22 +142,178 @@ async def test_a_session_takes_the_tenant_that_signing_in_on_it_finds(service, g
         assert (await client.get("/")).json() == ["pg_monitor", graph]
 
 
-async def test_a_block_goes_on_in_the_stream_and_the_task_with_its_local_settings(service, dsn):
-    s, tenant = service(), select(func.current_setting("app.tenant"))
+def then_commits(s):
+    def sync_session():
+        with Session(s.engine) as session:
+            yield session
+            session.commit()
+
+    async def async_session():
+        async with AsyncSession(s.engine) as session:
+            yield session
+            await session.commit()
+
+    return Depends(sync_session if s.is_sync else async_session)
+
+
+def core_block(s):
+    def sync_connection():
+        with s.engine.begin() as connection:
+            yield connection
+
+    async def async_connection():
+        async with s.engine.begin() as connection:
+            yield connection
+
+    return Depends(sync_connection if s.is_sync else async_connection)
+
+
+WHO = text("SELECT current_user || ' ' || current_setting('app.tenant')")
+
+
+async def sign_in_and_sell(target):
+    await call(target.execute, text("SET LOCAL app.tenant = 'north'"))
+    await call(target.execute, insert(Seat).values(number=1))
+    await call(target.execute, text("SET LOCAL ROLE pg_write_all_data"))
+
+
+@pytest.mark.parametrize("dependency", [in_begin, then_commits, core_block])
+async def test_a_stream_and_a_task_keep_the_role_and_local_settings(service, dsn, dependency):
+    s = service()
 
     @s.app.post("/")
-    async def route(tasks: BackgroundTasks, session=in_begin(s)):
+    async def route(tasks: BackgroundTasks, target=dependency(s)):
         async def body():
-            yield f"{sold(dsn)} {seat.number} {await call(session.scalar, tenant)}"
+            yield str(sold(dsn))
+            for _ in range(2):
+                yield f" {await call(target.scalar, WHO)}"
+                await call(target.commit)
 
-        await call(session.execute, text("SET LOCAL app.tenant = 'north'"))
-        session.add(seat := Seat(number=1))
-        tasks.add_task(session.add, Seat(number=2))
+        await sign_in_and_sell(target)
+        tasks.add_task(call, target.execute, insert(Seat).values(number=2))
         return StreamingResponse(body())
 
     async with s.serving() as client:
-        assert (await client.post("/")).text == "[1] 1 north"
-    assert sold(dsn) == [1, 2]
+        assert (await client.post("/")).text == "[1]" + " pg_write_all_data north" * 2
+        assert (sold(dsn), s.lent) == ([1, 2], 0)
+
+
+@pytest.mark.parametrize("dependency", [in_begin, then_commits])
+async def test_a_stream_has_the_route_s_objects_and_holds_no_connection(service, dsn, dependency):
+    s = service()
+
+    @s.app.post("/")
+    async def route(session=dependency(s)):
+        async def body():
+            yield f"{seat.number} {seat in session} {s.lent}"
+            seat.number = 2
+
+        session.add(seat := Seat(number=1))
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        assert (await client.post("/")).text == "1 True 0"
+    assert sold(dsn) == [2]
+
+
+async def test_the_role_outlasts_set_rollback(service, dsn):
+    s = service()
+
+    @s.app.post("/")
+    async def route(request: Request, session=then_commits(s)):
+        async def body():
+            yield await call(session.scalar, WHO)
+
+        await sign_in_and_sell(session)
+        set_rollback(request)
+        return StreamingResponse(body())
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).text, sold(dsn)) == ("pg_write_all_data north", [])
+
+
+@pytest.mark.parametrize("why", ["another tenant", "an unreadable name"])
+async def test_a_task_is_refused_where_the_role_cannot_be_kept(service, dsn, why):
+    s, refused = service(), []
+
+    async def task(session):
+        with s.pool.scope(settings={"app.tenant": "south"} if why == "another tenant" else None):
+            with pytest.raises(exc.InvalidRequestError, match="cannot be kept"):
+                await call(session.scalar, WHO)
+        refused.append(await call(session.rollback))
+
+    @s.app.post("/")
+    async def route(tasks: BackgroundTasks, session=then_commits(s)):
+        await sign_in_and_sell(session)
+        if why == "an unreadable name":
+            await call(session.execute, text("SELECT set_config('a.' || 'b', 'c', true)"))
+        tasks.add_task(task, session)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn), refused) == (200, [1], [None])
+
+
+async def test_what_a_task_has_closed_is_not_committed(service, dsn):
+    s = service()
+
+    async def task(session):
+        await call(session.execute, insert(Seat).values(number=2))
+        await call(session.close)
+
+    @s.app.post("/")
+    async def route(tasks: BackgroundTasks, session=then_commits(s)):
+        session.add(Seat(number=1))
+        tasks.add_task(task, session)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn)) == (200, [1])
+
+
+async def test_a_task_can_commit_what_its_dependency_does_not(dsn):
+    s = Service(AsyncConnectionPool, dsn)
+
+    async def session():
+        async with AsyncSession(s.engine) as session:
+            yield session
+
+    @s.app.post("/")
+    async def route(tasks: BackgroundTasks, session=Depends(session)):
+        await session.execute(insert(Seat).values(number=1))
+        session.add(Seat(number=2))
+        tasks.add_task(session.commit)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn), s.lent) == (200, [1, 2], 0)
+
+
+async def test_a_session_on_a_dependency_s_connection_is_stored_before_the_status(service, dsn):
+    s = service()
+
+    async def session(connection=core_block(s)):
+        session = (Session if s.is_sync else AsyncSession)(connection)
+        yield session
+        await call(session.commit)
+
+    @s.app.post("/")
+    async def route(session=Depends(session)):
+        session.add(Seat(number=1))
+
+    async with s.serving() as client:
+        assert [(await client.post("/")).status_code for _ in range(2)] == [200, 500]
+        assert (sold(dsn), s.lent) == ([1], 0)
+
+
+@pytest.mark.parametrize("dependency", [then_commits, core_block])
+async def test_a_write_that_a_function_made_is_stored_before_the_status(service, dsn, dependency):
+    s = service()
+    ask(dsn, "CREATE FUNCTION sell() RETURNS void AS 'INSERT INTO seat VALUES (1)' LANGUAGE sql")
+
+    @s.app.post("/")
+    async def route(target=dependency(s)):
+        await call(target.execute, select(func.sell()))
+
+    async with s.serving() as client:
+        assert [(await client.post("/")).status_code for _ in range(2)] == [200, 500]
 
 
 async def test_a_block_that_only_read_keeps_its_cursor_and_renews_its_budget(dsn):
@@ -210,24 +345,6 @@ async def test_a_before_commit_listener_can_still_refuse_the_success(service, ds
 
     async with s.serving() as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (500, [])
-
-
-@pytest.mark.parametrize("begun", [False, True])
-async def test_a_session_outside_a_with_begin_is_left_alone(dsn, begun):
-    s = Service(AsyncConnectionPool, dsn)
-
-    async def session():
-        async with AsyncSession(s.engine) as session:
-            if begun:
-                await session.begin()
-            yield session
-
-    @s.app.post("/")
-    async def route(session=Depends(session)):
-        await session.execute(insert(Seat).values(number=1))
-
-    async with s.serving() as client:
-        assert ((await client.post("/")).status_code, sold(dsn)) == (200, [])
 
 
 async def test_half_of_a_job_s_block_is_never_committed(service, dsn):
@@ -288,20 +405,6 @@ async def test_what_is_pending_at_a_returned_error_is_never_stored(dsn):
 
     async with s.serving() as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (400, [])
-
-
-async def test_a_swallowed_flush_is_never_a_success(service, dsn):
-    s = service()
-
-    @s.app.post("/")
-    async def route(conn=s.conn, session=on_conn(s)):
-        await sell(conn)
-        session.add(Seat(number=2**40))
-        with suppress(exc.DataError):
-            await call(session.flush)
-
-    async with s.serving() as client:
-        assert ((await client.post("/")).status_code, sold(dsn)) == (500, [])
 
 
 async def test_a_session_on_conn_serves_a_stream_and_a_task(dsn):
@@ -407,19 +510,6 @@ async def test_a_session_that_reads_is_one_round_trip(service, dsn, dependency):
             for _ in range(10):
                 assert (await client.get("/")).status_code == 200
             assert proxy.round_trips - before <= 12
-
-
-async def test_a_request_s_transaction_block_is_a_savepoint(dsn):
-    s = Service(AsyncConnectionPool, dsn)
-
-    @s.app.post("/")
-    async def route(conn: Conn):
-        async with conn.transaction():
-            await run(conn, "INSERT INTO seat VALUES (1)")
-        raise HTTPException(400)
-
-    async with s.serving() as client:
-        assert ((await client.post("/")).status_code, sold(dsn)) == (400, [])
 
 
 @pytest.mark.parametrize("dependency", [in_begin, on_conn])

@@ -1,5 +1,13 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from sqlalchemy import MetaData, inspect
@@ -35,3 +43,22 @@ def test_cypher_in_a_migration_is_undone_with_it(stack, dsn):
             assert execute_query(bind, "MATCH (f:film) RETURN f.n").records == [(1,)]
             raise KeyError
     assert ask(dsn, "SELECT count(*) FROM ag_graph WHERE graphname = 'north'") == 0
+
+
+@pytest.mark.parametrize("template", ["generic", "async"])
+def test_alembic_s_own_env_py_runs_on_the_url_in_alembic_ini(template, dsn, url, graph, tmp_path):
+    config = Config(ini := tmp_path / "alembic.ini")
+    command.init(config, str(tmp_path / "migrations"), template)
+    shutil.copy(Path(__file__).parent / "apps/revision.py", tmp_path / "migrations/versions")
+    url = url.update_query_dict({"graph": "shop"} if graph else {})
+    line = f"sqlalchemy.url = {url.render_as_string(hide_password=False)}"
+    ini.write_text(re.sub(r"(?m)^sqlalchemy\.url = .*", line, ini.read_text()))
+    # In a process of its own, since env.py sets up logging.
+    alembic = [sys.executable, "-W", "error", "-m", "alembic", "-c", ini]
+    done = subprocess.run([*alembic, "upgrade", "head"], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    assert ask(dsn, "SELECT version_num FROM alembic_version") == "first"
+    if graph:
+        assert ask(dsn, "SELECT properties FROM shop.shelf") == {"name": "new"}
+        subprocess.run([*alembic, "downgrade", "base"], check=True)
+        assert ask(dsn, "SELECT to_regnamespace('shop')") is None

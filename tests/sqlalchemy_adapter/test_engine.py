@@ -543,3 +543,14 @@ def test_a_session_that_reads_is_one_round_trip(stack, dsn, end):
         proxy.delay, before = 0.01, proxy.round_trips
         read(10)
         assert proxy.round_trips - before <= 12
+
+
+def test_a_commit_that_another_tenant_s_scope_refuses_is_rolled_back(stack, dsn):
+    pool = stack.pool(dsn)
+    with pool.scope(settings={"app.tenant": "north"}), stack.engine(pool).connect() as conn:
+        conn.execute(insert(Ticket).values(seat=1))
+        with pool.scope(settings={"app.tenant": "south"}):
+            with caused_by(errors.TenantError, exc.ProgrammingError):
+                conn.commit()
+            conn.rollback()
+        assert conn.scalar(text(TICKETS)) == 0

@@ -286,3 +286,20 @@ def test_one_session_s_read_does_not_commit_another_s_work(stack, dsn):
         session.add(Seat(number=1))
         assert another_session(conn).get(Seat, 1) is None
         assert sold(dsn) == []
+
+
+def test_a_session_that_a_handler_makes_is_flushed_by_its_close(stack, dsn):
+    with borrowed(stack, dsn) as (conn, _):
+        try:
+            raise KeyError
+        except KeyError:
+            (session := another_session(conn)).add(Seat(number=1))
+            session.close()
+    assert sold(dsn) == [1]
+
+
+def test_nothing_can_be_added_once_the_borrow_has_ended(stack, dsn):
+    with borrowed(stack, dsn) as (_, session):
+        pass
+    with pytest.raises(errors.ReleasedConnection):
+        session.add(Seat(number=1))

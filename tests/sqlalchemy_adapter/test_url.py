@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import NullPool, QueuePool, StaticPool, event, exc, func, select, text
+from sqlalchemy.orm import Session
 
 from agensgraph_pool import ConnectionPool, errors
 from agensgraph_pool.testing import Proxy
@@ -170,3 +171,13 @@ def test_a_missing_graph_never_falls_back_to_the_server_s_default(stack, url):
     with pytest.raises(exc.OperationalError) as missing:
         stack.from_url(url.update_query_dict(given)).connect()
     assert isinstance(missing.value.orig, errors.GraphNotFound)
+
+
+@pytest.mark.cypher
+def test_a_guard_can_be_skipped_in_the_url_or_for_one_statement(stack, url):
+    query, url = "RETURN range(1, 1)", url.update_query_dict({"graph": "moviekb"})
+    with Session(stack.from_url(url)) as session:
+        assert execute_query(session, query).records == [([1],)]
+        assert execute_query(session, query, skip_guards=["range-of-one"]).records == [([],)]
+    with stack.from_url(url.update_query_dict({"skip_guards": "range-of-one"})).connect() as conn:
+        assert execute_query(conn, query).records == [([],)]
