@@ -9,7 +9,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.driving import ask
-from tests.tools.page_runner import blocks
+from tests.tools import page_runner
 
 pytestmark = pytest.mark.cypher
 
@@ -134,30 +134,18 @@ def test_an_owner_who_is_refused_a_constraint_is_told_of_an_index_that_works(ten
     tenants.run_scenario()
 
 
-def test_the_manual_s_tenants_need_no_superuser(project):
+def test_the_manual_s_tenants_need_no_superuser(project, tmp_path):
     database = conninfo_to_dict(project.dsn)["dbname"]
     owner = f"owner_{uuid4().hex}"
     ask(project.dsn, f"CREATE ROLE {owner} LOGIN CREATEROLE")
     ask(project.dsn, f'ALTER DATABASE "{database}" OWNER TO {owner}')
-    dsn = make_conninfo(project.dsn, user=owner)
-    page = Path(__file__).parents[2] / "docs/django.md"
-    source = "".join(it for _, _, it in blocks(page))
-    source += """
-with connection.set_graph("moviekb"), connection.schema_editor() as editor:
-    for operation in Migration.operations:
-        operation.database_forwards("films", editor, None, None)
-assert client.post("/sign-up/east").status_code == 201
-connection.set_graph("tenant_east")
-connection.execute_query("CREATE VLABEL person; CREATE ELABEL knows")
-connection.set_settings({"role": "staff_east"})
-connection.execute_query("CREATE (:person)-[:knows]->(:person)")
-connection.execute_query("MATCH (p:person)-[:knows*1..2]->() SET p.born = 1971")
-connection.execute_query("MATCH (n) DETACH DELETE n")
-"""
+    page = (Path(__file__).parents[2] / "docs/django.md").read_text()
+    more = Path(__file__).with_name("after_the_manual.py").read_text()
     # Roles are the whole server's, and another test runs the page too.
-    source = source.replace("staff_", f"{owner}_")
-    env = {**os.environ, "AGENSGRAPH_DSN": dsn}
-    subprocess.run([sys.executable, "-c", source], env=env, check=True, timeout=150)
+    copy = tmp_path / "django.md"
+    copy.write_text(f"{page}\n```python\n{more}```\n".replace("staff_", f"{owner}_"))
+    env = {**os.environ, "AGENSGRAPH_DSN": make_conninfo(project.dsn, user=owner)}
+    subprocess.run([sys.executable, "-P", page_runner.__file__, copy], env=env, check=True)
 
 
 def test_a_graph_chosen_for_a_block_that_is_rolled_back_does_not_outlast_it(tenants):
