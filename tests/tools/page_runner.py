@@ -5,6 +5,7 @@ import asyncio
 import doctest
 import inspect
 import io
+import os
 import re
 import sys
 import textwrap
@@ -12,6 +13,9 @@ import traceback
 import types
 from contextlib import redirect_stdout
 from pathlib import Path
+from urllib.parse import urlencode
+
+from psycopg.conninfo import conninfo_to_dict
 
 FENCE = re.compile(
     r"(?P<not_run><!-- not run -->\s*?)?^ *(?P<fence>`{3,})(?P<language>\w*)[^\n]*\n"
@@ -71,6 +75,8 @@ class Page:
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
+    query = conninfo_to_dict(os.environ["AGENSGRAPH_DSN"]) | {"graph": "moviekb"}
+    os.environ["DATABASE_URL"] = f"postgresql+agensgraph_pool://?{urlencode(query)}"
     with asyncio.Runner() as loop:
         page = Page(path, loop)
         for language, offset, source in blocks(path):
