@@ -56,9 +56,10 @@ class AnswerErrors:
 
         def forward(message: Message) -> Awaitable[None]:
             nonlocal begun, unfinished
-            if (kind := message["type"]) == "http.response.start":
+            is_status = (kind := message["type"]) == "http.response.start"
+            if is_status and not request.is_decided:
                 return begin(message)
-            unfinished = message.get("more_body", False)
+            unfinished = is_status or message.get("more_body", False)
             if kind in BEGINNINGS:
                 begun = kind
             return send(message)

@@ -124,6 +124,12 @@ class RequestState:
         if not self._has_begun:
             self.scope.stop_streaming()
 
+    @property
+    def is_decided(self) -> bool:
+        """Whether any status may pass as it is."""
+        transaction = self.transaction
+        return transaction.stage is Stage.ANSWERED and not (transaction.failure or self.behind_500)
+
     async def decide(self, start: Message, is_route: bool = False) -> Message:
         """Give the status line that may go on, or raise why the transaction did not commit."""
         status = start["status"]
@@ -169,7 +175,7 @@ class RequestState:
         return self._send(message)
 
     async def _send_status(self, start: Message) -> None:
-        if self.transaction.stage is not Stage.ANSWERED or self.transaction.failure:
+        if not self.is_decided:
             start = await self.decide(start)
         if start["status"] >= 400 and self.transaction.forbids_retry(start["status"]):
             headers = [it for it in start.get("headers", ()) if it[0].lower() != b"retry-after"]

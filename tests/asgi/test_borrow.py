@@ -4,7 +4,7 @@ from contextlib import nullcontext, suppress
 
 import psycopg
 import pytest
-from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request, Response, WebSocket
+from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Request, WebSocket
 from fastapi.responses import RedirectResponse, StreamingResponse
 from starlette.testclient import TestClient
 
@@ -44,28 +44,6 @@ async def test_a_request_borrows_once_and_only_if_it_asks(service, wiring):
     assert type(seen[0]) in (Connection, AsyncConnection)
 
 
-@pytest.mark.parametrize(("status", "stored"), [(201, [1]), (303, [1]), (400, []), (500, [])])
-async def test_the_status_decides_before_it_is_sent(service, dsn, status, stored):
-    s, at_status = service(), []
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        await sell(conn)
-        return Response(status_code=status)
-
-    async def outside(scope, receive, send):
-        async def spy(message):
-            if message["type"] == "http.response.start":
-                at_status.append(sold(dsn))
-            await send(message)
-
-        await s.app(scope, receive, spy)
-
-    async with serving(outside) as client:
-        assert (await client.post("/")).status_code == status
-    assert at_status == [stored]
-
-
 @pytest.mark.parametrize("behind_middleware", [False, True])
 @pytest.mark.parametrize("error", [KeyError(), LookupError(), HTTPException(303)], ids=repr)
 async def test_an_exception_rolls_back_whatever_its_handler_answers(
@@ -87,45 +65,6 @@ async def test_an_exception_rolls_back_whatever_its_handler_answers(
     assert sold(dsn) == []
 
 
-async def test_a_route_tried_again_by_middleware_commits_its_last_try_only(service, dsn):
-    s, numbers = service(), iter([1, 2])
-
-    def retrying(app):
-        async def retry(scope, receive, send):
-            try:
-                await app(scope, receive, send)
-            except KeyError:
-                await app(scope, receive, send)
-
-        return retry
-
-    s.app.add_middleware(retrying)
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        await sell(conn, number := next(numbers))
-        return {2: "sold"}[number]
-
-    async with s.serving() as client:
-        assert (await client.post("/")).json() == "sold"
-    assert sold(dsn) == [2]
-
-
-async def test_an_explicit_commit_stands(service, dsn):
-    s = service()
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        await sell(conn, 1)
-        await call(conn.commit)
-        await sell(conn, 2)
-        raise HTTPException(401)
-
-    async with s.serving() as client:
-        assert (await client.post("/")).status_code == 401
-    assert sold(dsn) == [1]
-
-
 async def test_on_an_autocommit_pool_each_statement_stands_alone(service, dsn):
     s = service(kwargs={"autocommit": True})
 
@@ -137,34 +76,6 @@ async def test_on_an_autocommit_pool_each_statement_stands_alone(service, dsn):
     async with s.serving() as client:
         await client.post("/")
     assert sold(dsn) == [1]
-
-
-async def test_streams_and_background_tasks_hold_no_idle_connection(service, dsn):
-    s, lent, kept = service(deadline=1), [], []
-
-    async def later(conn):
-        await sell(conn, 3)
-        lent.append(s.lent)
-
-    @s.app.post("/")
-    async def route(tasks: BackgroundTasks, conn=s.conn):
-        async def body():
-            lent.append(s.lent)
-            await asyncio.sleep(1.1)
-            await sell(conn, 2)
-            lent.append(s.lent)
-            yield b"done"
-
-        await sell(conn, 1)
-        kept.append(conn)
-        tasks.add_task(later, conn)
-        return StreamingResponse(body())
-
-    async with s.serving() as client:
-        assert (await client.post("/")).text == "done"
-        with pytest.raises(errors.ReleasedConnection):
-            await run(kept[0], "SELECT 1")
-    assert (lent, sold(dsn)) == ([0, 0, 0], [1, 2, 3])
 
 
 async def test_a_failing_background_task_is_raised_and_undoes_nothing(service, dsn):

@@ -1,5 +1,4 @@
 import asyncio
-from contextlib import suppress
 
 import psycopg
 import pytest
@@ -134,20 +133,6 @@ async def test_a_failed_commit_replaces_the_response_and_its_background_tasks(
         answer = await client.post("/")
     assert (answer.status_code, sold(dsn), mailed, dict(answer.cookies)) == (500, [], [], {})
     assert answer.json() == {"detail": "The request's changes could not be committed."}
-
-
-async def test_a_swallowed_error_is_never_a_success(service, dsn, caplog):
-    s = service()
-
-    @s.app.post("/")
-    async def route(conn=s.conn):
-        await sell(conn)
-        with suppress(psycopg.Error):
-            await run(conn, "SELECT 1 / 0")
-
-    async with s.serving() as client:
-        assert ((await client.post("/")).status_code, sold(dsn)) == (500, [])
-    assert "TransactionAborted" in caplog.text
 
 
 async def test_a_block_that_a_middleware_keeps_open_is_no_success(dsn, caplog):

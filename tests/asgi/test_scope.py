@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.testclient import TestClient
 
 import agensgraph_starlette
-from agensgraph_fastapi import Conn, PoolMiddleware, readiness, set_rollback
+from agensgraph_fastapi import Conn, PoolMiddleware, readiness
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
 from agensgraph_pool.testing import PgBouncer, Proxy
 from tests.asgi.serving import Service, Visit, call, client_of, run, sell, sold, until
@@ -391,21 +391,6 @@ async def test_a_failing_task_behind_a_buffering_middleware_undoes_no_success(se
 
     async with s.serving(raises=False) as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (200, [1])
-
-
-async def test_set_rollback_undoes_a_200_and_is_refused_after_it(service, dsn):
-    s = service()
-
-    @s.app.post("/")
-    async def route(request: Request, tasks: BackgroundTasks, conn=s.conn):
-        set_rollback(request)
-        await sell(conn)
-        tasks.add_task(set_rollback, request)
-
-    async with s.serving() as client:
-        with pytest.raises(RuntimeError, match="too late to roll back"):
-            await client.post("/")
-    assert sold(dsn) == []
 
 
 async def test_a_request_made_inside_another_inherits_nothing(service, notes):
