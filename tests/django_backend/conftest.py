@@ -41,7 +41,8 @@ class Project:
             text=True,
             timeout=150,
         )
-        assert bool(done.returncode) == fails, done.stdout
+        if bool(done.returncode) != fails:
+            pytest.fail(f"exit status {done.returncode}:\n{done.stdout}", pytrace=False)
         return done.stdout
 
     def manage(self, *args, fails=False):

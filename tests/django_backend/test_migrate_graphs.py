@@ -1,13 +1,14 @@
 import os
+import shutil
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from tests.django_backend.conftest import PROJECT
 from tests.driving import ask
 from tests.tools import page_runner
 
@@ -16,30 +17,16 @@ pytestmark = pytest.mark.cypher
 HALLS = "SELECT count(*) FROM {}.hall"
 INDEXES = "SELECT array_agg(indexname::text ORDER BY 1) FROM pg_indexes WHERE schemaname = %s AND "
 INDEXES += "indexname !~ '_(pkey|idx)$'"
-MIGRATION = """
-from django.db import migrations
-from agensgraph_django import operations as graph
-
-def count_tickets(apps, editor):
-    sold = apps.get_model("box", "Ticket").objects.count()
-    editor.connection.execute_query("CREATE (:total {{sold: %s}})", [sold])
-
-class Migration(migrations.Migration):
-    dependencies = [{after!r}]
-    operations = [{operations}]
-    {more}
-"""
 
 
 @pytest.fixture
 def tenants(project, tmp_path):
-    """A project with no graph of its own, and an app whose migrations a test writes."""
+    """A project with no graph of its own, and an app whose migrations a test adds."""
     (tmp_path / "extra/migrations").mkdir(parents=True)
     (tmp_path / "extra/migrations/__init__.py").touch()
 
-    def add_migration(name, operations, after=("box", "0002_graph"), more=""):
-        source = MIGRATION.format(after=after, operations=operations, more=more)
-        (tmp_path / f"extra/migrations/{name}.py").write_text(textwrap.dedent(source))
+    def add_migration(name):
+        shutil.copy(PROJECT / f"later_migrations/{name}.py", tmp_path / "extra/migrations")
 
     project.path.append(str(tmp_path))
     project.options = {}
@@ -55,7 +42,7 @@ def test_the_command_makes_graphs_and_later_brings_the_known_ones_up_to_date(ten
     odd = "Odd-%s"
     assert "north: box.0002_graph" in tenants.manage("migrate_graphs", "north", "by_hand", odd)
     assert sorted(ask(tenants.dsn, INDEXES, ["by_hand"])) == ["hall_name", "hall_size"]
-    tenants.add_migration("0001_total", "graph.RunGraphPython(count_tickets)")
+    tenants.add_migration("0001_total")
     tenants.run_scenario()
     assert ask(tenants.dsn, HALLS.format("north")) == 1
     assert ask(tenants.dsn, "SELECT array_agg(properties) FROM north.total") == [{"sold": 0}]
@@ -66,9 +53,8 @@ def test_the_command_makes_graphs_and_later_brings_the_known_ones_up_to_date(ten
 def test_a_failure_part_way_spares_other_graphs_and_can_be_run_again(tenants, atomic):
     tenants.manage("migrate_graphs", "north", "south")
     ask(tenants.dsn, "SET graph_path = north; CREATE (:hall {code: 1}), (:hall {code: 1})")
-    steps = "graph.RunCypher('CREATE (:mark)'), "
-    steps += "graph.CreateUniqueConstraint('hall', 'code', name='hall_code')"
-    tenants.add_migration("0001_code", steps, more=f"atomic = {atomic}")
+    tenants.settings["ATOMIC_MIGRATION"] = atomic
+    tenants.add_migration("0001_code")
     output = tenants.manage("migrate_graphs", fails=True)
     assert "on the graph 'north'" in output
     assert "south: extra.0001_code" in output
@@ -91,19 +77,16 @@ def test_pg_dump_keeps_what_each_graph_has_had(tenants, server):
 
 def test_several_at_once_run_each_step_once(tenants):
     tenants.options["isolation_level"] = 3
-    steps = "graph.RunCypher('CREATE PROPERTY INDEX CONCURRENTLY by_code ON hall (code)')"
-    tenants.add_migration("0001_code", steps, more="atomic = False")
+    tenants.add_migration("0001_index")
     tenants.run_scenario()
     assert ask(tenants.dsn, HALLS.format("north")) == 1
 
 
 def test_a_squashed_migration_is_finished_by_its_parts(tenants):
-    mark = "graph.RunCypher('CREATE (:mark)')"
-    tenants.add_migration("0001_a", mark)
+    tenants.add_migration("0001_mark")
     tenants.manage("migrate_graphs", "north")
-    tenants.add_migration("0002_b", mark, after=("extra", "0001_a"))
-    replaces = "replaces = [('extra', '0001_a'), ('extra', '0002_b')]"
-    tenants.add_migration("0001_squashed", f"{mark}, {mark}", more=replaces)
+    tenants.add_migration("0002_mark")
+    tenants.add_migration("0001_squashed")
     tenants.manage("migrate_graphs", "north", "south", "north", "south")
     for graph in "north", "south":
         assert ask(tenants.dsn, f"SELECT count(*) FROM {graph}.mark") == 2
@@ -117,11 +100,10 @@ def test_a_view_makes_a_tenant_in_its_own_transaction(tenants):
 def test_a_python_error_in_one_graph_spares_the_others(tenants):
     tenants.manage("migrate_graphs", "north", "south")
     ask(tenants.dsn, "SET graph_path = north; MATCH (h:hall) DETACH DELETE h")
-    first_hall = "editor.connection.execute_query('MATCH (h:hall) RETURN h').records[0]"
-    tenants.add_migration("0001_a", f"graph.RunGraphPython(lambda apps, editor: {first_hall})")
+    tenants.add_migration("0001_first_hall")
     output = tenants.manage("migrate_graphs", fails=True)
     assert "IndexError" in output
-    assert "south: extra.0001_a" in output
+    assert "south: extra.0001_first_hall" in output
     assert "not up to date: north." in output
 
 

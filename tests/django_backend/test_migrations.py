@@ -72,3 +72,11 @@ def test_a_graph_that_would_take_the_place_of_the_tables_schema_is_not_made(proj
         project.options["graph"] = name
         assert "cannot be named" in project.manage("migrate", fails=True)
     assert ask(project.dsn, "SELECT count(*) FROM ag_graph") == 0
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("name", ["shop\r", "shop ", "'shop'"])
+def test_migrate_refuses_a_name_that_an_environment_file_has_spoiled(project, name):
+    project.options["graph"] = name
+    assert 'OPTIONS["graph"]' in project.manage("migrate", "--skip-checks", fails=True)
+    assert ask(project.dsn, "SELECT count(*) FROM ag_graph") == 0

@@ -35,3 +35,7 @@ def test_an_async_view_keeps_its_tenant_too(migrated):
 
 def test_a_callback_that_was_registered_with_no_tenant_gets_none(site):
     site.run_scenario()
+
+
+def test_a_request_made_inside_another_starts_clean_and_leaves_the_outer_its_tenant(migrated):
+    migrated.run_scenario()

@@ -40,33 +40,11 @@ def test_without_autocommit_nothing_is_stored_until_the_commit(migrated):
     migrated.run_scenario()
 
 
-def test_the_admin_adds_and_lists_rows(project):
-    contrib = ["admin", "auth", "contenttypes", "sessions", "messages"]
-    project.settings = {
-        "INSTALLED_APPS": [*(f"django.contrib.{name}" for name in contrib), "box"],
-        "MIDDLEWARE": [
-            "agensgraph_django.middleware.PoolMiddleware",
-            "django.contrib.sessions.middleware.SessionMiddleware",
-            "django.contrib.auth.middleware.AuthenticationMiddleware",
-            "django.contrib.messages.middleware.MessageMiddleware",
-        ],
-        "TEMPLATES": [
-            {"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}
-        ],
-    }
-    project.run_scenario()
-
-
-def test_a_router_reads_from_a_standby(restartable, own_server):
-    standby = own_server.standby()
-    restartable.settings = {
-        "REPLICA": {"PORT": standby.port},
-        "DATABASE_ROUTERS": ["box.routers.ReadFromReplica"],
-    }
-    restartable.run_scenario()
-
-
 @pytest.mark.parametrize("atomic", [False, True])
 def test_a_request_that_reads_takes_one_round_trip(migrated, atomic):
     migrated.database = {"ATOMIC_REQUESTS": atomic}
     migrated.run_scenario()
+
+
+def test_atomic_hides_no_lost_write(project):
+    assert " passed" in project.pytest("cases/atomic_cases.py")

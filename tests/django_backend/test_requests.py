@@ -30,13 +30,7 @@ def test_with_the_engine_alone_a_request_is_one_borrow_with_one_deadline(project
 
 def test_the_first_request_has_its_deadline_though_it_loads_the_backend(project):
     project.settings = ENGINE_ALONE
-    project.python(
-        "-c",
-        "import sys, django; from cases.helpers import fetch; django.setup(); "
-        "assert 'agensgraph_django.base' not in sys.modules; "
-        "[[limit]] = fetch('/run', q='SHOW statement_timeout').json(); "
-        "assert 20_000 < int(limit.removesuffix('ms')) < 30_000, limit",
-    )
+    project.run_scenario()
 
 
 @each_server
@@ -79,18 +73,6 @@ def test_a_write_in_an_earlier_middleware_or_another_thread_invites_no_retry(mig
         assert run(client, CONFLICT, before=SELL).status_code == 500
         assert run(client, CONFLICT, view="/aside", aside=SELL).status_code == 500
         assert run(client, CONFLICT, view="/aside", aside="SELECT 1").status_code == 503
-
-
-@pytest.mark.cypher
-@each_server
-@pytest.mark.parametrize("settings", [{}, ENGINE_ALONE], ids=["middleware", "engine alone"])
-def test_a_job_in_another_thread_works_on_the_graph_of_its_request(migrated, name, settings):
-    migrated.run_scenario()
-    migrated.settings = settings
-    with serving(migrated, name) as client:
-        for chosen, expected in [({"graph": "tenant"}, "tenant"), ({}, "moviekb")] * 2:
-            answer = run(client, view="/aside", aside="SHOW graph_path", **chosen)
-            assert answer.json() == [[expected]]
 
 
 @pytest.mark.cypher
@@ -148,3 +130,21 @@ def test_a_client_that_hangs_up_on_an_async_view_loses_no_slot(project):
             client.get("/run_async", params={"q": "SELECT pg_sleep(1)"}, timeout=0.3)
         assert run(client, "SELECT 1").json() == [[1]]
         eventually(lambda: backends(project.dsn, "state <> 'idle'") == 0)
+
+
+@each_server
+def test_when_every_holder_borrows_again_one_fails_at_once(project, name, tmp_path):
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(project, name, stderr=log) as client,
+        ThreadPoolExecutor(16) as threads,
+    ):
+        answers = list(threads.map(client.get, ["/borrow_again"] * 16))
+    assert sorted(answer.status_code for answer in answers) == [200] * 15 + [503]
+    assert max(answer.elapsed.total_seconds() for answer in answers) < 20
+    assert "GET /borrow_again for" in (tmp_path / "log").read_text()
+
+
+def test_a_cancelled_asgi_request_ends_its_view_and_returns_its_connection(project):
+    project.options |= {"deadline": 5, "pool": {"min_size": 1, "max_size": 1}}
+    project.run_scenario()

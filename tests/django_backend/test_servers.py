@@ -38,3 +38,15 @@ def test_each_greenlet_has_a_connection_and_waits_without_blocking_the_others(mi
         holder = threads.submit(run, client, waits)
         assert any(run(client, asks).json() == [[1]] for _ in range(200) if not holder.done())
         assert run(client, "SELECT pg_sleep(20)", deadline=0.3).status_code == 504
+
+
+def test_gunicorn_recycles_its_worker_through_an_outage(restartable, own_server):
+    restartable.options["deadline"] = 1
+    with serving(restartable, "recycling gunicorn") as client:
+        assert client.get("/tickets").status_code == 200
+        own_server.stop()
+        for _ in range(2):  # Each is answered by a new worker.
+            answer = client.get("/tickets")
+            assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
+        own_server.start()
+        assert client.get("/tickets").status_code == 200

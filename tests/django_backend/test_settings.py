@@ -15,6 +15,7 @@ NOWHERE = {"NAME": "no_such_database"}
         ({"pool": "maybe"}, {}, "pool must be true or false"),
         ({"deadline": "soon"}, {}, "deadline must be a number"),
         ({"graph": "g" * 64}, {}, "at most 63 bytes"),
+        ({"graph": "shop\r"}, {}, 'OPTIONS["graph"]'),
         ({"isolation_level": 9}, {}, "isolation_level must be"),
         ({}, {"CONN_MAX_AGE": 60}, "CONN_MAX_AGE must be 0"),
         ({}, {"CONN_MAX_AGE": None}, "CONN_MAX_AGE must be 0"),
@@ -48,8 +49,7 @@ def test_a_configure_hook_runs_beside_django_s_own(project):
 
 def test_the_middleware_shows_a_wrong_setting_at_startup(project):
     project.database = NOWHERE
-    output = project.python("-c", "import serving; serving.asgi()", fails=True)
-    assert 'database "no_such_database" does not exist' in output
+    project.run_scenario()
 
 
 def test_what_needs_no_database_opens_none(project, tmp_path):
@@ -74,3 +74,9 @@ def test_dbshell_reaches_the_database(project):
 def test_a_connection_class_that_would_change_the_orm_s_values_is_refused(project):
     pytest.importorskip("agensgraph")
     project.run_scenario()
+
+
+@pytest.mark.parametrize("gone", ["get_response_async", "thread_handler"])
+def test_a_private_name_that_is_gone_fails_the_import(project, gone):
+    output = project.python("import_without.py", gone, fails=True)
+    assert f"ImportError: agensgraph_django needs {gone}" in output

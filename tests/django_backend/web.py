@@ -8,6 +8,8 @@ import pytest
 
 SERVERS = {
     "gunicorn": "-m gunicorn --preload --workers 1 --threads 16 --bind fd://{fd} serving:wsgi()",
+    "recycling gunicorn": "-m gunicorn --max-requests 1 --bind fd://{fd} "
+    "django.core.wsgi:get_wsgi_application()",
     "uvicorn": "-m uvicorn --factory --fd {fd} serving:asgi",
     "channels": "-m uvicorn --fd {fd} box.consumers:application",
     "gevent": "-m gunicorn -k gevent --bind fd://{fd} serving:wsgi()",

@@ -126,13 +126,6 @@ async def export_async(request):
     return StreamingHttpResponse(rows())
 
 
-def export_graph(request):
-    connection.set_graph(request.GET["graph"])
-    return StreamingHttpResponse(
-        connection.execute_query("SHOW graph_path").records[0][0] for _ in range(1)
-    )
-
-
 def hold(request, seconds):
     connection.set_deadline(None)
     connection.execute_query("SELECT 1")
@@ -225,6 +218,5 @@ urlpatterns = [
     path("upload", upload),
     path("export", export),
     path("export_async", export_async),
-    path("export_graph", export_graph),
     path("hold/<int:seconds>", hold),
 ]

@@ -96,10 +96,6 @@ def test_a_view_s_graph_ends_with_its_request(tenant, client, view):
         assert films() == 1
 
 
-def test_a_view_s_graph_holds_for_its_streamed_body(tenant):
-    assert fetch("/export_graph", graph=tenant).text == tenant
-
-
 def test_a_graph_that_does_not_exist_is_refused_and_changes_nothing():
     with pytest.raises(errors.GraphNotFound, match="nowhere"):
         connection.set_graph("nowhere")
@@ -130,3 +126,19 @@ def test_names_in_operations_stay_names():
         for step in reversed(steps):
             step.database_backwards("box", editor, ProjectState(), ProjectState())
     assert value("SELECT count(*) FROM ag_label WHERE labname = %s", [label]) == 0
+
+
+def test_a_thread_keeps_its_connection_only_after_a_write_that_may_leave_state():
+    connection.execute_query("CREATE VLABEL IF NOT EXISTS film")
+    connection.execute_query("CREATE OR REPLACE FUNCTION mine() RETURNS int RETURN 1")
+    connection.close()
+    for query in [
+        "CREATE (:film {title: 'Low Tide'})",
+        "MERGE (f:film {title: toUpper('Low Tide')}) SET f.seen = size([1]) RETURN id(f)",
+        "MATCH (f:film) DETACH DELETE f RETURN count(*)",
+    ]:
+        connection.execute_query(query)
+        assert not connection.pool.connections_lent, query
+    connection.execute_query("CREATE (:film {number: mine()})")
+    assert connection.pool.connections_lent == 1
+    connection.close()

@@ -40,14 +40,6 @@ def test_an_inner_block_rolls_back_alone_and_hooks_wait_for_the_commit():
     assert isinstance(raised.value.__cause__, psycopg.errors.UniqueViolation)
 
 
-def test_a_block_that_swallowed_an_error_does_not_report_success():
-    with pytest.raises(errors.TransactionAborted), transaction.atomic():
-        Ticket.objects.create(seat=1)
-        with pytest.raises(db.DataError):
-            connection.execute_query("SELECT 1 / 0")
-    assert seats() == []
-
-
 def test_select_for_update_locks_the_row():
     Ticket.objects.create(seat=1)
     other = connection.copy()

@@ -38,7 +38,7 @@ def test_pg_dump_keeps_what_each_graph_has_had(given):
 def test_several_at_once_run_each_step_once():
     with ThreadPoolExecutor(4) as threads:
         ran = [name for it in threads.map(migrate_graphs, ["north"] * 4) for name in it["north"]]
-    assert sorted(ran) == ["box.0002_graph", "extra.0001_code"], ran
+    assert sorted(ran) == ["box.0002_graph", "extra.0001_index"], ran
 
 
 def test_a_view_makes_a_tenant_in_its_own_transaction():
@@ -77,7 +77,8 @@ def test_an_owner_who_is_refused_a_constraint_is_told_of_an_index_that_works():
     run(graph.CreateVertexLabel("person"))
     with pytest.raises(InternalError, match="only a superuser") as raised:
         run(graph.CreateUniqueConstraint("person", "name", name="one_name"))
-    run(eval(str(raised.value).partition(": use ")[2], vars(graph)))
+    raised.match(r"use CreatePropertyIndex\('person', 'name', name='one_name', unique=True\)")
+    run(graph.CreatePropertyIndex("person", "name", name="one_name", unique=True))
     with pytest.raises(IntegrityError):
         connection.execute_query("CREATE (:person {name: 'Ada'}), (:person {name: 'Ada'})")
 

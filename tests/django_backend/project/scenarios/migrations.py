@@ -13,16 +13,16 @@ from agensgraph_pool import errors
 
 
 def test_the_stored_form_of_the_operations_stays_the_same():
-    for stored in [
-        "CreateVertexLabel(name='a',inherits=['b'],)",
-        "CreateEdgeLabel(name='a',hints={'b':1},)",
-        "CreatePropertyIndex(label='a',properties=['b'],name='c',unique=True,)",
-        "CreateUniqueConstraint(label='a',property='b',name='c',)",
-        "RunCypher(cypher=[('a',[1])],reverse_cypher='',elidable=True,)",
-    ]:
-        stored = f"agensgraph_django.operations.{stored}"
-        text, imports = OperationWriter(eval(stored)).serialize()
-        assert "".join(text.split()) == stored + ",", text
+    for name, arguments in {
+        "CreateVertexLabel": {"name": "a", "inherits": ["b"]},
+        "CreateEdgeLabel": {"name": "a", "hints": {"b": 1}},
+        "CreatePropertyIndex": {"label": "a", "properties": ["b"], "name": "c", "unique": True},
+        "CreateUniqueConstraint": {"label": "a", "property": "b", "name": "c"},
+        "RunCypher": {"cypher": [("a", [1])], "reverse_cypher": "", "elidable": True},
+    }.items():
+        text, imports = OperationWriter(getattr(operations, name)(**arguments)).serialize()
+        given = "".join(f"{key}={it!r}," for key, it in arguments.items()).replace(" ", "")
+        assert "".join(text.split()) == f"agensgraph_django.operations.{name}({given}),"
         assert imports == {"import agensgraph_django.operations"}
 
 

@@ -10,6 +10,7 @@ from wsgiref.util import FileWrapper, setup_testing_defaults
 import httpx
 import serving
 from asgiref.sync import sync_to_async
+from box.models import Ticket
 from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import connection, transaction
@@ -211,3 +212,31 @@ def test_a_callback_that_was_registered_with_no_tenant_gets_none():
 
     Client().get("/sign_in")
     assert seen == [("before", ""), ("after", "north")]
+
+
+def test_a_request_made_inside_another_starts_clean_and_leaves_the_outer_its_tenant():
+    def asked(request, tenant=""):
+        if tenant:
+            connection.set_settings({"app.tenant": tenant})
+        return JsonResponse([who()], safe=False)
+
+    def outer(request):
+        connection.set_settings({"app.tenant": "north"})
+        with transaction.atomic():
+            Ticket.objects.create(seat=1)
+            seen = [*Client().get("/asked").json(), who()]
+        return JsonResponse([*seen, *Client().get("/asked/south").json(), who()], safe=False)
+
+    async def async_outer(request):
+        await connection.aset_settings({"app.tenant": "north"})
+        seen = []
+        for url in "/asked", "/asked/south":
+            seen += [*(await AsyncClient().get(url)).json(), await sync_to_async(who)()]
+        return JsonResponse(seen, safe=False)
+
+    views = {"asked": asked, "asked/<tenant>": asked, "outer": outer, "async": async_outer}
+    urlpatterns.extend(path(url, view) for url, view in views.items())
+    right = ["", "north", "south", "north"]
+    assert Client().get("/outer").json() == Client().get("/async").json() == right
+    assert asyncio.run(AsyncClient().get("/async")).json() == right
+    assert (who(), Ticket.objects.count()) == ("", 1)

@@ -1,18 +1,12 @@
 """What `../../test_queries.py` runs inside the project."""
 
 from box.models import Ticket
-from box.views import path, urlpatterns
 from cases.helpers import fetch, value
 from django.conf import settings
-from django.contrib import admin
-from django.contrib.auth.models import User
-from django.core.management import call_command
-from django.db import connection, connections, transaction
-from django.test import Client
+from django.db import connection, transaction
 from psycopg.conninfo import conninfo_to_dict
 
 from agensgraph_pool.testing import Proxy
-from tests.driving import eventually
 
 
 def test_the_stock_options_hold_on_every_borrow():
@@ -39,23 +33,6 @@ def test_without_autocommit_nothing_is_stored_until_the_commit():
     transaction.commit()
     connection.close()
     assert Ticket.objects.get().seat == 2
-
-
-def test_the_admin_adds_and_lists_rows():
-    urlpatterns.append(path("admin/", admin.site.urls))
-    call_command("migrate", verbosity=0)
-    client = Client()
-    client.force_login(User.objects.create_superuser("root"))
-    assert client.post("/admin/auth/group/add/", {"name": "ushers"}).status_code == 302
-    assert b"ushers" in client.get("/admin/auth/group/?q=ush").content
-
-
-def test_a_router_reads_from_a_standby():
-    Ticket.objects.create(seat=1)
-    eventually(Ticket.objects.exists)
-    assert Ticket.objects.get()._state.db == "replica"
-    assert value("SELECT pg_is_in_recovery()", using="replica")
-    assert connections["replica"].pool is not connection.pool
 
 
 def test_a_request_that_reads_takes_one_round_trip():

@@ -1,11 +1,11 @@
 """What `../../test_settings.py` runs inside the project."""
 
-import agensgraph
 import pytest
 from cases.helpers import fetch, value
 from django.conf import settings
+from django.core.asgi import get_asgi_application
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connection
+from django.db import OperationalError, connection
 
 from tests.driving import backends, eventually
 
@@ -33,6 +33,12 @@ def test_old_pools_are_closed_when_the_settings_keep_changing():
 
 
 def test_a_connection_class_that_would_change_the_orm_s_values_is_refused():
-    connection.settings_dict["OPTIONS"]["pool"] = {"connection_class": agensgraph.Connection}
+    official = pytest.importorskip("agensgraph").Connection
+    connection.settings_dict["OPTIONS"]["pool"] = {"connection_class": official}
     with pytest.raises(ImproperlyConfigured, match="replaces the adapters"):
         value("SELECT 1")
+
+
+def test_the_middleware_shows_a_wrong_setting_at_startup():
+    with pytest.raises(OperationalError, match='database "no_such_database" does not exist'):
+        get_asgi_application()

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from box.models import Ticket
-from box.tasks import note_backend, sell
 from cases.helpers import value
 from django.conf import settings
 from django.db import close_old_connections, connection, transaction
@@ -61,12 +60,16 @@ def test_a_loop_that_closes_old_connections_survives_a_lost_one():
 
 
 def test_a_celery_prefork_child_keeps_one_connection_for_all_its_tasks():
+    from box.tasks import note_backend  # Only with a queue.
+
     connection.execute_query("CREATE TABLE seen (pid int)")
     for _ in range(4):
         note_backend.delay()
 
 
 def test_a_celery_prefork_worker_serves_tasks_across_a_restart():
+    from box.tasks import sell
+
     for n in range(8):
         sell.delay(n)
 

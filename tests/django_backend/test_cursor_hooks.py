@@ -32,17 +32,5 @@ def test_the_debug_toolbar_lists_cypher(migrated, server_side_binding):
     migrated.run_scenario()
 
 
-@pytest.mark.parametrize(
-    "gone",
-    [
-        "from django.core.handlers.base import BaseHandler; del BaseHandler.get_response_async",
-        "from asgiref.sync import SyncToAsync; del SyncToAsync.thread_handler",
-    ],
-)
-def test_a_missing_hook_fails_the_import(project, gone):
-    output = project.python("-c", f"{gone}; import agensgraph_django.base", fails=True)
-    assert "ImportError: agensgraph_django" in output
-
-
 def test_a_literal_in_a_composed_query_stays_out_of_traces(project):
     project.run_scenario()

@@ -1,7 +1,6 @@
-"""What `../../test_hooks.py` runs inside the project."""
+"""What `../../test_cursor_hooks.py` runs inside the project."""
 
 from box.models import Ticket
-from debug_toolbar.toolbar import DebugToolbar
 from django.db import connection
 from django.http import HttpResponse
 from django.test import RequestFactory
@@ -20,6 +19,8 @@ def test_django_tenants_sets_its_schema_for_execute_query_on_one_pool():
 
 
 def test_the_debug_toolbar_lists_cypher():
+    from debug_toolbar.toolbar import DebugToolbar  # Only with its app installed.
+
     request = RequestFactory().get("/")
     panel = DebugToolbar(request, lambda _: HttpResponse()).get_panel_by_id("SQLPanel")
     panel.enable_instrumentation()

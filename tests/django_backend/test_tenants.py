@@ -46,19 +46,6 @@ def test_every_way_in_has_the_request_s_deadline_and_its_own_pool_has_the_tenant
         assert client.get("/fan_out").json() == ["north", "south", "own"]
 
 
-@each_server
-def test_when_every_holder_borrows_again_one_fails_at_once(project, name, tmp_path):
-    with (
-        (tmp_path / "log").open("w") as log,
-        serving(project, name, stderr=log) as client,
-        ThreadPoolExecutor(16) as threads,
-    ):
-        answers = list(threads.map(client.get, ["/borrow_again"] * 16))
-    assert sorted(answer.status_code for answer in answers) == [200] * 15 + [503]
-    assert max(answer.elapsed.total_seconds() for answer in answers) < 20
-    assert "GET /borrow_again for" in (tmp_path / "log").read_text()
-
-
 @pytest.mark.parametrize(
     ("name", "pooler"), [("gunicorn", False), ("uvicorn", False), ("gunicorn", True)]
 )
@@ -149,20 +136,11 @@ def test_a_task_keeps_its_tenant_when_another_has_lost_their_connection(project,
         project.run_scenario()
 
 
-def test_a_cancelled_asgi_request_ends_its_view_and_returns_its_connection(project):
-    project.options |= {"deadline": 5, "pool": {"min_size": 1, "max_size": 1}}
-    project.run_scenario()
-
-
 @pytest.mark.cypher
 @pytest.mark.parametrize("name", ["wsgi", "asgi"])
 def test_a_request_s_task_keeps_what_it_chose_itself(migrated, name):
     ask(migrated.dsn, "CREATE GRAPH north; CREATE GRAPH south; CREATE GRAPH east")
     migrated.run_scenario(name=name)
-
-
-def test_a_request_made_inside_another_starts_clean_and_leaves_the_outer_its_tenant(migrated):
-    migrated.run_scenario()
 
 
 def test_neither_a_child_task_nor_a_later_choice_takes_the_tenant_from_earlier_code(migrated):
