@@ -32,7 +32,7 @@ test-versions: test-programs $(BIN)/uv
 	sh scripts/pytest.sh $(VENV)-newest -m 'not tooling' $(ARGS)
 
 test-programs:
-	@$(REQUIRE) postgresql pgbouncer pgpool2 git
+	@$(REQUIRE) postgresql postgresql-postgis pgbouncer pgpool2 git
 	@$(REQUIRE) chromium chromium-driver wrk || { \
 		test -z "$(NO_SKIPS)" && echo "Going on without them: their tests will be skipped." >&2; }
 

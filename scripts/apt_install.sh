@@ -20,7 +20,7 @@ trap 'exit 130' HUP INT TERM
 printf '#!/bin/sh\nexit 101\n' >"$policy"
 chmod 755 "$policy"
 
-case " $* " in *" postgresql "*)
+case " $* " in *" postgresql "* | *" postgresql-postgis "*)
     mkdir -p "$(dirname "$no_cluster")"
     echo 'create_main_cluster = false' >"$no_cluster"
     ;;

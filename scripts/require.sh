@@ -12,6 +12,7 @@ present() {
         ;;
     postgresql-*-pgvector) dpkg -L "$1" 2>/dev/null | grep -q vector.control ;;
     python3-venv) "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null ;;
+    postgresql-postgis) ls /usr/share/postgresql/*/extension/postgis.control >/dev/null 2>&1 ;;
     pgpool2) on_path pgpool ;;
     chromium-driver) on_path chromedriver ;;
     *) on_path "$1" ;;
