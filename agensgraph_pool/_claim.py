@@ -13,8 +13,8 @@ class Claim(Struct, frozen=True):
     """None follows the scope's."""
     tenant: Tenant = NO_TENANT
     holder: Holder = None
-    is_block: bool = False
-    """Whether a `with` block ends its transaction, and so holds it for as long as the block."""
+    has_context: bool = False
+    """Whether a context manager ends the borrow, as against a call of `putconn()`."""
     timeout: float | None = None
     scope: Scope | None = None
     worker: object = None
@@ -38,7 +38,15 @@ class Claim(Struct, frozen=True):
             under = tenant_of({name: each.value for name, each in inherited.items()})
             tenant = Tenant(named.graph or under.graph, merged(under.settings, named.settings))
         return Claim(
-            deadline, tenant, holder, self.is_block, self.timeout, scope, worker, inherited, named
+            deadline,
+            tenant,
+            holder,
+            self.has_context,
+            self.timeout,
+            scope,
+            worker,
+            inherited,
+            named,
         )
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from weakref import ref
 
 import psycopg
@@ -13,12 +13,15 @@ from psycopg import generators, pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
-from .. import _psycopg_hooks as psycopg_hooks
+from .. import _psycopg_internals as psycopg_internals
 from .._claim import Claim
 from .._runtime import BaseWatcher, Expired, handshakes
 from .._runtime import tasks as runtime
 from .._session.health import Health
 from .._session.session import BAD, Session
+
+if TYPE_CHECKING:
+    from .handle.connection import AsyncConnection
 
 T = TypeVar("T")
 
@@ -40,7 +43,7 @@ class AsyncSlot:
 
     claim: Claim | None = None
     """Whom it is lent to."""
-    handle: "ref[Any] | None" = None
+    handle: "ref[AsyncConnection] | None" = None
     lent_at = 0.0
     _on_dropped: "Watch | None" = None
     _on_closed: "Watch | None" = None
@@ -49,17 +52,17 @@ class AsyncSlot:
         self.pgconn = pgconn
         self.watcher = runtime.Watcher(pgconn)
         weak = ref(self)
-        psycopg_hooks.forward_messages(pgconn, lambda: (slot := weak()) and slot.find_handle())
+        psycopg_internals.forward_messages(pgconn, lambda: (slot := weak()) and slot.find_handle())
 
     @classmethod
     async def connect(cls, conninfo: str, supply: Callable[[], runtime.Outcome[Self]]) -> Self:
-        """psycopg-pool's way in: our own connecting comes as a keyword."""
+        """psycopg-pool calls this for a new connection, which `supply` makes."""
         return await supply()
 
-    def find_handle(self) -> Any:
-        return self.handle and self.handle()
+    def find_handle(self) -> "AsyncConnection | None":
+        return self.handle() if self.handle else None
 
-    def lend(self, claim: Claim, handle: "ref[Any] | None") -> None:
+    def lend(self, claim: Claim, handle: "ref[AsyncConnection] | None") -> None:
         self.claim, self.handle, self.lent_at = claim, handle, monotonic()
 
     def take_back(self) -> None:
@@ -90,7 +93,7 @@ class AsyncSlot:
 
 
 def _cancel_and_hang_up(pgconn: PGconn, watcher: BaseWatcher) -> None:
-    # In this order because PgBouncer cancels only for a client that is still connected. The
+    # The cancel goes first, as PgBouncer cancels only for a client that is still connected. The
     # descriptors are left to their last reference, since another thread may still be using them.
     with suppress(psycopg.Error):
         handshakes.cancel(pgconn)
@@ -101,7 +104,7 @@ Watch = Callable[[AsyncSlot], None]
 
 
 class AsyncBackend:
-    client: psycopg_hooks.ClientState
+    client: psycopg_internals.ClientState
     reports: dict[bytes, bytes | None]
     """The server's parameters as each borrow finds them."""
 
@@ -118,7 +121,7 @@ class AsyncBackend:
         self.expires_at = inf
         self.generation = 0
         self.exchanges = 0
-        """Those under way, cancel requests too. One cut short at any point stays counted."""
+        """How many are under way, with cancel requests. One that is cut short stays counted."""
         self.reconfigures = self.needs_configure = False
         """Whether configure= leaves what a reset cannot restore, and so runs for each borrow."""
 
@@ -129,7 +132,7 @@ class AsyncBackend:
         except Expired:
             raise psycopg.errors.ConnectionTimeout(f"no answer within {timeout:.2g} s") from None
 
-    def set_client(self, client: psycopg_hooks.ClientState, reconfigures: bool = False) -> None:
+    def set_client(self, client: psycopg_internals.ClientState, reconfigures: bool = False) -> None:
         self.client, self.reconfigures = client, reconfigures
         self.needs_configure = client.needs_configure
         self.reports = {name.lower(): self.pgconn.parameter_status(name) for name in _REPORTED}
@@ -145,12 +148,6 @@ class AsyncBackend:
 
     def note_configured(self) -> None:
         self.needs_configure = self.client.needs_configure
-
-    def begin_exchange(self) -> None:
-        self.exchanges += 1
-
-    def end_exchange(self) -> None:
-        self.exchanges -= 1
 
     async def drive(self, steps: PQGen[T], expires_at: float) -> T:
         """Run an exchange. One that does not reach its end costs the connection."""
@@ -175,7 +172,7 @@ class AsyncBackend:
             raise psycopg.errors.ConnectionTimeout("the server stopped answering") from None
 
     async def ping(self, expires_at: float = inf) -> None:
-        """Hear from the server. Half of a borrower's time is kept for a new connection."""
+        """Make a round trip, in at most half of the time left: a new connection may be needed."""
         now = monotonic()
         timeout = min(PING_TIMEOUT, max(0.02, (expires_at - now) / 2))
         try:

@@ -203,7 +203,7 @@ class AsyncListener:
 
     async def subscribe(self, subscription: AsyncSubscription) -> None:
         """Return once the server listens. It waits as long as a borrow would."""
-        scope, patience = current_scope(), self._options.patience
+        scope, patience = current_scope(), self._options.wait_limit
         if scope and scope.deadline:
             patience = min(patience, scope.deadline.remaining())
         try:

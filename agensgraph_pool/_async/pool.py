@@ -32,9 +32,9 @@ from .backend import AsyncBackend
 from .borrowing import commits
 from .handle.connection import AsyncConnection, give_back, wait_for_reset
 from .handle.work import AsyncConnectionWork
-from .lending.callbacks import Hook
 from .lending.lender import AsyncLender
 from .lending.supply import AsyncKeepingSupply, AsyncNullSupply, AsyncSandboxSupply, AsyncSupply
+from .lending.user_hooks import Hook
 from .listener import AsyncFeed, AsyncListener, AsyncSubscription
 
 logger = logging.getLogger("agensgraph_pool")
@@ -46,7 +46,7 @@ _inherited: list[AsyncLender] = []
 """A parent process's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
-class AsyncBlock(Struct, eq=False):
+class AsyncBorrowContext(Struct, eq=False):
     """`pool.connection()`: commits at its end, rolls back on an exception, and returns."""
 
     _lend: Callable[[Claim], runtime.Outcome[AsyncConnection]]
@@ -142,10 +142,10 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         *,
         settings: GivenSettings = None,
         holder: Holder = None,
-    ) -> AsyncBlock:
+    ) -> AsyncBorrowContext:
         """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
         claim = _claim(deadline, graph, settings, holder or calling_line(), True, timeout)
-        return AsyncBlock(self._lend, claim)
+        return AsyncBorrowContext(self._lend, claim)
 
     async def getconn(
         self,
@@ -198,7 +198,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
     ) -> Result:
         """Borrow, run one statement, commit and return."""
         claim = _claim(deadline, graph, settings, calling_line(), True)
-        async with AsyncBlock(self._lend, claim) as conn:
+        async with AsyncBorrowContext(self._lend, claim) as conn:
             lender = self._lender
             conn.borrow.run_one_statement(others_wait=bool(lender and lender.queue.waiters))
             if skip_guards:  # The method of a `connection_class` may not take it.
@@ -223,8 +223,8 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         while True:
             conn = None
             try:
-                async with AsyncBlock(self._lend, claim) as conn:
-                    retries = retries or Retries(conn.borrow.deadline, self.options.patience)
+                async with AsyncBorrowContext(self._lend, claim) as conn:
+                    retries = retries or Retries(conn.borrow.deadline, self.options.wait_limit)
                     conn.borrow.transaction.set_autocommit(True)
                     async with conn.transaction() as transaction:
                         result = await work(conn)
@@ -234,7 +234,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             except Exception as raised:
                 if not isinstance(error := unwrapped(raised), psycopg.Error):
                     raise
-                retries = retries or Retries(claim.budget, self.options.patience)
+                retries = retries or Retries(claim.budget, self.options.wait_limit)
                 retries.note_failure()
                 merges = conn is not None and conn.borrow.merge_failed
                 retryable = retries.lost_race(error, merges) or is_connection_loss(error)
@@ -521,7 +521,7 @@ def _claim(
     graph: str | None,
     settings: GivenSettings,
     holder: Holder,
-    is_block: bool,
+    has_context: bool,
     timeout: float | None = None,
 ) -> Claim:
     """A borrower's arguments, checked."""
@@ -534,7 +534,7 @@ def _claim(
     if timeout is not None:
         timeout = seconds_from(timeout, "timeout")
     budget = None if deadline is None else as_deadline(deadline)
-    return Claim(budget, tenant, holder, is_block, timeout)
+    return Claim(budget, tenant, holder, has_context, timeout)
 
 
 def _report_outage(find_pool: Callable[[], AsyncConnectionPool | None]) -> None:

@@ -92,7 +92,7 @@ class Options(Generic[Hook]):
         self._check_target()
 
     @property
-    def patience(self) -> float:
+    def wait_limit(self) -> float:
         """How long to wait or retry where no deadline says."""
         return self.timeout or DEFAULT_TIMEOUT
 

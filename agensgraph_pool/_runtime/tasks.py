@@ -20,7 +20,7 @@ from psycopg.pq.abc import PGconn
 from psycopg.waiting import Ready, Wait
 
 from . import BaseWatcher, Expired
-from .asyncio_hooks import awaits
+from .asyncio_internals import awaits
 
 __all__ = ["current_loop", "sleep"]
 

@@ -33,9 +33,9 @@ from .backend import Backend
 from .borrowing import commits
 from .handle.connection import Connection, give_back, wait_for_reset
 from .handle.work import ConnectionWork
-from .lending.callbacks import Hook
 from .lending.lender import Lender
 from .lending.supply import KeepingSupply, NullSupply, SandboxSupply, Supply
+from .lending.user_hooks import Hook
 from .listener import Feed, Listener, Subscription
 
 logger = logging.getLogger("agensgraph_pool")
@@ -47,7 +47,7 @@ _inherited: list[Lender] = []
 """A parent process's lenders. Finalizing them could touch its event loop, or wait on its locks."""
 
 
-class Block(Struct, eq=False):
+class BorrowContext(Struct, eq=False):
     """`pool.connection()`: commits at its end, rolls back on an exception, and returns."""
 
     _lend: Callable[[Claim], runtime.Outcome[Connection]]
@@ -143,10 +143,10 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         *,
         settings: GivenSettings = None,
         holder: Holder = None,
-    ) -> Block:
+    ) -> BorrowContext:
         """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
         claim = _claim(deadline, graph, settings, holder or calling_line(), True, timeout)
-        return Block(self._lend, claim)
+        return BorrowContext(self._lend, claim)
 
     def getconn(
         self,
@@ -199,7 +199,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
     ) -> Result:
         """Borrow, run one statement, commit and return."""
         claim = _claim(deadline, graph, settings, calling_line(), True)
-        with Block(self._lend, claim) as conn:
+        with BorrowContext(self._lend, claim) as conn:
             lender = self._lender
             conn.borrow.run_one_statement(others_wait=bool(lender and lender.queue.waiters))
             if skip_guards:  # The method of a `connection_class` may not take it.
@@ -224,8 +224,8 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         while True:
             conn = None
             try:
-                with Block(self._lend, claim) as conn:
-                    retries = retries or Retries(conn.borrow.deadline, self.options.patience)
+                with BorrowContext(self._lend, claim) as conn:
+                    retries = retries or Retries(conn.borrow.deadline, self.options.wait_limit)
                     conn.borrow.transaction.set_autocommit(True)
                     with conn.transaction() as transaction:
                         result = work(conn)
@@ -235,7 +235,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             except Exception as raised:
                 if not isinstance(error := unwrapped(raised), psycopg.Error):
                     raise
-                retries = retries or Retries(claim.budget, self.options.patience)
+                retries = retries or Retries(claim.budget, self.options.wait_limit)
                 retries.note_failure()
                 merges = conn is not None and conn.borrow.merge_failed
                 retryable = retries.lost_race(error, merges) or is_connection_loss(error)
@@ -522,7 +522,7 @@ def _claim(
     graph: str | None,
     settings: GivenSettings,
     holder: Holder,
-    is_block: bool,
+    has_context: bool,
     timeout: float | None = None,
 ) -> Claim:
     """A borrower's arguments, checked."""
@@ -535,7 +535,7 @@ def _claim(
     if timeout is not None:
         timeout = seconds_from(timeout, "timeout")
     budget = None if deadline is None else as_deadline(deadline)
-    return Claim(budget, tenant, holder, is_block, timeout)
+    return Claim(budget, tenant, holder, has_context, timeout)
 
 
 def _report_outage(find_pool: Callable[[], ConnectionPool | None]) -> None:

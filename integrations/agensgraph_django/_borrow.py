@@ -43,13 +43,13 @@ class Borrow:
         )
         self._unreturned = [self.conn]
         borrow = self.conn.borrow
-        borrow.set_follows_scope(True)
+        borrow.follow_scope()
         borrow.keep_state(orm_is_running.get)
         self.lacks_graph = source.lacks_graph
         if source.found_graph_late:
             borrow.fall_back_on(source.graph)
         if request is None:
-            borrow.set_managed(True)
+            self.conn.managed = True
 
     @property
     def in_transaction(self) -> bool:

@@ -48,8 +48,8 @@ def session_on(conn: Any, class_: Any = None, **options: Any) -> Any:
     joined = Joined(conn, joined_engine(is_async))
     session = _session_class(class_, is_async)(**options)
     sync_session = session.sync_session if is_async else session
-    conn.follower = conn.follower or Sessions(is_async)
-    sync_session.join(joined, conn.follower)
+    conn.borrow.follower = conn.borrow.follower or Sessions(is_async)
+    sync_session.join(joined, conn.borrow.follower)
     return session
 
 

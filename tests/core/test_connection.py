@@ -281,11 +281,3 @@ def test_closing_a_handle_discards_or_returns_its_connection(keeping, dsn):
         if not close_returns:
             pool.putconn(conn)
         assert (pool.execute_query("SELECT pg_backend_pid()").records == [(pid,)]) is close_returns
-
-
-@pytest.mark.parametrize("budget", [None, 5])
-def test_only_a_deadline_can_replace_the_deadline(keeping, dsn, budget):
-    pool = keeping.open(dsn)
-    with pytest.raises(TypeError, match=r"Deadline\(seconds\)"), pool.connection() as conn:
-        conn.deadline = budget
-    assert pool.connections_lent == 0

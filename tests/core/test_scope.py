@@ -172,7 +172,7 @@ def test_a_connection_from_outside_takes_no_tenant_from_a_scope(keeping, dsn, gr
 def test_a_connection_that_follows_the_scope_takes_and_drops_its_parts(keeping, dsn):
     pool = keeping.open(dsn)
     with pool.connection() as conn:
-        conn.follows_scope = True
+        conn.borrow.follow_scope()
         for name in ("north", "south"):
             with pool.scope(20, settings={"app.tenant": name}):
                 assert (value(conn, TENANT), conn.deadline.total) == (name, 20)

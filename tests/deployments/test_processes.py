@@ -11,7 +11,7 @@ import httpx
 import psycopg
 import pytest
 
-from agensgraph_pool import _psycopg_hooks
+from agensgraph_pool import _psycopg_internals
 
 
 @pytest.mark.skipif(
@@ -64,11 +64,11 @@ def test_a_psycopg_without_a_method_that_we_override_is_refused_at_import(method
 
 
 def test_every_private_name_of_psycopgs_that_the_hooks_use_is_checked():
-    tree = ast.parse(inspect.getsource(_psycopg_hooks))
+    tree = ast.parse(inspect.getsource(_psycopg_internals))
     fields = ("attr", "name", "id")
     used = {getattr(node, field, None) for node in ast.walk(tree) for field in fields}
     classes = (psycopg.Connection, psycopg.Cursor, psycopg.ServerCursor, psycopg.Pipeline)
     bases = {base for kind in classes for base in kind.__mro__}
-    theirs = {name for base in bases for name in _psycopg_hooks._names_of(base)}
-    checked = {name for names in _psycopg_hooks._NEEDED.values() for name in names.split()}
+    theirs = {name for base in bases for name in _psycopg_internals._names_of(base)}
+    checked = {name for names in _psycopg_internals._NEEDED.values() for name in names.split()}
     assert {name for name in used & theirs if re.match("_[a-z]", name)} - checked == set()

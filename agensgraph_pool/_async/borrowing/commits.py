@@ -167,8 +167,7 @@ def try_finish(borrow: AsyncBorrow, commit: bool = True) -> bool:
         return borrow.phase is not ENDED
     if borrow.pins:
         return False
-    if borrow.follows:
-        borrow.current_deadline()
+    borrow.current_deadline()
     return _end_without_waiting(borrow, backend, commit)
 
 

@@ -13,7 +13,8 @@ from ..._session.health import Health
 from ..._session.session import rows_of
 from ..._session.transaction import ABORTED, IDLE
 from ..backend import AsyncBackend
-from .borrow import DETACHED, SETTINGS_LOST, AsyncBorrow
+from .borrow import DETACHED, AsyncBorrow
+from .tenant import SETTINGS_LOST
 
 
 async def read_settings(

@@ -84,7 +84,7 @@ async def run(
         except (Expired, psycopg.Error) as error:
             if alone and session.state.shared and getattr(error, "sqlstate", "") == "25001":
                 return await _run_unwrapped(borrow, backend, statement)
-            retries = retries or Retries(borrow.deadline, borrow.options.patience)
+            retries = retries or Retries(borrow.deadline, borrow.options.wait_limit)
             retries.note_failure()
             undone = untouched and (not alone or session.stopped_before_commit)
             if first and _may_move(borrow, error, statement, retries, undone, untouched):

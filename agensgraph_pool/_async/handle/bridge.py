@@ -14,7 +14,7 @@ from psycopg import generators, pq
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
-from ... import _psycopg_hooks as psycopg_hooks
+from ... import _psycopg_internals as psycopg_internals
 from ..._query import Statement, move_caret
 from ..._runtime import Expired
 from ..._session.effects import (
@@ -77,15 +77,16 @@ class AsyncBridge:
     _operation = _Operation.STATEMENT
     _query: object = None
     _statement: Statement | None = None
-    """The last that psycopg was seen to send."""
+    """The last statement that psycopg was seen to send."""
     _cypher: Statement | None = None
     """The Cypher that an error may belong to."""
     _may_hide_write = False
     """Whether a statement reads by its text, though a view or a row policy may write."""
     _began = 0.0
     _is_writable = False
-    """Whether the server has just said so."""
-    _listeners = 0
+    """Whether the server has just confirmed that the transaction may write."""
+    listeners = 0
+    """How many calls of `notifies()` are under way."""
     _lone_transaction = False
     """Whether a transaction is open only to carry one statement of psycopg's."""
     _pipeline: Any = None
@@ -141,7 +142,7 @@ class AsyncBridge:
         if query is not None:
             guards = self._statement.guards if self._statement else ()
             self._unanswered.append((query, guards, self._began))
-        is_busy = self._borrow.in_pipeline and backend.pgconn.transaction_status == _ACTIVE
+        is_busy = self._borrow.sync_pipeline and backend.pgconn.transaction_status == _ACTIVE
         if error or not is_busy or len(self._unanswered) >= _MOST_UNANSWERED:
             while self._unanswered:
                 statements.report(self._borrow, backend, *self._unanswered.popleft(), error)
@@ -172,7 +173,8 @@ class AsyncBridge:
             )
         elif session.status == IDLE:
             session.state.committed()
-            borrow.note_transaction_ended()
+            if not borrow.transaction.depth:  # A script may have ended the transaction.
+                borrow.transaction.end()
             if succeeded:
                 await session_state.keep_settings(borrow, backend)
 
@@ -226,7 +228,7 @@ class AsyncBridge:
         self._operation = _Operation.STREAM
 
     def expect_copy(self, query: object) -> None:
-        """By the time that we see its text, its parameters are in it."""
+        """Keep the query as written, since psycopg puts a COPY's parameters into its text."""
         self._operation, self._query = _Operation.COPY, query
 
     def look_ahead(self) -> PQGen[None]:
@@ -262,6 +264,7 @@ class AsyncBridge:
         return backend is not None and backend.watcher.readable()
 
     def see(self, statement: Statement, values: Any, query: object) -> None:
+        """Note what the statement that psycopg is about to send will do, or refuse it."""
         borrow, session, effects = self._borrow, self._session, effects_for(statement)
         lasts = session.status != IDLE and not self._lone_transaction
         # In a pipeline, which executemany() has too, the preamble stands or falls with the rest.
@@ -289,7 +292,7 @@ class AsyncBridge:
         self._query = query if self._query is None else self._query
 
     def _is_read_only(self, session: Session) -> bool:
-        """Our own cursors ask the server. For one made by hand, this is all there is to go by."""
+        """For a cursor made by calling its class, which unlike ours has not asked the server."""
         if self._is_writable or session.pgconn.pipeline_status:
             return False
         begin = b"" if session.status == IDLE else self._borrow.transaction.begin
@@ -327,7 +330,7 @@ class AsyncBridge:
         assert backend
         session, expires_at = backend.session, borrow.current_deadline().expires_at
         gives_up_at = expires_at if timeout is None else monotonic() + max(timeout, 0.001)
-        backend.begin_exchange()
+        backend.exchanges += 1
         try:
             return await backend.watcher.drive(steps, min(expires_at, gives_up_at))
         except psycopg.Error as error:
@@ -350,11 +353,11 @@ class AsyncBridge:
             if not isinstance(error, Expired):
                 raise
             if gives_up_at < expires_at:
-                raise psycopg_hooks.WaitTimeout from None
+                raise psycopg_internals.WaitTimeout from None
             interrupted = session.health is Health.INTERRUPTED
             borrow.fail(error, interrupted and self._may_commit(session))
         finally:
-            backend.end_exchange()
+            backend.exchanges -= 1
             session.refresh()
 
     def _explain(self, session: Session, error: psycopg.Error) -> Exception:
@@ -385,7 +388,7 @@ class AsyncBridge:
         first_error = None
         try:
             async with theirs as self._pipeline:
-                self._borrow.set_pipeline(self._sync_pipeline)
+                self._borrow.sync_pipeline = self._sync_pipeline
                 try:
                     yield self._pipeline
                 except BaseException as error:
@@ -403,11 +406,11 @@ class AsyncBridge:
             raise TransactionAborted(_SWALLOWED)
 
     async def _sync_pipeline(self) -> None:
-        """During a turn."""
+        """Sync the open pipeline. The caller has the turn."""
         pipeline, backend = self._pipeline, self._borrow.backend
         succeeded = False
         try:
-            await self.wait(psycopg_hooks.sync_steps(pipeline), None, pipeline)
+            await self.wait(psycopg_internals.sync_steps(pipeline), None, pipeline)
             succeeded = True
         finally:
             if backend and pipeline.is_synced:
@@ -415,7 +418,7 @@ class AsyncBridge:
 
     async def _end_pipeline(self) -> None:
         borrow, self._pipeline = self._borrow, None
-        borrow.set_pipeline(None)
+        borrow.sync_pipeline = None
         if borrow.closed:
             self._forget_statements()
         else:
@@ -424,13 +427,10 @@ class AsyncBridge:
             async with self:
                 pass
 
-    def count_listener(self, change: int) -> None:
-        self._listeners += change
-
     def is_left_unfinished(self) -> bool:
-        """At the end of a block whose turn is taken. Raises if that may have lost a write."""
+        """Whether an abandoned generator has the turn. Raises if that may have lost a write."""
         borrow = self._borrow
-        if borrow.backend is None or (borrow.backend.exchanges and not self._listeners):
+        if borrow.backend is None or (borrow.backend.exchanges and not self.listeners):
             return False
         if borrow.status != IDLE and not self._lone_transaction:
             raise TransactionAborted(f"nothing was committed: {_UNFINISHED}")
@@ -441,12 +441,12 @@ class AsyncBridge:
 
 
 def _leave_single_row_mode(pgconn: PGconn) -> PQGen[None]:
-    """Only a query outside a pipeline ends that mode, and every batch of ours is a pipeline."""
+    """Only a query outside a pipeline ends the mode, and every batch of ours is a pipeline."""
     pgconn.send_query(b"")
     yield from generators.execute(pgconn)
 
 
 def _abandon(steps: PQGen[Any]) -> None:
-    """Its clean-up may fail, and would do so noisily when collected."""
+    """Close a generator of psycopg's now: its clean-up may fail, noisily if it is collected."""
     with suppress(psycopg.Error, RuntimeError):
         steps.close()

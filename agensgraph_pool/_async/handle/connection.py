@@ -14,7 +14,7 @@ from psycopg.abc import AdaptContext, Params, PQGen
 from psycopg.pq.abc import PGresult
 from psycopg.rows import TupleRow
 
-from ... import _psycopg_hooks as psycopg_hooks
+from ... import _psycopg_internals as psycopg_internals
 from ..._claim import Claim
 from ..._deadline import Deadline, GivenDeadline, as_deadline
 from ..._policy.options import Options
@@ -42,18 +42,18 @@ T = TypeVar("T")
 _SCRIPT = Kind.SCRIPT
 _DECODED_AT_ONCE = 2000
 _LONGEST_STALL = 0.01
-_RESET_PATIENCE = 1.0
+_RESET_WAIT = 1.0
 _GRAPH_EXISTS = Statement(
     b"SELECT FROM pg_catalog.ag_graph WHERE graphname = $1", Kind.QUERY, reads_only=True
 )
 
 
-class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[TupleRow]):  # type: ignore[override]
+class AsyncConnection(psycopg_internals.ConnectionOverrides, psycopg.AsyncConnection[TupleRow]):  # type: ignore[override]
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
     borrow: AsyncBorrow
     first_dialect: Dialect
-    """That of its first backend, since a detached connection has none."""
+    """The dialect of its first backend, for while it is detached and has none."""
     cursor_factory: Any = psycopg.AsyncCursor
     server_cursor_factory: Any = psycopg.AsyncServerCursor
 
@@ -134,20 +134,20 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
             async with self.lock.around_pipeline(super().pipeline()) as pipeline:
                 yield pipeline
         finally:
-            if not self.borrow.in_pipeline:
-                psycopg_hooks.forget_pipeline(self)
+            if not self.borrow.sync_pipeline:
+                psycopg_internals.forget_pipeline(self)
 
     async def notifies(
         self, *, timeout: float | None = None, stop_after: int | None = None
     ) -> AsyncGenerator[psycopg.Notify]:
         notifications = super().notifies(timeout=timeout, stop_after=stop_after)
-        self.lock.count_listener(1)
+        self.lock.listeners += 1
         try:
             async for notification in notifications:
                 yield notification
                 self.borrow.check_live()
         finally:
-            self.lock.count_listener(-1)
+            self.lock.listeners -= 1
             await notifications.aclose()
 
     async def register_vectors(self) -> None:
@@ -162,18 +162,16 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     async def graph(self, name: str | None) -> None:
         """Use another graph, or the pool's own, for the rest of this borrow, rollbacks or not."""
-        self.borrow.check_live()
         if name is not None:
             await self.require_graph(name)
-        self.borrow.use_graph(name)
-        self.borrow.tenancy.named.add(GRAPH)
+        self.use_graph(name)
 
     async def require_graph(self, name: str) -> None:
         """Raise GraphNotFound if there is none of that name."""
         await _require_graph(self.borrow, check_graph_name(name))
 
     def use_graph(self, name: str | None) -> None:
-        """The same with no I/O: a missing graph fails at the next statement."""
+        """`graph()` with no I/O: a missing graph fails at the next statement."""
         self.borrow.check_live()
         self.borrow.use_graph(None if name is None else check_graph_name(name))
         self.borrow.tenancy.named.add(GRAPH)
@@ -221,16 +219,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
 
     @statement_budget.setter
     def statement_budget(self, seconds: float | None) -> None:
-        self.borrow.set_statement_budget(seconds)
-
-    @property
-    def follows_scope(self) -> bool:
-        """Whether each statement takes the current scope's tenant and deadline, as a new borrow."""
-        return self.borrow.follows_scope
-
-    @follows_scope.setter
-    def follows_scope(self, follows: bool) -> None:
-        self.borrow.set_follows_scope(follows)
+        self.borrow.statement_budget = seconds
 
     # Transactions.
 
@@ -251,40 +240,31 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         await _end(self.borrow, commits.end_transaction, commit=False)
 
     @property
-    def follower(self) -> Any:
-        """An adapter's object that hears of each block, commit, rollback and `detach()`."""
-        return self.borrow.follower
-
-    @follower.setter
-    def follower(self, follower: Any) -> None:
-        self.borrow.set_follower(follower)
-
-    @property
     def is_in_others_block(self) -> bool:
         """Whether another task has a `transaction()` open, whose end a statement would wait for."""
         return self.borrow.turns.excludes_caller()
 
     @property
     def managed(self) -> bool:
-        """Whether a block or a framework ends the transaction, so `transaction()` cannot."""
+        """Whether a `with` or a framework ends the transaction, so `transaction()` cannot."""
         return self.borrow.managed
 
     @managed.setter
     def managed(self, managed: bool) -> None:
-        self.borrow.set_managed(managed)
+        self.borrow.is_managed = managed
 
     async def set_autocommit(self, value: bool) -> None:
         self.borrow.check_between_transactions("autocommit")
         self.borrow.transaction.set_autocommit(bool(value))
 
     async def set_isolation_level(self, value: psycopg.IsolationLevel | None) -> None:
-        psycopg_hooks.set_characteristic(self, "isolation_level", value)
+        psycopg_internals.set_characteristic(self, "isolation_level", value)
 
     async def set_read_only(self, value: bool | None) -> None:
-        psycopg_hooks.set_characteristic(self, "read_only", value)
+        psycopg_internals.set_characteristic(self, "read_only", value)
 
     async def set_deferrable(self, value: bool | None) -> None:
-        psycopg_hooks.set_characteristic(self, "deferrable", value)
+        psycopg_internals.set_characteristic(self, "deferrable", value)
 
     async def tpc_begin(self, xid: psycopg.Xid | str) -> None:
         async with self.lock.pinned():
@@ -392,7 +372,7 @@ class AsyncConnection(psycopg_hooks.ConnectionHooks, psycopg.AsyncConnection[Tup
         return AsyncBridge(self.borrow)
 
     async def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
-        return await self.lock.wait(gen, timeout, psycopg_hooks.pipeline_of(self))
+        return await self.lock.wait(gen, timeout, psycopg_internals.pipeline_of(self))
 
 
 def new_handle(
@@ -402,7 +382,7 @@ def new_handle(
     conn: AsyncConnection = object.__new__(client.connection_class)
     conn.borrow = AsyncBorrow(owner, options, claim, backend, ref(conn))
     conn.first_dialect = backend.session.dialect
-    if client.attributes or client.is_brought:
+    if client.attributes or client.is_custom:
         client.initialise(conn)
     return conn
 
@@ -447,7 +427,7 @@ async def give_back(borrow: AsyncBorrow) -> None:
 
 async def wait_for_reset(done: runtime.Signal, borrow: AsyncBorrow) -> None:
     """A quick `reset=` has run when the return ends, and a slow one holds nobody up for long."""
-    await done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_PATIENCE))
+    await done.wait(min(borrow.deadline.expires_at, monotonic() + _RESET_WAIT))
 
 
 async def _execute_script(
@@ -504,10 +484,10 @@ def _cancelling(borrow: AsyncBorrow) -> Iterator[None]:
     backend = borrow.backend
     borrow.check_live()
     if backend:
-        backend.begin_exchange()
+        backend.exchanges += 1
     try:
         yield
     finally:
         if backend:
-            backend.end_exchange()
+            backend.exchanges -= 1
             backend.session.mark(Health.SUSPECT)

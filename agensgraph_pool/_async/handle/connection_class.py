@@ -1,14 +1,16 @@
 """`connection_class=`: a user's class, joined with the pool's handle."""
 
+from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any
 
+from ..._runtime import tasks as runtime
 from .connection import AsyncConnection
 
 
 @lru_cache(maxsize=16)
 def handle_class(theirs: Any) -> type[AsyncConnection]:
-    """A user's overrides come first, and ours just before psycopg's own."""
+    """The user's overrides come first, then ours, then psycopg's."""
     if issubclass(AsyncConnection, theirs):
         return AsyncConnection
     if issubclass(theirs, AsyncConnection):
@@ -29,7 +31,7 @@ def _settling_first(method: Any) -> Any:
     """For a method that asks libpq for the status, which is "busy" until a reset has been read."""
 
     @wraps(method)
-    async def settled(conn: Any, *args: Any, **kwargs: Any) -> Any:
+    async def settled(conn: AsyncConnection, *args: Any, **kwargs: Any) -> Any:
         async with conn.lock.pinned():
             return await method(conn, *args, **kwargs)
 
@@ -40,7 +42,14 @@ def _settling_first(method: Any) -> Any:
 # table has to follow the borrow's graph.
 
 
-async def _graph(conn: Any, name: str | None) -> None:
+class _AsyncDriverConnection(AsyncConnection):
+    """For type checkers: what is used of the official driver's class."""
+
+    label_table: Any
+    refresh_labels: Callable[[], runtime.Outcome[None]]
+
+
+async def _graph(conn: _AsyncDriverConnection, name: str | None) -> None:
     """Unlike the driver's own, it outlasts a rollback and works behind a pooler."""
     await AsyncConnection.graph(conn, name)
     conn.label_table.invalidate()
@@ -51,6 +60,6 @@ async def _graph(conn: Any, name: str | None) -> None:
         await AsyncConnection.rollback(conn)
 
 
-def _use_graph(conn: Any, name: str | None) -> None:
+def _use_graph(conn: _AsyncDriverConnection, name: str | None) -> None:
     AsyncConnection.use_graph(conn, name)
     conn.label_table.invalidate()

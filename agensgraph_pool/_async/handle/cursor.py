@@ -2,14 +2,14 @@
 
 from collections.abc import AsyncIterator
 from functools import lru_cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import psycopg
 from psycopg import pq
 from psycopg.abc import Params
 from psycopg.client_cursor import ClientCursorMixin
 
-from ... import _psycopg_hooks as psycopg_hooks
+from ... import _psycopg_internals as psycopg_internals
 from ..._query import Kind
 from ..._session.effects import command_tag
 from ..._session.wire import Execution
@@ -17,13 +17,16 @@ from ...errors import TenantError
 from ..borrowing import statements
 from ..borrowing.borrow import AsyncBorrow
 
+if TYPE_CHECKING:
+    from .connection import AsyncConnection
+
 _STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
 """The pool may send something else for these, or nothing."""
 
 
 @lru_cache(maxsize=64)
 def cursor_class(theirs: type, is_named: bool) -> Any:
-    """Their overrides come first, and ours just before psycopg's own."""
+    """Join a user's class with ours. Its overrides come first, then ours, then psycopg's."""
     ours = AsyncNamedCursor if is_named else AsyncPlainCursor
     if not issubclass(theirs, psycopg.AsyncCursor):
         raise TypeError(f"this pool's cursor class must be a kind of psycopg.AsyncCursor: {theirs}")
@@ -32,7 +35,9 @@ def cursor_class(theirs: type, is_named: bool) -> Any:
     return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
 
 
-class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
+class AsyncPlainCursor(psycopg_internals.CursorOverrides, psycopg.AsyncCursor[Any]):
+    _conn: "AsyncConnection"
+
     async def execute(
         self,
         query: Any,
@@ -42,13 +47,12 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
         binary: bool | None = None,
     ) -> Self:
         """Run a single statement as `execute_query()` does. The rest is left to psycopg."""
-        conn: Any = self.connection
-        borrow: AsyncBorrow = conn.borrow
-        if borrow.in_pipeline or self.closed:
+        conn, borrow = self._conn, self._conn.borrow
+        if borrow.sync_pipeline or self.closed:
             return await super().execute(query, params, prepare=prepare and None, binary=binary)
         backend = await borrow.enter_turn(query)
         try:
-            statement, values, types, formats = psycopg_hooks.convert(self, query, params)
+            statement, values, types, formats = psycopg_internals.convert(self, query, params)
             if statement.kind is not Kind.SCRIPT:
                 threshold = conn.prepare_threshold
                 if prepare is False or isinstance(self, ClientCursorMixin):
@@ -61,9 +65,9 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
                     statement, values, types, formats, query, threshold, most, result_format
                 )
                 result = await statements.run(borrow, backend, execution)
-                psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
+                psycopg_internals.set_result(self, query, result, borrow.backend is not backend)
                 if statement.kind in _STOOD_IN_FOR:
-                    psycopg_hooks.set_status_message(self, command_tag(statement))
+                    psycopg_internals.set_status_message(self, command_tag(statement))
                 return self
         finally:
             borrow.leave_turn()
@@ -74,9 +78,9 @@ class AsyncPlainCursor(psycopg_hooks.CursorHooks, psycopg.AsyncCursor[Any]):
     async def stream(
         self, query: Any, params: Params | None = None, **options: Any
     ) -> AsyncIterator[Any]:
-        conn: Any = self.connection
+        conn = self._conn
         async with conn.lock.pinned():
-            if psycopg_hooks.convert(self, query, params)[0].refused_read_only:
+            if psycopg_internals.convert(self, query, params)[0].refused_read_only:
                 await conn.lock.check_writable()
             rows: Any = super().stream(query, params, **options)
             try:
@@ -96,15 +100,15 @@ async def _read_to_end(rows: AsyncIterator[Any], borrow: AsyncBorrow) -> None:
     try:
         async for _ in rows:
             pass
-    except psycopg.Error as error:
-        borrow.transaction.report_at_commit(
-            error
-        )  # A generator's finalizer has nobody to raise to.
+    except psycopg.Error as error:  # A generator's finalizer has nobody to raise to.
+        borrow.transaction.unreported = error
 
 
-class AsyncNamedCursor(psycopg_hooks.CursorHooks, psycopg.AsyncServerCursor[Any]):
+class AsyncNamedCursor(psycopg_internals.CursorOverrides, psycopg.AsyncServerCursor[Any]):
+    _conn: "AsyncConnection"
+
     async def execute(self, *args: Any, **kwargs: Any) -> Self:
-        conn: Any = self.connection
+        conn = self._conn
         transaction = conn.borrow.transaction
         if conn.borrow.is_detached and transaction.autocommit and not conn.borrow.pins:
             raise psycopg.ProgrammingError(
@@ -114,19 +118,18 @@ class AsyncNamedCursor(psycopg_hooks.CursorHooks, psycopg.AsyncServerCursor[Any]
             return await super().execute(*args, **kwargs)
 
     async def __anext__(self) -> Any:
-        conn: Any = self.connection
-        conn.borrow.check_live()
+        self._conn.borrow.check_live()
         return await super().__anext__()
 
     async def close(self) -> None:
-        conn: Any = self.connection
+        conn = self._conn
         if conn.closed or conn.borrow.backend is None:
-            psycopg_hooks.close_on_client(self)  # The server's cursor has gone with the borrow.
+            psycopg_internals.close_on_client(self)  # The server's cursor has gone with the borrow.
         else:
             try:
                 await super().close()
             except TenantError:
-                psycopg_hooks.close_on_client(self)  # The return closes the server's.
+                psycopg_internals.close_on_client(self)  # The return closes the server's.
 
     def __del__(self, *_: Any) -> None:
         """The return closes it, so leaving it open is no leak to warn of."""

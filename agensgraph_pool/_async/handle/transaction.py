@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import psycopg
 from psycopg import sql
@@ -13,13 +13,17 @@ from ..._session.transaction import ABORTED, IDLE
 from ...errors import TransactionAborted
 from ..backend import AsyncBackend
 from ..borrowing import commits, statements
-from ..borrowing.borrow import AsyncBorrow
+
+if TYPE_CHECKING:
+    from .connection import AsyncConnection
 
 
 class AsyncTransaction(psycopg.AsyncTransaction):
-    def __init__(self, conn: Any, savepoint_name: str | None, force_rollback: bool) -> None:
+    def __init__(
+        self, conn: "AsyncConnection", savepoint_name: str | None, force_rollback: bool
+    ) -> None:
         super().__init__(conn, savepoint_name, force_rollback)
-        self._borrow: AsyncBorrow = conn.borrow
+        self._borrow = conn.borrow
         self._name = savepoint_name or ""
 
     @property
@@ -41,7 +45,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
                     "an earlier error aborted this transaction: roll it back first"
                 )
             self._open()
-            if borrow.client.is_brought and borrow.status == IDLE:
+            if borrow.client.is_custom and borrow.status == IDLE:
                 await self._begin_now(backend)
         finally:
             borrow.leave_turn()
@@ -60,7 +64,9 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
             transaction.defer(self._set_savepoint)
-        self._blocks = borrow.enter_block()
+        borrow.pin()
+        transaction.depth += 1
+        self._blocks = borrow.turns.open_block()
         self.status = self.Status.ACTIVE
 
     async def _begin_now(self, backend: AsyncBackend) -> None:
@@ -112,7 +118,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         try:
             await self._end(commit)
         finally:
-            borrow.leave_block(self._blocks)
+            self._close()
             borrow.leave_turn()
         if commit:
             self.status = self.Status.COMMITTED
@@ -170,4 +176,9 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         """The block cannot be ended properly, so nothing of its transaction may be committed."""
         if backend := self._borrow.backend:
             backend.interrupt()
-        self._borrow.leave_block(self._blocks)
+        self._close()
+
+    def _close(self) -> None:
+        self._borrow.transaction.depth -= 1
+        self._borrow.turns.close_block(self._blocks)
+        self._borrow.unpin()

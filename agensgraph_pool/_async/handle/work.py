@@ -1,7 +1,7 @@
-"""A connection as a scope's `Work`: one that a dependency has borrowed, or has a block open on."""
+"""A connection as a scope's `Work`: a dependency's own, or one in its `transaction()`."""
 
 from ..._runtime import tasks as runtime
-from ..borrowing.borrow import BlockExit
+from ..borrowing.borrow import ContextExit
 from .connection import AsyncConnection
 
 
@@ -10,13 +10,13 @@ class AsyncConnectionWork:
 
     def __init__(self, conn: AsyncConnection) -> None:
         self._conn, self._borrow = conn, conn.borrow
-        self._exits: list[BlockExit] = []
+        self._exits: list[ContextExit] = []
 
     def is_pending(self) -> bool:
         borrow, follower = self._borrow, self._borrow.follower
         if borrow.claim.is_scopes_own:  # The request commits it, once its blocks have ended.
             return bool(borrow.transaction.depth) and not borrow.turns.excludes_caller()
-        if borrow.has_ended or (borrow.managed and not borrow.claim.is_block):
+        if borrow.has_ended or (borrow.managed and not borrow.claim.has_context):
             return False  # An engine's connection is its session's work.
         return borrow.has_uncommitted_write or bool(follower and follower.holds_work())
 
@@ -28,9 +28,9 @@ class AsyncConnectionWork:
             await self._conn.rollback()
 
     async def hold(self) -> None:
-        self._borrow.put_off_exit(self._exits.append)
+        self._borrow.exit_taker = self._exits.append
 
     async def finish(self, commit: bool) -> None:
-        self._borrow.put_off_exit(None)
+        self._borrow.exit_taker = None
         while self._exits:
             await self._exits.pop()(None if commit else Exception)

@@ -30,7 +30,7 @@ from ...http import describe
 from ...scope import Scope
 from ..backend import PING_TIMEOUT, AsyncBackend, AsyncSlot
 from ..handle.connection import AsyncConnection, new_handle
-from . import callbacks, deadlock
+from . import deadlock, user_hooks
 from .connector import AsyncConnector
 from .queue import AsyncQueue, AsyncWaiter
 from .supply import AsyncSupply
@@ -53,7 +53,7 @@ class AsyncLender:
 
     def __init__(
         self,
-        options: Options[callbacks.Hook],
+        options: Options[user_hooks.Hook],
         stats: Stats,
         history: ServerHistory,
         supply: type[AsyncSupply],
@@ -133,7 +133,7 @@ class AsyncLender:
         if options.setup or backend.needs_configure:
             del backend  # A traceback must not keep it.
             try:
-                await callbacks.set_up(conn, options)
+                await user_hooks.set_up(conn, options)
             except BaseException:
                 conn.borrow.end()
                 raise
@@ -168,7 +168,7 @@ class AsyncLender:
         deadline, options = claim.deadline or claim.budget, self._options
         expires_at = deadline.expires_at
         if claim.timeout is None and (options.timeout or expires_at == inf):
-            expires_at = min(expires_at, asked_at + options.patience)
+            expires_at = min(expires_at, asked_at + options.wait_limit)
         try:
             if asked_at >= expires_at:
                 raise PoolTimeout("the deadline had passed before a connection was asked for")
@@ -262,7 +262,7 @@ class AsyncLender:
                 return False
         reason = self._unfit(backend, monotonic())
         if self._check and not reason:
-            checking = Claim(claim.budget, holder="check=", is_block=True)
+            checking = Claim(claim.budget, holder="check=", has_context=True)
             reason = await self._run_hook(backend, self._check, checking, discards.CHECK_FAILED)
         if reason:
             self.supply.discard(backend, reason)
@@ -357,7 +357,7 @@ class AsyncLender:
         return None
 
     def _start_reset(
-        self, hook: callbacks.Hook, backend: AsyncBackend, budget: float
+        self, hook: user_hooks.Hook, backend: AsyncBackend, budget: float
     ) -> runtime.Signal:
         done = runtime.Signal()
         runtime.spawn(partial(self._reset, hook, backend, budget, done), f"{self.queue.name}-reset")
@@ -372,10 +372,10 @@ class AsyncLender:
             backend.session.ask_identity_soon()
 
     async def _reset(
-        self, hook: callbacks.Hook, backend: AsyncBackend, budget: float, done: runtime.Signal
+        self, hook: user_hooks.Hook, backend: AsyncBackend, budget: float, done: runtime.Signal
     ) -> None:
         """Apart from the borrower, so that it runs to its end whatever becomes of them."""
-        claim = Claim(Deadline(self._options.patience), holder="reset=", is_block=True)
+        claim = Claim(Deadline(self._options.wait_limit), holder="reset=", has_context=True)
         backend.session.mark_used()
         try:
             if reason := await self._run_hook(backend, hook, claim, discards.RESET_FAILED):
@@ -386,17 +386,17 @@ class AsyncLender:
             done.set()
 
     async def _run_hook(
-        self, backend: AsyncBackend, hook: callbacks.Hook, claim: Claim, if_failed: Discard
+        self, backend: AsyncBackend, hook: user_hooks.Hook, claim: Claim, if_failed: Discard
     ) -> Discard | None:
         name = str(claim.holder).removesuffix("=")
         try:
             with (
                 Scope(inherit=False),
-                callbacks.temporary_handle(backend, self._options, claim) as conn,
+                user_hooks.temporary_handle(backend, self._options, claim) as conn,
             ):
                 await conn.rollback()
                 backend.session.state.forgive_lost_state()
-                await callbacks.run_and_commit(conn, hook, name)
+                await user_hooks.run_and_commit(conn, hook, name)
         except Exception as error:
             logger.debug("pool %r: %s= raised %s", self._options.name, name, describe(error))
             return if_failed

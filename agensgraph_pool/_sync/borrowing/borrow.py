@@ -1,26 +1,25 @@
 # Generated from _async/borrowing/borrow.py by `make sync`. Edit that file, not this one.
 """A borrow: one use of one connection, with one budget and one tenant.
 
-Every operation takes a turn, in which the borrow has a backend that is ready for it. The work of
-a turn is in `statements.py` and `commits.py`. The end never suspends, so a cancellation cannot cut
-it short.
-
-| Phase    | It has                                                | Next             |
+| State    | It has                                                | Next             |
 |----------|-------------------------------------------------------|------------------|
 | HOOK     | One backend, on which `setup=` or another hook runs   | ACTIVE, ENDED    |
 | ACTIVE   | One backend, replaced only while nothing can be lost  | DETACHED, ENDED  |
-| DETACHED | A backend for each statement, stream or transaction   | ENDED            |
+| DETACHED | A backend for each statement, stream or transaction   | ACTIVE, ENDED    |
 | ENDED    | Nothing, and raises `ReleasedConnection`              |                  |
+
+Only a borrow that may `keep_state()` goes back from DETACHED to ACTIVE. Every operation takes a
+turn, in which the borrow has a backend that is ready for it. Ending a borrow never suspends, so a
+cancellation cannot cut that short.
 """
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from functools import cached_property
 from os import getpid
 from time import monotonic
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 from weakref import ref
 
 import psycopg
@@ -30,16 +29,13 @@ from psycopg.abc import PQGen
 from ..._claim import Claim
 from ..._deadline import Deadline
 from ..._policy.options import Options
-from ..._policy.settings import Settings, Tenant, in_order
 from ..._query import Statement
 from ..._runtime import Expired
 from ..._runtime import threads as runtime
-from ..._session.carried import Carried
 from ..._session.failures import NeverRan
 from ..._session.health import Health
 from ..._session.session import BAD, NO_EXTRAS, Extras, Session
 from ..._session.transaction import IDLE, Footprint, TransactionState
-from ..._tenancy import Changes, Tenancy, check_new_borrow, named_by
 from ...errors import (
     CommitTimeout,
     CommitUnknown,
@@ -47,14 +43,18 @@ from ...errors import (
     ReleasedConnection,
 )
 from ...http import is_connection_loss
-from ...scope import GRAPH, NOTHING, Inherited, Scope, current_scope
+from ...scope import NOTHING, Scope, current_scope
 from ..backend import CLOSED, Backend
-from .turns import Blocks, Turns
+from .tenant import SETTINGS_LOST, BorrowTenant
+from .turns import Turns
+
+if TYPE_CHECKING:
+    from ..handle.connection import Connection
 
 T = TypeVar("T")
 
 
-class BorrowPhase(Enum):
+class BorrowState(Enum):
     HOOK = auto()
     ACTIVE = auto()
     DETACHED = auto()
@@ -62,6 +62,8 @@ class BorrowPhase(Enum):
 
 
 class Owner(Protocol):
+    """The lender, as a borrow sees it."""
+
     @property
     def closed(self) -> bool: ...
 
@@ -72,11 +74,11 @@ class Owner(Protocol):
         """Take one back without suspending. Gives what to wait on for `reset=` to finish."""
 
 
-class Follower(Protocol):
+class Participant(Protocol):
     """Work that is held in memory, as by an ORM, and has to share the transaction's fate."""
 
     def flush(self) -> runtime.Outcome[None]:
-        """A block is about to begin, or a block or the transaction is about to commit."""
+        """Called before a `transaction()` block begins, and before any commit."""
 
     def holds_work(self) -> bool:
         """Whether it has anything to flush."""
@@ -84,51 +86,51 @@ class Follower(Protocol):
     def began(self, block: object) -> runtime.Outcome[None]: ...
 
     def ended(self, block: object, kept: bool) -> runtime.Outcome[None]:
-        """`block` is None for the whole transaction."""
+        """`block` is a `transaction()`, or None for the whole transaction."""
 
 
-BlockExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
+ContextExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
 
-HOOK, ACTIVE, DETACHED, ENDED = BorrowPhase
+HOOK, ACTIVE, DETACHED, ENDED = BorrowState
 _OUTSIDE = Scope()
 """Stands for no scope, for a borrow that follows whichever is current."""
 _ONLY_UNDOES = re.compile(r"\s*(?:ROLLBACK|ABORT|CLOSE)\b[^;]*;?\s*", re.IGNORECASE)
 _GRACE = 0.05
 _LIVENESS_LASTS = 0.002
 _NO_ANSWER = "the deadline passed with no answer from the server"
-SETTINGS_LOST = (
-    "the settings or the role that were set on this connection could not be kept when it went back "
-    "to the pool, because its transaction had failed or ended, or a setting's name was not plain "
-    "to see. Give them as settings=, or borrow anew and set them again"
-)
 
 
-class Borrow:
-    # Most borrows never change these, so they cost nothing to make.
+class Borrow(BorrowTenant):
+    # Most borrows never change the fields that have a default, which so cost nothing to make.
+
+    # Chosen by the borrower or its adapter.
     statement_budget: float | None = None
+    follower: Participant | None = None
+    is_managed = False
+    """Whether a framework ends the transaction."""
+    exit_taker: Callable[[ContextExit], None] | None = None
+    """If set, leaving `pool.connection()` only detaches, and hands this function the real exit."""
+    is_trusted: Callable[[], bool] | None = None
+    """Set by `keep_state()`: says whether the running statement surely leaves no session state."""
+
+    # What its statements have done.
     may_have_committed = False
     last_was_read = True
-    carried: Carried | None = None
+    writes = 0
+    """How many statements have written, by which an adapter tells what a rollback undoes."""
     merge_failed = False
     """Whether the last statement to fail had a MERGE, which may only have lost a race."""
     error_message = ""
-    """The last statement's. libpq forgets it at the Sync that follows."""
-    _managed = _closed_by_borrower = False
-    pins = 0
-    """Blocks and streams that need the backend to stay."""
-    sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
-    follows_scope = False
-    _default_graph: str | None = None
-    is_trusted: Callable[[], bool] | None = None
-    """If set, it stays attached for state. It says that the running statement leaves none."""
-    may_have_state = has_state = was_detached = last_was_shared = False
-    writes = 0
-    """How many statements have written, by which an adapter tells what a rollback undoes."""
-    exit_taker: Callable[[BlockExit], None] | None = None
-    """If set, the end of its block only detaches it, and hands this the real end."""
-    follower: Follower | None = None
-    _ended_by: tuple[type[Exception], str] | None = None
+    """That of the last statement. libpq forgets it at the Sync that follows."""
+    _fatal_error: tuple[type[Exception], str] | None = None
     _sent_by_hook: list[tuple[Statement, Any]]
+
+    # What keeps it on its backend.
+    pins = 0
+    """How many transaction blocks and streams need the backend to stay."""
+    sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
+    """While a pipeline is open, the function that syncs it."""
+    may_have_state = has_state = was_detached = last_was_shared = _closed_by_borrower = False
     extras = NO_EXTRAS
 
     def __init__(
@@ -137,15 +139,14 @@ class Borrow:
         options: Options[Any],
         claim: Claim,
         backend: Backend,
-        handle: "ref[Any]",
+        handle: "ref[Connection]",
     ) -> None:
         """With no `owner` it cannot move to another backend, and its end gives this one up."""
         self.phase, self.options, self.claim, self.tenant = ACTIVE, options, claim, claim.tenant
         self._owner, self._handle, self._pid = owner, handle, getpid()
-        self.follows = None if claim.deadline else claim.scope
+        self._deadline_scope = None if claim.deadline else claim.scope
         self.deadline = claim.deadline or claim.budget
-        self._checked: Inherited | None = claim.inherited
-        self.backend: Backend | None = backend
+        self._checked, self.backend = claim.inherited, backend
         self.pgconn, self.client, self.reports = backend.pgconn, backend.client, backend.reports
         self.transaction = TransactionState(self.client.autocommit, self.client.begin)
         self.turns = Turns()
@@ -155,137 +156,44 @@ class Borrow:
 
     def current_deadline(self) -> Deadline:
         """A scope's deadline can be replaced, renewed or lifted while the borrow lasts."""
-        if self.follows and not self.statement_budget:
+        if self._deadline_scope and not self.statement_budget:
             if self.follows_scope:
-                self.follows = current_scope() or _OUTSIDE
-            self.deadline = self.follows.deadline
+                self._deadline_scope = current_scope() or _OUTSIDE
+            self.deadline = self._deadline_scope.deadline
         return self.deadline
 
     @property
     def renews_deadline(self) -> bool:
-        return self.follows is not None and self.follows.renews_deadline
+        return self._deadline_scope is not None and self._deadline_scope.renews_deadline
 
     def set_deadline(self, deadline: Deadline) -> None:
-        self.deadline, self.follows = deadline, None
-
-    def set_statement_budget(self, seconds: float | None) -> None:
-        self.statement_budget = seconds
-
-    def put_off_exit(self, taker: Callable[[BlockExit], None] | None) -> None:
-        self.exit_taker = taker
-
-    def set_follower(self, follower: Follower | None) -> None:
-        self.follower = follower
+        self.deadline, self._deadline_scope = deadline, None
 
     def wind_up_by(self) -> float:
-        """Tidying gets a moment past the deadline, since giving up would cost the connection."""
+        """When clean-up must end: a moment late, since giving up would cost the connection."""
         return max(self.deadline.expires_at, monotonic() + _GRACE)
 
-    def use_graph(self, graph: str | None) -> None:
-        self.tenant = Tenant(graph, self.tenant.settings)
-        if self.carried:
-            self.carried.override(["graph_path"])
-        if self.backend:
-            self.backend.session.state.forget_graph()
-
-    def use_settings(self, settings: Settings) -> None:
-        if self.carried:
-            self.carried.override(name for name, _ in settings + self.tenant.settings)
-        self.tenant = Tenant(self.tenant.graph, settings)
-
-    # Keeping it on its tenant.
-
-    @cached_property
-    def tenancy(self) -> Tenancy:
-        claim = self.claim
-        return Tenancy(claim.scope, claim.inherited, named_by(claim.named or claim.tenant))
-
-    def set_follows_scope(self, follows: bool) -> None:
-        self.follows_scope = follows
-        if follows:
-            self.follows = self.follows or _OUTSIDE
-
-    def fall_back_on(self, graph: str | None) -> None:
-        """In place of the pool's own graph, which its connections may not start on."""
-        self._default_graph = graph
-        if not self.tenant.graph:
-            self.use_graph(graph)
-
-    def succeed(self, tenancy: Tenancy, tenant: Tenant) -> None:
-        """Take the place of a connection that has died."""
-        self._change_tenant(dict.fromkeys(named_by(self.tenant)))
-        self._change_tenant({GRAPH: tenant.graph, **dict(tenant.settings)})
-        self.tenancy, self._checked = tenancy, None
-
-    def take_tenant(self, scope: Scope, checks_lapsed: bool = False) -> None:
-        """Gain what `scope` gives, or refuse. A function's late answer comes with a statement."""
-        given = scope.known(self.options)[0]
-        if given is not self._checked:
-            if checks_lapsed:
-                self.tenancy.check_lapsed(given)
-            self._change_tenant(self.tenancy.check(scope, given, self.options.graph, True))
+    def follow_scope(self) -> None:
+        """Take the current scope's tenant and deadline at each statement, as a new borrow would."""
+        self.follows_scope, self._deadline_scope = True, self._deadline_scope or _OUTSIDE
 
     def check_commit(self) -> None:
-        scope = current_scope()
-        given = scope.known(self.options)[0] if scope else NOTHING
-        if given is not self._checked and not (self.follows_scope or self.phase is HOOK):
-            self._change_tenant(self.tenancy.check(scope, given, self.options.graph))
-
-    def _keep_tenant(self, scope: Scope | None, query: object) -> None:
-        """Before a statement. One that only rolls back or closes is never refused."""
-        if self.phase is HOOK or self.phase is ENDED:
-            return
-        if isinstance(query, str) and _ONLY_UNDOES.fullmatch(query):
-            return
-        tenancy, options = self.tenancy, self.options
-        given = scope.inherited(options, GRAPH in tenancy.named) if scope else NOTHING
-        if self.follows_scope:
-            check_new_borrow(options, scope, given, tenancy.named)
-            self._change_tenant(tenancy.follow(given))
-        else:
-            self._change_tenant(tenancy.check(scope, given, options.graph))
-        # With nothing given, there is no telling that the next statement is the same request's.
-        self._checked = given if given or self.follows_scope else None
-
-    def _change_tenant(self, changes: Changes) -> None:
-        if not changes:
-            return
-        self._checked = None
-        if GRAPH in changes:
-            named, user = set(self.tenancy.named), self._handle() or self
-            # A user's class may have to know of it.
-            user.use_graph(changes.pop(GRAPH) or self._default_graph)
-            self.tenancy.named = named
-        settings = dict(self.tenant.settings) | changes
-        self.tenant = Tenant(
-            self.tenant.graph, in_order({n: it for n, it in settings.items() if it is not None})
-        )
-        if self.carried:
-            self.carried.override(changes)
-
-    def tenant_in_force(self) -> Tenant:
-        if self.carried is None:
-            return self.tenant
-        if self.carried.is_lost:
-            raise psycopg.ProgrammingError(SETTINGS_LOST)
-        self.carried.note_statement()
-        return self.carried.applied_to(self.tenant)
+        if self.phase is not HOOK:
+            self._check_tenant_for_commit(current_scope())
 
     @property
     def managed(self) -> bool:
-        return self._managed or self.claim.is_block or self.claim.is_scopes_own
-
-    def set_managed(self, managed: bool) -> None:
-        self._managed = managed
+        return self.is_managed or self.claim.has_context or self.claim.is_scopes_own
 
     def run_one_statement(self, others_wait: bool) -> None:
-        """The next statement is the only one, so it needs no BEGIN, and the reset can trail it."""
+        """The next statement is the only one: it needs no BEGIN, and the reset can go with it."""
         backend, options, transaction = self.backend, self.options, self.transaction
-        if backend is None or self.client.is_brought:
+        if backend is None or self.client.is_custom:
             return
         if backend.session.status == IDLE and transaction.begin == b"BEGIN":
             transaction.set_autocommit(True)
-        # Unless a waiter will carry it, reset= must come first, or a retry would miss a hook.
+        # The reset is held back if a waiter's statement can take it along, if reset= must run
+        # before it, or if a retry after it would lack what a hook has set.
         trails = not (others_wait or options.reset or options.setup or backend.reconfigures)
         self.extras = Extras(self.deadline.total if trails else 0.0)
 
@@ -315,10 +223,6 @@ class Borrow:
     @property
     def is_running(self) -> bool:
         return self.backend is not None and self.turns.locked()
-
-    @property
-    def in_pipeline(self) -> bool:
-        return self.sync_pipeline is not None
 
     @property
     def has_ended(self) -> bool:
@@ -354,9 +258,9 @@ class Borrow:
         if not self.closed:
             return
         self.check_live()
-        if self._ended_by and self.sync_pipeline:
+        if self._fatal_error and self.sync_pipeline:
             # psycopg touches the connection as it unwinds, which must not hide the first error.
-            raise self._ended_by[0](self._ended_by[1])
+            raise self._fatal_error[0](self._fatal_error[1])
         if self.backend and self.backend.session.health is Health.INTERRUPTED:
             raise (DeadlineExceeded if self.deadline.expired else psycopg.OperationalError)(
                 "the connection was closed because a statement on it was interrupted: borrow anew"
@@ -380,16 +284,17 @@ class Borrow:
             scope = current_scope()
             given, is_all = scope.known(self.options) if scope else (NOTHING, True)
             if self.follows_scope:
-                self.follows = self.follows and (scope or _OUTSIDE)
+                self._deadline_scope = self._deadline_scope and (scope or _OUTSIDE)
                 is_all &= not (given or self.options.chosen_by_requests)
-            # The functions were asked a moment ago if this is the borrow's only statement.
-            if given is not self._checked or (not is_all and self.extras is NO_EXTRAS):
-                self._keep_tenant(scope, query)
+            # For a borrow's only statement, the scope's functions were asked a moment ago.
+            is_stale = given is not self._checked or (not is_all and self.extras is NO_EXTRAS)
+            if is_stale and self.phase in (ACTIVE, DETACHED) and not _only_undoes(query):
+                self._check_tenant_for_statement(scope)
             if self.statement_budget:
                 if not self.pins and self.status == IDLE:
                     self.deadline = Deadline(self.statement_budget)
-            elif self.follows:
-                self.deadline = self.follows.deadline
+            elif self._deadline_scope:
+                self.deadline = self._deadline_scope.deadline
             backend = self.backend
             if backend and not backend.session.health and self._pid == getpid():
                 is_fresh = monotonic() - backend.slot.lent_at < _LIVENESS_LASTS
@@ -401,13 +306,13 @@ class Borrow:
             raise
 
     def take_turn(self, past_blocks: bool = True) -> None:
-        """A turn to end a transaction, which needs no working backend."""
+        """Take a turn for ending a transaction, which needs no working backend."""
         if not ((past_blocks or self.turns.block is None) and self.turns.try_acquire()):
             self._wait_for_turn(past_blocks)
         self.current_deadline()
 
     def wait_for_others(self) -> None:
-        """Until other tasks' statements and blocks have ended."""
+        """Wait until other tasks' statements and transaction blocks have ended."""
         self.take_turn(past_blocks=False)
         self.turns.release()
 
@@ -419,7 +324,7 @@ class Borrow:
     def leave_turn(self) -> None:
         if self.phase is DETACHED and not self.pins and self.status == IDLE:
             if self.carried:
-                self.carried.forget_names()  # What was not read by now was rolled back.
+                self.carried.forget_names()  # Settings that are still unread were rolled back.
             self._let_go()
         elif self.sync_pipeline and not self.closed:
             self.pgconn.enter_pipeline_mode()  # Each exchange of ours ends by leaving it.
@@ -432,19 +337,6 @@ class Borrow:
         self.pins -= 1
         if self.turns.try_acquire():
             self.leave_turn()
-
-    def enter_block(self) -> Blocks:
-        self.pin()
-        self.transaction.enter_block()
-        return self.turns.open_block()
-
-    def leave_block(self, blocks: Blocks) -> None:
-        self.transaction.leave_block()
-        self.turns.close_block(blocks)
-        self.unpin()
-
-    def set_pipeline(self, sync: Callable[[], runtime.Outcome[None]] | None) -> None:
-        self.sync_pipeline = sync
 
     def _make_ready(self) -> Backend:
         """Prove the backend alive, or take another where the borrow has nothing on it to lose."""
@@ -523,7 +415,7 @@ class Borrow:
         if commits and (late or _leaves_doubt(error)):
             self.note_commit()
             cause = "the deadline passed" if late else "the connection was lost"
-            kind, message = self._ended_by = (
+            kind, message = self._fatal_error = (
                 CommitTimeout if late else CommitUnknown,
                 f"{cause} before the server answered a commit, so its outcome is unknown: "
                 "check whether the change is stored before you repeat it",
@@ -531,7 +423,7 @@ class Borrow:
             raise kind(message) from (None if late else error)
         self.check_live()
         if late:
-            self._ended_by = DeadlineExceeded, _NO_ANSWER
+            self._fatal_error = DeadlineExceeded, _NO_ANSWER
             raise DeadlineExceeded(_NO_ANSWER) from None
         try:
             raise error
@@ -540,17 +432,13 @@ class Borrow:
 
     # What its statements have done.
 
-    def ensure_carried(self) -> Carried:
-        self.carried = self.carried or Carried()
-        return self.carried
-
     def goes_on_elsewhere(self, session: Session) -> bool:
         if self.phase is HOOK:
             return False
         return self.phase is DETACHED or self.claim.is_scopes_own or session.state.shared
 
     def note_unwatched(self, statement: Statement) -> None:
-        """Nothing follows this statement to show what its functions did."""
+        """No probe comes after this statement to show what its functions did."""
         self.last_was_read = False
         if statement.calls and self.phase is not HOOK:
             self.ensure_carried().note_calls(statement.calls)
@@ -564,7 +452,7 @@ class Borrow:
             self.phase, self.may_have_state, self.has_state = ACTIVE, True, False
 
     def forget_writes_since(self, count: int) -> bool:
-        """They were rolled back. Gives whether there were any."""
+        """Take a rollback's writes off the count. Gives whether there were any."""
         had_any, self.writes = self.writes > count, count
         return had_any
 
@@ -573,11 +461,6 @@ class Borrow:
             self.note_commit()
         else:
             self.transaction.note(Footprint.UNKNOWN if self.phase is HOOK else Footprint.WROTE)
-
-    def note_transaction_ended(self) -> None:
-        """psycopg may have ended it, as a script can."""
-        if not self.transaction.depth:
-            self.transaction.end()
 
     def note_commit(self) -> None:
         """A hook's work does not make the borrower's unsafe to repeat."""
@@ -599,11 +482,7 @@ class Borrow:
     def note_sent_by_hook(self, statement: Statement, values: Any) -> None:
         self._sent_by_hook.append((statement, values))
 
-    def drop_carried(self) -> None:
-        """Nothing will need what the borrower has set so far."""
-        self.carried = None
-
-    # Changes of phase.
+    # Changes of state.
 
     @contextmanager
     def in_hook(self) -> Iterator[list[tuple[Statement, Any]]]:
@@ -655,6 +534,11 @@ class Borrow:
         if self.turns.locked() or self.sync_pipeline or self.transaction.two_phase:
             backend.interrupt()
         return owner.release(backend, self.deadline.total) if owner else None
+
+
+def _only_undoes(query: object) -> bool:
+    """A statement that rolls back or closes is never refused for its tenant."""
+    return isinstance(query, str) and bool(_ONLY_UNDOES.fullmatch(query))
 
 
 def _leaves_doubt(error: Exception) -> bool:

@@ -168,8 +168,7 @@ def try_finish(borrow: Borrow, commit: bool = True) -> bool:
         return borrow.phase is not ENDED
     if borrow.pins:
         return False
-    if borrow.follows:
-        borrow.current_deadline()
+    borrow.current_deadline()
     return _end_without_waiting(borrow, backend, commit)
 
 

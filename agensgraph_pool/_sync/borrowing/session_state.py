@@ -14,7 +14,8 @@ from ..._session.health import Health
 from ..._session.session import rows_of
 from ..._session.transaction import ABORTED, IDLE
 from ..backend import Backend
-from .borrow import DETACHED, SETTINGS_LOST, Borrow
+from .borrow import DETACHED, Borrow
+from .tenant import SETTINGS_LOST
 
 
 def read_settings(backend: Backend, carried: Carried, expires_at: float) -> dict[str, str] | None:

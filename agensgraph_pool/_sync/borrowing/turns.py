@@ -12,7 +12,7 @@ Blocks = tuple[runtime.Block | None, runtime.Block]
 
 class Turns(runtime.Mutex):
     block: runtime.Block | None = None
-    """The innermost open block, which keeps out the statements of tasks that it could undo."""
+    """The innermost open transaction or pipeline block. Other tasks wait, or it might undo them."""
 
     def excludes_caller(self) -> bool:
         return self.block is not None and self.block.excludes_caller()

@@ -1,15 +1,17 @@
 # Generated from _async/handle/connection_class.py by `make sync`. Edit that file, not this one.
 """`connection_class=`: a user's class, joined with the pool's handle."""
 
+from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any
 
+from ..._runtime import threads as runtime
 from .connection import Connection
 
 
 @lru_cache(maxsize=16)
 def handle_class(theirs: Any) -> type[Connection]:
-    """A user's overrides come first, and ours just before psycopg's own."""
+    """The user's overrides come first, then ours, then psycopg's."""
     if issubclass(Connection, theirs):
         return Connection
     if issubclass(theirs, Connection):
@@ -30,7 +32,7 @@ def _settling_first(method: Any) -> Any:
     """For a method that asks libpq for the status, which is "busy" until a reset has been read."""
 
     @wraps(method)
-    def settled(conn: Any, *args: Any, **kwargs: Any) -> Any:
+    def settled(conn: Connection, *args: Any, **kwargs: Any) -> Any:
         with conn.lock.pinned():
             return method(conn, *args, **kwargs)
 
@@ -41,7 +43,14 @@ def _settling_first(method: Any) -> Any:
 # table has to follow the borrow's graph.
 
 
-def _graph(conn: Any, name: str | None) -> None:
+class _DriverConnection(Connection):
+    """For type checkers: what is used of the official driver's class."""
+
+    label_table: Any
+    refresh_labels: Callable[[], runtime.Outcome[None]]
+
+
+def _graph(conn: _DriverConnection, name: str | None) -> None:
     """Unlike the driver's own, it outlasts a rollback and works behind a pooler."""
     Connection.graph(conn, name)
     conn.label_table.invalidate()
@@ -52,6 +61,6 @@ def _graph(conn: Any, name: str | None) -> None:
         Connection.rollback(conn)
 
 
-def _use_graph(conn: Any, name: str | None) -> None:
+def _use_graph(conn: _DriverConnection, name: str | None) -> None:
     Connection.use_graph(conn, name)
     conn.label_table.invalidate()

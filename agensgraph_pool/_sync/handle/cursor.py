@@ -3,14 +3,14 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import psycopg
 from psycopg import pq
 from psycopg.abc import Params
 from psycopg.client_cursor import ClientCursorMixin
 
-from ... import _psycopg_hooks as psycopg_hooks
+from ... import _psycopg_internals as psycopg_internals
 from ..._query import Kind
 from ..._session.effects import command_tag
 from ..._session.wire import Execution
@@ -18,13 +18,16 @@ from ...errors import TenantError
 from ..borrowing import statements
 from ..borrowing.borrow import Borrow
 
+if TYPE_CHECKING:
+    from .connection import Connection
+
 _STOOD_IN_FOR = (Kind.BEGIN, Kind.END)
 """The pool may send something else for these, or nothing."""
 
 
 @lru_cache(maxsize=64)
 def cursor_class(theirs: type, is_named: bool) -> Any:
-    """Their overrides come first, and ours just before psycopg's own."""
+    """Join a user's class with ours. Its overrides come first, then ours, then psycopg's."""
     ours = NamedCursor if is_named else PlainCursor
     if not issubclass(theirs, psycopg.Cursor):
         raise TypeError(f"this pool's cursor class must be a kind of psycopg.Cursor: {theirs}")
@@ -33,7 +36,9 @@ def cursor_class(theirs: type, is_named: bool) -> Any:
     return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
 
 
-class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
+class PlainCursor(psycopg_internals.CursorOverrides, psycopg.Cursor[Any]):
+    _conn: "Connection"
+
     def execute(
         self,
         query: Any,
@@ -43,13 +48,12 @@ class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
         binary: bool | None = None,
     ) -> Self:
         """Run a single statement as `execute_query()` does. The rest is left to psycopg."""
-        conn: Any = self.connection
-        borrow: Borrow = conn.borrow
-        if borrow.in_pipeline or self.closed:
+        conn, borrow = self._conn, self._conn.borrow
+        if borrow.sync_pipeline or self.closed:
             return super().execute(query, params, prepare=prepare and None, binary=binary)
         backend = borrow.enter_turn(query)
         try:
-            statement, values, types, formats = psycopg_hooks.convert(self, query, params)
+            statement, values, types, formats = psycopg_internals.convert(self, query, params)
             if statement.kind is not Kind.SCRIPT:
                 threshold = conn.prepare_threshold
                 if prepare is False or isinstance(self, ClientCursorMixin):
@@ -62,9 +66,9 @@ class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
                     statement, values, types, formats, query, threshold, most, result_format
                 )
                 result = statements.run(borrow, backend, execution)
-                psycopg_hooks.set_result(self, query, result, borrow.backend is not backend)
+                psycopg_internals.set_result(self, query, result, borrow.backend is not backend)
                 if statement.kind in _STOOD_IN_FOR:
-                    psycopg_hooks.set_status_message(self, command_tag(statement))
+                    psycopg_internals.set_status_message(self, command_tag(statement))
                 return self
         finally:
             borrow.leave_turn()
@@ -73,9 +77,9 @@ class PlainCursor(psycopg_hooks.CursorHooks, psycopg.Cursor[Any]):
         return super().execute(query, params, prepare=prepare, binary=binary)
 
     def stream(self, query: Any, params: Params | None = None, **options: Any) -> Iterator[Any]:
-        conn: Any = self.connection
+        conn = self._conn
         with conn.lock.pinned():
-            if psycopg_hooks.convert(self, query, params)[0].refused_read_only:
+            if psycopg_internals.convert(self, query, params)[0].refused_read_only:
                 conn.lock.check_writable()
             rows: Any = super().stream(query, params, **options)
             try:
@@ -95,15 +99,15 @@ def _read_to_end(rows: Iterator[Any], borrow: Borrow) -> None:
     try:
         for _ in rows:
             pass
-    except psycopg.Error as error:
-        borrow.transaction.report_at_commit(
-            error
-        )  # A generator's finalizer has nobody to raise to.
+    except psycopg.Error as error:  # A generator's finalizer has nobody to raise to.
+        borrow.transaction.unreported = error
 
 
-class NamedCursor(psycopg_hooks.CursorHooks, psycopg.ServerCursor[Any]):
+class NamedCursor(psycopg_internals.CursorOverrides, psycopg.ServerCursor[Any]):
+    _conn: "Connection"
+
     def execute(self, *args: Any, **kwargs: Any) -> Self:
-        conn: Any = self.connection
+        conn = self._conn
         transaction = conn.borrow.transaction
         if conn.borrow.is_detached and transaction.autocommit and not conn.borrow.pins:
             raise psycopg.ProgrammingError(
@@ -113,19 +117,18 @@ class NamedCursor(psycopg_hooks.CursorHooks, psycopg.ServerCursor[Any]):
             return super().execute(*args, **kwargs)
 
     def __next__(self) -> Any:
-        conn: Any = self.connection
-        conn.borrow.check_live()
+        self._conn.borrow.check_live()
         return super().__next__()
 
     def close(self) -> None:
-        conn: Any = self.connection
+        conn = self._conn
         if conn.closed or conn.borrow.backend is None:
-            psycopg_hooks.close_on_client(self)  # The server's cursor has gone with the borrow.
+            psycopg_internals.close_on_client(self)  # The server's cursor has gone with the borrow.
         else:
             try:
                 super().close()
             except TenantError:
-                psycopg_hooks.close_on_client(self)  # The return closes the server's.
+                psycopg_internals.close_on_client(self)  # The return closes the server's.
 
     def __del__(self, *_: Any) -> None:
         """The return closes it, so leaving it open is no leak to warn of."""

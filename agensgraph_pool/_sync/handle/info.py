@@ -6,7 +6,7 @@ from typing import Any
 import psycopg
 from psycopg import pq
 
-from ..._psycopg_hooks import PGconnAtRest
+from ..._psycopg_internals import PGconnAtRest
 from ..._session.transaction import IDLE
 from ..borrowing.borrow import Borrow
 
@@ -22,14 +22,14 @@ class BorrowInfo(psycopg.ConnectionInfo):
         borrow = self._borrow
         if borrow.backend is None and not borrow.closed:
             return PGconnAtRest(borrow.pgconn, borrow.reports)
-        return borrow.pgconn  # So that it too is dead once the handle is.
+        return borrow.pgconn  # Looked up each time, so that `info` dies with the handle.
 
     @property
     def transaction_status(self) -> pq.TransactionStatus:
         borrow = self._borrow
         if self.pgconn.status == pq.ConnStatus.BAD:
             return pq.TransactionStatus.UNKNOWN
-        if borrow.in_pipeline and super().transaction_status == pq.TransactionStatus.ACTIVE:
+        if borrow.sync_pipeline and super().transaction_status == pq.TransactionStatus.ACTIVE:
             return pq.TransactionStatus.ACTIVE
         if borrow.status == IDLE and borrow.transaction.depth:  # Its BEGIN has yet to be sent.
             return pq.TransactionStatus.INTRANS
@@ -44,4 +44,4 @@ class BorrowInfo(psycopg.ConnectionInfo):
 
     @property
     def pipeline_status(self) -> pq.PipelineStatus:
-        return super().pipeline_status if self._borrow.in_pipeline else pq.PipelineStatus.OFF
+        return super().pipeline_status if self._borrow.sync_pipeline else pq.PipelineStatus.OFF

@@ -4,7 +4,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import psycopg
 from psycopg import sql
@@ -14,13 +14,17 @@ from ..._session.transaction import ABORTED, IDLE
 from ...errors import TransactionAborted
 from ..backend import Backend
 from ..borrowing import commits, statements
-from ..borrowing.borrow import Borrow
+
+if TYPE_CHECKING:
+    from .connection import Connection
 
 
 class Transaction(psycopg.Transaction):
-    def __init__(self, conn: Any, savepoint_name: str | None, force_rollback: bool) -> None:
+    def __init__(
+        self, conn: "Connection", savepoint_name: str | None, force_rollback: bool
+    ) -> None:
         super().__init__(conn, savepoint_name, force_rollback)
-        self._borrow: Borrow = conn.borrow
+        self._borrow = conn.borrow
         self._name = savepoint_name or ""
 
     @property
@@ -42,7 +46,7 @@ class Transaction(psycopg.Transaction):
                     "an earlier error aborted this transaction: roll it back first"
                 )
             self._open()
-            if borrow.client.is_brought and borrow.status == IDLE:
+            if borrow.client.is_custom and borrow.status == IDLE:
                 self._begin_now(backend)
         finally:
             borrow.leave_turn()
@@ -61,7 +65,9 @@ class Transaction(psycopg.Transaction):
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
             transaction.defer(self._set_savepoint)
-        self._blocks = borrow.enter_block()
+        borrow.pin()
+        transaction.depth += 1
+        self._blocks = borrow.turns.open_block()
         self.status = self.Status.ACTIVE
 
     def _begin_now(self, backend: Backend) -> None:
@@ -113,7 +119,7 @@ class Transaction(psycopg.Transaction):
         try:
             self._end(commit)
         finally:
-            borrow.leave_block(self._blocks)
+            self._close()
             borrow.leave_turn()
         if commit:
             self.status = self.Status.COMMITTED
@@ -169,4 +175,9 @@ class Transaction(psycopg.Transaction):
         """The block cannot be ended properly, so nothing of its transaction may be committed."""
         if backend := self._borrow.backend:
             backend.interrupt()
-        self._borrow.leave_block(self._blocks)
+        self._close()
+
+    def _close(self) -> None:
+        self._borrow.transaction.depth -= 1
+        self._borrow.turns.close_block(self._blocks)
+        self._borrow.unpin()

@@ -18,7 +18,7 @@ from ..._deadline import Deadline
 from ..._policy.conninfo import Target, parse_target
 from ..._policy.options import DEFAULT_TIMEOUT, Options
 from ..._policy.stats import Stats
-from ..._psycopg_hooks import ClientState
+from ..._psycopg_internals import ClientState
 from ..._query import fault_probes
 from ..._runtime import Expired, new_poller
 from ..._runtime import threads as runtime
@@ -32,7 +32,7 @@ from ...http import describe, is_connection_loss
 from ..backend import Backend
 from ..handle.connection import Connection
 from ..handle.connection_class import handle_class
-from . import callbacks
+from . import user_hooks
 from .hosts import Hosts, Reached
 from .pooler import find_mode, is_pgpool
 
@@ -45,7 +45,7 @@ _UNHURRIED_PAUSE = 1.0
 class Connector:
     def __init__(
         self,
-        options: Options[callbacks.Hook],
+        options: Options[user_hooks.Hook],
         stats: Stats,
         history: ServerHistory,
         on_long_outage: Callable[[], None],
@@ -202,12 +202,12 @@ class Connector:
         return self._faults_absent[run]
 
     def _configure(
-        self, backend: Backend, hook: callbacks.Hook, target: Target, deadline: Deadline
+        self, backend: Backend, hook: user_hooks.Hook, target: Target, deadline: Deadline
     ) -> None:
-        claim = Claim(deadline, holder="configure=", is_block=True)
+        claim = Claim(deadline, holder="configure=", has_context=True)
         try:
-            with callbacks.temporary_handle(backend, self._options, claim) as conn:
-                callbacks.configure(conn, backend, hook)
+            with user_hooks.temporary_handle(backend, self._options, claim) as conn:
+                user_hooks.configure(conn, backend, hook)
         except Exception as error:
             if is_connection_loss(error) or isinstance(error, PoolerLimit):
                 raise
@@ -243,7 +243,7 @@ def _client_state(arguments: dict[str, Any], connection_class: Any) -> ClientSta
     if "prepare_threshold" in arguments:
         attributes["prepare_threshold"] = arguments["prepare_threshold"]
     kind = handle_class(connection_class)
-    is_brought = kind is not Connection
+    is_custom = kind is not Connection
     return ClientState(
-        kind, is_brought, adapters, arguments["autocommit"], b"BEGIN", (*attributes.items(),)
+        kind, is_custom, adapters, arguments["autocommit"], b"BEGIN", (*attributes.items(),)
     )

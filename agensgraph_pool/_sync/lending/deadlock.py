@@ -44,7 +44,7 @@ def _of_slot(slot: Slot, line: list[Waiter[Any]]) -> Stuck:
 
 def _by(held: Claim, is_running: bool, waiter: Claim) -> Stuck:
     # A connection from getconn() may have been passed to someone else to return.
-    stays = held.is_block or held.is_scopes_own
+    stays = held.has_context or held.is_scopes_own
     if stays and held.worker == waiter.worker:
         return Stuck.SURELY
     if is_running:

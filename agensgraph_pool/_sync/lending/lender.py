@@ -31,7 +31,7 @@ from ...http import describe
 from ...scope import Scope
 from ..backend import PING_TIMEOUT, Backend, Slot
 from ..handle.connection import Connection, new_handle
-from . import callbacks, deadlock
+from . import deadlock, user_hooks
 from .connector import Connector
 from .queue import Queue, Waiter
 from .supply import Supply
@@ -54,7 +54,7 @@ class Lender:
 
     def __init__(
         self,
-        options: Options[callbacks.Hook],
+        options: Options[user_hooks.Hook],
         stats: Stats,
         history: ServerHistory,
         supply: type[Supply],
@@ -134,7 +134,7 @@ class Lender:
         if options.setup or backend.needs_configure:
             del backend  # A traceback must not keep it.
             try:
-                callbacks.set_up(conn, options)
+                user_hooks.set_up(conn, options)
             except BaseException:
                 conn.borrow.end()
                 raise
@@ -169,7 +169,7 @@ class Lender:
         deadline, options = claim.deadline or claim.budget, self._options
         expires_at = deadline.expires_at
         if claim.timeout is None and (options.timeout or expires_at == inf):
-            expires_at = min(expires_at, asked_at + options.patience)
+            expires_at = min(expires_at, asked_at + options.wait_limit)
         try:
             if asked_at >= expires_at:
                 raise PoolTimeout("the deadline had passed before a connection was asked for")
@@ -261,7 +261,7 @@ class Lender:
                 return False
         reason = self._unfit(backend, monotonic())
         if self._check and not reason:
-            checking = Claim(claim.budget, holder="check=", is_block=True)
+            checking = Claim(claim.budget, holder="check=", has_context=True)
             reason = self._run_hook(backend, self._check, checking, discards.CHECK_FAILED)
         if reason:
             self.supply.discard(backend, reason)
@@ -355,7 +355,9 @@ class Lender:
             runtime.flush_soon(backend.pgconn)
         return None
 
-    def _start_reset(self, hook: callbacks.Hook, backend: Backend, budget: float) -> runtime.Signal:
+    def _start_reset(
+        self, hook: user_hooks.Hook, backend: Backend, budget: float
+    ) -> runtime.Signal:
         done = runtime.Signal()
         runtime.spawn(partial(self._reset, hook, backend, budget, done), f"{self.queue.name}-reset")
         return done
@@ -369,10 +371,10 @@ class Lender:
             backend.session.ask_identity_soon()
 
     def _reset(
-        self, hook: callbacks.Hook, backend: Backend, budget: float, done: runtime.Signal
+        self, hook: user_hooks.Hook, backend: Backend, budget: float, done: runtime.Signal
     ) -> None:
         """Apart from the borrower, so that it runs to its end whatever becomes of them."""
-        claim = Claim(Deadline(self._options.patience), holder="reset=", is_block=True)
+        claim = Claim(Deadline(self._options.wait_limit), holder="reset=", has_context=True)
         backend.session.mark_used()
         try:
             if reason := self._run_hook(backend, hook, claim, discards.RESET_FAILED):
@@ -383,17 +385,17 @@ class Lender:
             done.set()
 
     def _run_hook(
-        self, backend: Backend, hook: callbacks.Hook, claim: Claim, if_failed: Discard
+        self, backend: Backend, hook: user_hooks.Hook, claim: Claim, if_failed: Discard
     ) -> Discard | None:
         name = str(claim.holder).removesuffix("=")
         try:
             with (
                 Scope(inherit=False),
-                callbacks.temporary_handle(backend, self._options, claim) as conn,
+                user_hooks.temporary_handle(backend, self._options, claim) as conn,
             ):
                 conn.rollback()
                 backend.session.state.forgive_lost_state()
-                callbacks.run_and_commit(conn, hook, name)
+                user_hooks.run_and_commit(conn, hook, name)
         except Exception as error:
             logger.debug("pool %r: %s= raised %s", self._options.name, name, describe(error))
             return if_failed

@@ -26,7 +26,7 @@ from ...errors import DeadlineExceeded, PoolerLimit
 from ...scope import Scope
 from ..backend import AsyncBackend
 from ..borrowing import session_state, statements
-from ..borrowing.borrow import SETTINGS_LOST
+from ..borrowing.tenant import SETTINGS_LOST
 from ..handle.connection import AsyncConnection, new_handle
 
 Hook = Callable[[AsyncConnection], runtime.Outcome[Any]]

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial, wraps
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 import psycopg
@@ -32,6 +32,12 @@ from ._query import Statement, check_literals, check_sent
 from ._runtime import handshakes
 from ._session.dates import reading_under
 from ._session.failures import WRITABLE_CHECK
+
+if TYPE_CHECKING:
+    from ._async.borrowing.borrow import AsyncBorrow
+    from ._async.handle.bridge import AsyncBridge
+    from ._sync.borrowing.borrow import Borrow
+    from ._sync.handle.bridge import Bridge
 
 # For each class, the private methods that we call or override, and the attributes that it sets.
 _NEEDED: dict[Any, str] = {
@@ -134,21 +140,25 @@ class _UnnamedStatements(PrepareManager):
         return None
 
 
-def _set_on_transaction(method: str) -> Callable[[Any, Any], None]:
-    return lambda conn, value: getattr(conn.borrow.transaction, method)(value)
+def _of_transaction(name: str) -> Any:
+    return property(
+        attrgetter(f"borrow.transaction.{name}"),
+        lambda conn, value: setattr(conn.borrow.transaction, name, value),
+    )
 
 
-class ConnectionHooks:
+class ConnectionOverrides:
     """Class attributes stand in for psycopg's __init__, which would cost as much as a borrow."""
 
-    borrow: Any
-    lock: Any
+    borrow: "AsyncBorrow | Borrow"
+    lock: "AsyncBridge | Bridge"
     prepare_threshold: int | None = 5
     prepared_max: int | None = 100
     row_factory: Any = staticmethod(tuple_row)
 
     _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.
     _pipeline: Any = None
+    _get_tx_start_command: Callable[[], bytes]
     _isolation_level: Any = None
     _read_only: bool | None = None
     _deferrable: bool | None = None
@@ -157,16 +167,12 @@ class ConnectionHooks:
     _notify_handlers: Any = ()
 
     pgconn: Any = property(attrgetter("borrow.pgconn"))
-    _num_transactions: Any = property(attrgetter("borrow.transaction.depth"))
-    _autocommit: Any = property(
-        attrgetter("borrow.transaction.autocommit"), _set_on_transaction("set_autocommit")
-    )
-    _tpc: Any = property(
-        attrgetter("borrow.transaction.two_phase"), _set_on_transaction("set_two_phase")
-    )
+    _num_transactions = _of_transaction("depth")
+    _autocommit = _of_transaction("autocommit")
+    _tpc = _of_transaction("two_phase")
 
     def __init__(self, *_: object, **__: object) -> None:
-        """Where the __init__ of a `connection_class` ends."""
+        """Stops the __init__ of a `connection_class` from reaching psycopg's."""
 
     # Nothing to do, and no call into Python: the backend's finalizer reclaims a dropped borrow.
     __del__: Any = type(None)
@@ -224,8 +230,8 @@ class ConnectionHooks:
         self._notify_handlers.remove(callback)
 
 
-def set_characteristic(conn: Any, name: str, value: object) -> None:
-    """Set autocommit, isolation_level, read_only or deferrable, which needs no I/O."""
+def set_characteristic(conn: ConnectionOverrides, name: str, value: object) -> None:
+    """Set isolation_level, read_only or deferrable, which needs no I/O."""
     next(getattr(conn, f"_set_{name}_gen")(value), None)
     conn.borrow.transaction.set_begin(conn._get_tx_start_command())
 
@@ -233,7 +239,7 @@ def set_characteristic(conn: Any, name: str, value: object) -> None:
 _SYNC: Any = object()
 
 
-class PipelineHooks(BasePipeline):
+class PipelineOverrides(BasePipeline):
     """A Sync whose commit fails has two results. psycopg expects one, and would be out of step."""
 
     _last_was_sync = True
@@ -256,18 +262,18 @@ class PipelineHooks(BasePipeline):
 
 @cache
 def _pipeline_class(theirs: type) -> type:
-    return type(theirs.__name__, (PipelineHooks, theirs), {})
+    return type(theirs.__name__, (PipelineOverrides, theirs), {})
 
 
-def pipeline_of(conn: Any) -> Any:
-    """psycopg makes its pipelines itself, so each gets our hooks at its first wait."""
-    if (pipeline := conn._pipeline) and not isinstance(pipeline, PipelineHooks):
+def pipeline_of(conn: ConnectionOverrides) -> Any:
+    """psycopg makes its pipelines itself, so each gets our overrides at its first wait."""
+    if (pipeline := conn._pipeline) and not isinstance(pipeline, PipelineOverrides):
         pipeline.__class__ = _pipeline_class(pipeline.__class__)
     return pipeline
 
 
-def forget_pipeline(conn: Any) -> None:
-    """psycopg keeps one that lost its connection, but a handle can move to another."""
+def forget_pipeline(conn: ConnectionOverrides) -> None:
+    """psycopg keeps a pipeline that lost its connection, but a handle can move to another."""
     conn._pipeline = None
 
 
@@ -279,14 +285,14 @@ _OF_ONE_HANDLE = (
     *("borrow", "first_dialect", "lock", "adapters"),
     *("_prepared", "_notifies_backlog", "_pipeline"),
 )
-_OF_PSYCOPG = {*vars(ConnectionHooks), "cursor_factory", "server_cursor_factory"}
+_OF_PSYCOPG = {*vars(ConnectionOverrides), "cursor_factory", "server_cursor_factory"}
 
 
 class ClientState(NamedTuple):
     """What each handle of one server connection starts with."""
 
     connection_class: Any
-    is_brought: bool
+    is_custom: bool
     """Whether that class comes from the user, and so may have an __init__ and read `pgconn`."""
     adapters: AdaptersMap
     autocommit: bool
@@ -295,26 +301,26 @@ class ClientState(NamedTuple):
     needs_configure: bool = False
     """Whether configure= changes `own_state`, which no two handles may share."""
 
-    def own_state(self, conn: Any) -> object:
-        """To compare what a user's class keeps for itself. What cannot be read equals nothing."""
+    def own_state(self, conn: ConnectionOverrides) -> object:
+        """A snapshot of a custom class's own attributes. If it cannot be made, it equals none."""
         own = {
             name: value
             for name, value in vars(conn).items()
             if not (name in _OF_ONE_HANDLE or name in _OF_PSYCOPG or isinstance(value, AdaptersMap))
         }
         try:
-            return self.is_brought and pickle.dumps(own)
+            return self.is_custom and pickle.dumps(own)
         except Exception:
             return object()
 
     def initialise(self, conn: Any) -> None:
-        if self.is_brought:
+        if self.is_custom:
             conn.__init__(conn.pgconn)
         for name, value in self.attributes:
             setattr(conn, name, AdaptersMap(value) if isinstance(value, AdaptersMap) else value)
 
-    def changed_by(self, conn: Any, before: dict[str, Any]) -> "ClientState":
-        """With what configure= did to a handle whose attributes were `before`."""
+    def changed_by(self, conn: ConnectionOverrides, before: dict[str, Any]) -> "ClientState":
+        """A copy with what configure= did to a handle whose attributes were `before`."""
         changed = {
             name: value
             for name, value in vars(conn).items()
@@ -323,7 +329,7 @@ class ClientState(NamedTuple):
         }
         return self._replace(
             adapters=vars(conn).get("adapters", self.adapters),
-            autocommit=conn.autocommit,
+            autocommit=conn.borrow.transaction.autocommit,
             begin=conn.borrow.transaction.begin,
             attributes=tuple((dict(self.attributes) | changed).items()),
         )
@@ -352,7 +358,7 @@ class PGconnAtRest:
 # Cursors.
 
 
-class CursorHooks:
+class CursorOverrides:
     _conn: Any
     _pgconn: Any = property(attrgetter("_conn.borrow.pgconn"), lambda cursor, pgconn: None)
     """Looked up each time, since a handle can move to another connection."""
@@ -371,7 +377,7 @@ class CursorHooks:
 
 
 def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:
-    """With client-side binding they are already in the text."""
+    """The parameters, unless client-side binding has put them in the text."""
     return None if isinstance(converted, PostgresClientQuery) else converted.params
 
 
@@ -463,10 +469,10 @@ _stock_convert_query = BaseCursor._convert_query
 def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
     """Our one look at what psycopg sends by itself.
 
-    It is put on psycopg's own class, because a cursor made by calling its class has no other hook.
+    It is put on psycopg's own class, because a cursor made by calling its class is not one of ours.
     """
     converted, conn = _stock_convert_query(cursor, query, params), cursor._conn
-    if not (isinstance(conn, ConnectionHooks) and conn.lock.is_sending):
+    if not (isinstance(conn, ConnectionOverrides) and conn.lock.is_sending):
         return converted
     guarded = _GuardedQuery(cursor, query, converted)
     statement = guarded.statement

@@ -1,4 +1,4 @@
-# Generated from _async/lending/callbacks.py by `make sync`. Edit that file, not this one.
+# Generated from _async/lending/user_hooks.py by `make sync`. Edit that file, not this one.
 """Running `configure=`, `setup=`, `check=` and `reset=`, and keeping what they set."""
 
 import re
@@ -27,7 +27,7 @@ from ...errors import DeadlineExceeded, PoolerLimit
 from ...scope import Scope
 from ..backend import Backend
 from ..borrowing import session_state, statements
-from ..borrowing.borrow import SETTINGS_LOST
+from ..borrowing.tenant import SETTINGS_LOST
 from ..handle.connection import Connection, new_handle
 
 Hook = Callable[[Connection], runtime.Outcome[Any]]
