@@ -35,6 +35,8 @@ def test_the_examples_on_a_page_run(page, dsn, tmp_path):
     done = python("-P", page_runner.__file__, page, cwd=tmp_path, dsn=dsn)
     if missing := ECOSYSTEM.search(done.stdout):
         pytest.skip(f"the rest of {page.name} needs {missing[1]}")
+    if 'extension "vector" is not available' in done.stdout:
+        pytest.skip(f"the rest of {page.name} needs an AgensGraph with pgvector")
     assert done.returncode == 0, done.stdout
 
 
