@@ -98,7 +98,9 @@ def set_up_django(dsn: str) -> Any:
     )
     manager.set_password(os.environ["CINEMA_PASSWORD"])
     manager.save()
-    import_module("django.db").connection.close()
+    connection = import_module("django.db").connection
+    connection.close()
+    connection.close_pool()  # It opened before the graph existed. The site gets a new one.
     return import_module("example_apps.django_app.asgi").application
 
 

@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from uuid import UUID
 
 import psycopg
 from fastapi import FastAPI, Request
@@ -56,8 +57,8 @@ async def path_between(conn: Conn, start: str, end: str) -> Path:
 
 
 @app.get("/screenings")
-async def screenings(conn: Conn) -> list[dict[str, Any]]:
-    return await service.screenings(conn)
+async def screenings(conn: Conn, buyer: UUID | None = None) -> list[dict[str, Any]]:
+    return await service.screenings(conn, buyer)
 
 
 @app.get("/screenings/events", response_class=StreamingResponse)
@@ -70,8 +71,10 @@ async def seat_events() -> StreamingResponse:
     status_code=201,
     responses=problems({404: "No such seat", 409: "The seat is sold"}),
 )
-async def buy_seat(conn: Conn, screening: int, seat: int) -> dict[str, int]:
-    return await service.buy_seat(conn, screening, seat)
+async def buy_seat(
+    conn: Conn, screening: int, seat: int, buyer: UUID | None = None
+) -> dict[str, int]:
+    return await service.buy_seat(conn, screening, seat, buyer)
 
 
 @app.post("/login", responses=problems({401: "Wrong name or password"}))

@@ -1,6 +1,7 @@
 """The cinema on plain Starlette."""
 
 import os
+from uuid import UUID
 
 import msgspec
 import psycopg
@@ -43,8 +44,16 @@ async def path_between(request: Request) -> Response:
     return GraphResponse(await service.path_between(await get_conn(request), start, end))
 
 
+def buyer_of(request: Request) -> UUID | None:
+    text = request.query_params.get("buyer")
+    try:
+        return None if text is None else UUID(text)
+    except ValueError:
+        raise HTTPException(422, "The buyer must be a UUID.") from None
+
+
 async def screenings(request: Request) -> Response:
-    return JSONResponse(await service.screenings(await get_conn(request)))
+    return JSONResponse(await service.screenings(await get_conn(request), buyer_of(request)))
 
 
 async def seat_events(request: Request) -> Response:
@@ -52,7 +61,8 @@ async def seat_events(request: Request) -> Response:
 
 
 async def buy_seat(request: Request) -> Response:
-    return JSONResponse(await service.buy_seat(await get_conn(request), **request.path_params), 201)
+    conn, buyer = await get_conn(request), buyer_of(request)
+    return JSONResponse(await service.buy_seat(conn, buyer=buyer, **request.path_params), 201)
 
 
 async def log_in(request: Request) -> Response:

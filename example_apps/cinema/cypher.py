@@ -19,12 +19,12 @@ ADD_CASTS = """
 """
 
 SEARCH_FILMS = """
-    MATCH (film:movie) WHERE film.title::text =~ %s
-    RETURN film ORDER BY film.title LIMIT 50
+    MATCH (film:movie) WHERE film.title::text =~ %(part)s
+    RETURN film ORDER BY film.title::text =~ %(whole)s DESC, film.title LIMIT 50
 """
 PEOPLE = "MATCH (person:person) RETURN person ORDER BY person.name LIMIT 200"
 FIND_NAME = """
-    MATCH (person:person) WHERE person.name::text =~ %(pattern)s
+    MATCH (person:person) WHERE person.name::text =~ %(whole)s
     RETURN person.name, person.name = %(name)s AS exact ORDER BY exact DESC LIMIT 1
 """
 FILM_EXISTS = "MATCH (film:movie {title: %s}) RETURN true LIMIT 1"
@@ -35,7 +35,7 @@ NEIGHBOURS = """
     RETURN film, credit, person, other ORDER BY person.name LIMIT 200
 """
 PATH_BETWEEN = """
-    MATCH (a:person {name: %s}), (b:person {name: %s}), path = shortestpath((a)-[r*0..12]-(b))
+    MATCH (a:person {name: %s}), (b:person {name: %s}), path = shortestpath((a)-[r*0..]-(b))
     RETURN path LIMIT 1
 """
 
@@ -43,14 +43,18 @@ PATH_BETWEEN = """
 GAP = r"[\t-\r -/:-@\[-`{-~\u00a0\u02bc\u2000-\u202f]"
 
 
-def containing(text: str) -> str:
-    """A pattern for `=~` that finds the words of `text`, whatever their case and punctuation."""
-    return f"(?i){_words(text)}"
+def containing(text: str) -> dict[str, str]:
+    """The parameters of SEARCH_FILMS, which finds `text` whatever its case and punctuation."""
+    return {"part": f"(?i){_words(text)}", "whole": _whole(text)}
 
 
 def named(name: str) -> dict[str, str]:
     """The parameters of FIND_NAME."""
-    return {"name": name, "pattern": f"(?i)^{GAP}*{_words(name)}{GAP}*$"}
+    return {"name": name, "whole": _whole(name)}
+
+
+def _whole(text: str) -> str:
+    return f"(?i)^{GAP}*{_words(text)}{GAP}*$"
 
 
 def _words(text: str) -> str:

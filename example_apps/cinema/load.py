@@ -20,6 +20,7 @@ TABLES = """
         seat integer,
         PRIMARY KEY (screening, seat)
     );
+    ALTER TABLE cinema_demo.ticket ADD COLUMN IF NOT EXISTS buyer uuid;
     CREATE TABLE IF NOT EXISTS cinema_demo.failed_login (
         name text NOT NULL,
         at timestamptz NOT NULL DEFAULT now()

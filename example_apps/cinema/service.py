@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 from secrets import compare_digest
 from typing import Any
+from uuid import UUID
 
 from psycopg.rows import dict_row
 from starlette.exceptions import HTTPException
@@ -23,7 +24,7 @@ class Login:
 
 
 async def search_films(conn: AsyncConnection, text: str) -> list[Vertex]:
-    found = await _ask_graph(conn, cypher.SEARCH_FILMS, [cypher.containing(text)])
+    found = await _ask_graph(conn, cypher.SEARCH_FILMS, cypher.containing(text))
     return [film for (film,) in found.records]
 
 
@@ -68,16 +69,21 @@ async def ping(conn: AsyncConnection) -> dict[str, str]:
     return {"database": "up"}
 
 
-async def screenings(conn: AsyncConnection) -> list[dict[str, Any]]:
-    cursor = await conn.cursor(row_factory=dict_row).execute("""
+async def screenings(conn: AsyncConnection, buyer: UUID | None) -> list[dict[str, Any]]:
+    query = """
         SELECT id, film, seats,
-            ARRAY(SELECT seat FROM cinema_demo.ticket WHERE screening = id ORDER BY seat) AS sold
+            ARRAY(SELECT seat FROM cinema_demo.ticket WHERE screening = id ORDER BY seat) AS sold,
+            ARRAY(SELECT seat FROM cinema_demo.ticket WHERE screening = id AND buyer = %s
+                  ORDER BY seat) AS yours
         FROM cinema_demo.screening ORDER BY film
-    """)
+    """
+    cursor = await conn.cursor(row_factory=dict_row).execute(query, [buyer])
     return await cursor.fetchall()
 
 
-async def buy_seat(conn: AsyncConnection, screening: int, seat: int) -> dict[str, int]:
+async def buy_seat(
+    conn: AsyncConnection, screening: int, seat: int, buyer: UUID | None
+) -> dict[str, int]:
     found = await conn.execute(
         "SELECT FROM cinema_demo.screening WHERE id = %s AND %s BETWEEN 1 AND seats",
         [screening, seat],
@@ -86,7 +92,8 @@ async def buy_seat(conn: AsyncConnection, screening: int, seat: int) -> dict[str
         raise HTTPException(404, "There is no such seat.")
     # The primary key decides between buyers: however many try at once, one row goes in.
     sale = await conn.execute(
-        "INSERT INTO cinema_demo.ticket VALUES (%s, %s) ON CONFLICT DO NOTHING", [screening, seat]
+        "INSERT INTO cinema_demo.ticket VALUES (%s, %s, %s) ON CONFLICT DO NOTHING",
+        [screening, seat, buyer],
     )
     if not sale.rowcount:
         raise HTTPException(409, "That seat is sold.")

@@ -3,6 +3,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from uuid import uuid4
 
 import pytest
 
@@ -13,8 +14,9 @@ from tests.driving import ask
 EVENTS = "/screenings/events"
 
 
-def screening(cinema, film):
-    return next(each for each in cinema.client.get("/screenings").json() if each["film"] == film)
+def screening(cinema, film, **params):
+    screenings = cinema.client.get("/screenings", params=params).json()
+    return next(each for each in screenings if each["film"] == film)
 
 
 @pytest.mark.cypher
@@ -65,6 +67,15 @@ def test_odd_questions_get_plain_answers(cinema):
 def test_a_title_is_found_as_people_type_it(cinema, typed, title):
     [film] = cinema.client.get("/films", params={"q": typed}).json()
     assert film["properties"]["title"] == title
+
+
+@pytest.mark.cypher
+def test_a_whole_title_comes_before_the_many_that_contain_it(cinema):
+    with NullConnectionPool(cinema.dsn, graph="moviekb") as pool:
+        titles = ["Zoo", *(f"A Zoo {n}" for n in range(60))]
+        pool.execute_query("UNWIND %s AS title CREATE (:movie {title: title})", [titles])
+    found = [film["properties"]["title"] for film in cinema.client.get("/films?q=zoo").json()]
+    assert (found[:2], len(found)) == (["Zoo", "A Zoo 0"], 50)
 
 
 @pytest.mark.cypher
@@ -132,6 +143,17 @@ def test_more_open_pages_than_connections_all_hear_of_a_sale(cinema):
         seat = f"/screenings/{screening(cinema, 'Low Tide')['id']}/seats/1"
         assert cinema.client.post(seat).status_code == 201
         assert {next(page) for page in pages} == {"data: changed"}
+
+
+def test_a_seat_is_yours_only_to_its_buyer(cinema):
+    film, buyer = "Eleven Bicycles", {"buyer": uuid4().hex}
+    seats = f"/screenings/{screening(cinema, film)['id']}/seats"
+    assert cinema.client.post(f"{seats}/1").status_code == 201
+    assert cinema.client.post(f"{seats}/2", params=buyer).status_code == 201
+    assert cinema.client.post(f"{seats}/3?buyer=me").status_code in (400, 422)
+    for asker, yours in [(buyer, [2]), ({"buyer": uuid4().hex}, []), ({}, [])]:
+        seen = screening(cinema, film, **asker)
+        assert (seen["sold"], seen["yours"]) == ([1, 2], yours)
 
 
 def test_a_seat_that_does_not_exist_is_not_sold(cinema):

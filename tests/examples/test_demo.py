@@ -26,8 +26,9 @@ def children(pid):
 @pytest.mark.parametrize(
     ("framework", "how"), [("starlette", signal.SIGINT), ("django", signal.SIGTERM)]
 )
-def test_a_signal_leaves_nothing_running(start_demo, framework, how):
+def test_it_starts_with_no_warning_and_a_signal_leaves_nothing_running(start_demo, framework, how):
     demo = start_demo(framework)
+    assert "WARNING" not in demo.log.read_text()
     started = children(demo.process.pid)
     with demo.client.stream("GET", "/screenings/events") as open_page:
         events = open_page.iter_lines()

@@ -81,7 +81,7 @@ def test_a_seat_is_bought_and_everything_comes_from_the_app(page, cinema):
     page.open(cinema.url)
     page.search_and_choose("low t", "Low Tide")
     page.seat(7).click()
-    page.wait_for("#sale", "Seat 7 is yours")
+    page.wait_for("#sale", "Seat 7 for Low Tide is yours")
     page.wait_for_exactly(SOLD, "7")
     script = "return performance.getEntriesByType('resource').map(entry => entry.name)"
     assert all(url.startswith(cinema.url) for url in page.run(script))
@@ -104,6 +104,88 @@ def test_seats_that_others_buy_or_give_up_change_live(page, cinema):
     page.wait_for_exactly(SOLD)
 
 
+@pytest.mark.parametrize(("seat", "resold"), [(11, False), (12, True)])
+def test_a_seat_that_was_taken_back_is_no_longer_called_yours(page, cinema, seat, resold):
+    page.open(f"{cinema.url}/#film=Paper+Comets")
+    page.seat(seat).click()
+    page.wait_for_exactly("#sale", f"Seat {seat} for Paper Comets is yours.")
+    django = cinema.framework == "django"
+    table = "cinema_demo_django.tickets_ticket" if django else "cinema_demo.ticket"
+    columns = "screening_id, seat" if django else "screening, seat"
+    with psycopg.connect(cinema.dsn) as conn:  # One transaction: the page never sees the seat free.
+        refund = f"DELETE FROM {table} WHERE seat = %s RETURNING {columns}"
+        ticket = conn.execute(refund, [seat]).fetchone()
+        if resold:
+            conn.execute(f"INSERT INTO {table} ({columns}) VALUES (%s, %s)", ticket)
+    page.wait_for_exactly("#sale", f"Seat {seat} for Paper Comets is no longer yours.")
+    assert page.texts(SOLD) == [str(seat)] * resold
+
+
+def test_a_seat_that_was_missed_is_called_sold_only_while_it_is(page, demo, matinee):
+    page.open(matinee)
+    with psycopg.connect(demo.dsn) as rival:
+        rival.execute(f"INSERT INTO cinema_demo.ticket VALUES (({MATINEE}), 1)")
+        page.seat(1).click()
+        page.wait_for_exactly("#sale", "Buying seat 1 for Matinee…")
+    page.wait_for_exactly("#sale", "Seat 1 for Matinee went to someone else.")
+    ask(demo.dsn, f"DELETE FROM cinema_demo.ticket WHERE screening IN ({MATINEE})")
+    page.wait_for_exactly("#sale", "Seat 1 for Matinee was not bought.")
+
+
+def test_on_a_phone_enter_opens_the_film_and_its_name_stands_over_the_seats(page, demo):
+    with page.width(390):
+        page.open(demo.url)
+        with outage(demo):  # Enter comes before the search has its answer.
+            page.find("#search").send_keys("bicyc", Keys.ENTER)
+        page.wait_for_exactly("#title:focus, #showing", "Eleven Bicycles", "Eleven Bicycles")
+        assert page.find("#tickets").accessible_name.endswith("Eleven Bicycles")
+        assert 0 < page.seat(24).rect["y"] - page.find("#showing").rect["y"] < 300
+        page.find("#search").send_keys(Keys.ENTER)  # The film is open already.
+        assert page.texts("#title:focus") == ["Eleven Bicycles"]
+
+
+def test_enter_opens_nothing_when_no_film_matches(page, matinee):
+    page.open(matinee)
+    page.find("#search").send_keys("tidex", Keys.ENTER)
+    page.wait_for_exactly("#films li", "No film matches.")
+    page.press(Keys.BACKSPACE)
+    page.wait_for_exactly("#films li", "Low Tide")
+    assert page.texts("#title, #search:focus") == ["", "Matinee"]
+
+
+def test_a_tab_is_named_after_its_film(page, demo):
+    page.open(demo.url)
+    assert page.browser.title == "A Map of Small Rooms · The Pool Cinema"
+    page.choose("Low Tide")
+    assert page.browser.title == "Low Tide · The Pool Cinema"
+    page.browser.back()
+    eventually(lambda: page.browser.title.startswith("A Map of Small Rooms"), 30)
+
+
+@pytest.fixture
+def twenty_films(cinema):
+    """They lead from Link 0 to Link 20, and to nobody else."""
+    chain = "".join(
+        f"-[:acted_in]->(:movie {{title: 'Part {n}'}})<-[:acted_in]-(:person {{name: 'Link {n}'}})"
+        for n in range(1, 21)
+    )
+    with NullConnectionPool(cinema.dsn, graph="moviekb") as pool:
+        pool.execute_query(f"CREATE (:person {{name: 'Link 0'}}){chain}")
+        yield
+        pool.execute_query("MATCH (p:person)-[]->(m) WHERE p.name =~ '^Link' DETACH DELETE p, m")
+
+
+@pytest.mark.cypher
+def test_people_twenty_films_apart_are_joined(page, cinema, twenty_films):
+    page.open(cinema.url)
+    page.find("#end option")
+    page.select("#end", "Link 20")
+    page.wait_for_exactly("#path-note", "No path joins these two.")
+    page.select("#start", "Link 0")
+    page.wait_for_exactly("#path .movie", *(f"Part {n}" for n in range(1, 21)))
+    assert page.texts("#path-note") == [""]
+
+
 @pytest.mark.cypher
 def test_a_title_that_is_html_is_shown_and_drawn_as_text(page, cinema):
     with NullConnectionPool(cinema.dsn, graph="moviekb") as pool:
@@ -116,9 +198,9 @@ def test_a_title_that_is_html_is_shown_and_drawn_as_text(page, cinema):
     page.search_and_choose("<b>bold", HOSTILE)
     page.wait_for("#graph .person", HOSTILE)
     page.wait_for("#path", HOSTILE)
-    assert page.texts("#title") == page.texts("#tagline") == [HOSTILE]
+    assert page.texts("#title, #tagline, #showing") == [HOSTILE] * 3
     assert {HOSTILE, "Ada Verne", "Low Tide"} < set(page.texts("#graph div > *"))
-    assert (page.texts("img, b"), page.browser.title) == ([], "The Pool Cinema")
+    assert (page.texts("img, b"), page.browser.title) == ([], f"{HOSTILE} · The Pool Cinema")
     assert page.texts("#sale") == ["This film is not showing."]
 
 
@@ -157,14 +239,14 @@ def test_a_seat_keeps_the_focus_whoever_buys_it(page, demo, matinee):
     page.focus(page.seat(1))
     for seat, key in [("1", Keys.ENTER), ("2", Keys.SPACE)]:
         page.press(key, key)  # The second press buys nothing.
-        page.wait_for_exactly("#sale", f"Seat {seat} is yours.")
+        page.wait_for_exactly("#sale", f"Seat {seat} for Matinee is yours.")
         assert page.focused() == [seat]
         page.press(Keys.TAB)
     sell_matinee_seat(demo, 3)
     page.wait_for_exactly(SOLD, "1", "2", "3")
     assert page.focused() == ["3"]
     page.press(Keys.ENTER)
-    assert page.texts("#sale") == ["Seat 2 is yours."]
+    assert page.texts("#sale") == ["Seat 2 for Matinee is yours."]
 
 
 def test_the_focus_survives_changes_to_the_hall_and_the_programme(page, demo, matinee):
@@ -216,7 +298,8 @@ def test_a_double_click_buys_once_and_the_film_survives_a_reload_and_back(page, 
     with outage(demo):
         ActionChains(page.browser).double_click(page.seat(9)).perform()
         page.seat(10).click()
-    page.wait_for_exactly("#sale", "Seat 9 is yours. Seat 10 is yours.")
+    both = "Seat 9 for Paper Comets is yours. Seat 10 for Paper Comets is yours."
+    page.wait_for_exactly("#sale", both)
     page.browser.refresh()
     page.wait_for_exactly(SOLD, "9", "10")
     assert page.texts("#title") == ["Paper Comets"]
@@ -232,6 +315,15 @@ def test_a_link_to_no_film_says_so(page, demo, link):
     page.browser.get(f"{demo.url}/#{link}")
     page.wait_for_exactly("#tagline", "There is no such film.")
     assert page.texts("#graph *") == []
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("stale", ["3.999", "3.2", "4.1", "99999999.1", "..", "tide"])
+def test_a_link_with_a_stale_id_opens_the_film_of_its_title(page, demo, stale):
+    page.browser.get(f"{demo.url}/#film=Low+Tide&id={stale}")
+    page.wait_for_exactly("#films [aria-current=true], #graph .movie", "Low Tide", "Low Tide")
+    page.wait_for("#tagline", FILMS[0]["tagline"])
+    assert page.browser.current_url == page.find("#films [aria-current=true]").get_property("href")
 
 
 def test_a_page_that_was_left_keeps_none_of_the_browsers_six_connections(page, demo):
@@ -256,11 +348,11 @@ def test_a_confirmation_stays_with_its_film(page, demo):
     with outage(demo):
         page.seat(3).click()
         page.choose("Low Tide")
-    script = "return performance.getEntriesByType('resource').some(e => e.name.endsWith('seats/3'))"
+    script = "return performance.getEntriesByType('resource').some(e => e.name.includes('seats/3'))"
     eventually(lambda: page.run(script), 30)
     assert page.texts(f"#sale, {SOLD}") == [""]
     page.choose("The Salt Orchard")
-    page.wait_for_exactly("#sale", "Seat 3 is yours.")
+    page.wait_for_exactly("#sale", "Seat 3 for The Salt Orchard is yours.")
 
 
 @pytest.mark.cypher
@@ -298,27 +390,43 @@ def test_offline_the_page_says_so_and_catches_up(page, demo):
         page.wait_for("#tagline", "cannot be reached")
         assert page.texts("#graph *") == []
         page.seat(1).click()
-        page.wait_for("#sale", "Seat 1 may or may not be yours")
+        page.wait_for("#sale", "Seat 1 for Low Tide may or may not be yours")
         page.find("#search").send_keys("y\N{RIGHT SINGLE QUOTATION MARK}s")
         page.wait_for("#films-note", "cannot be reached")
         page.wait_for("#outage", "cannot be reached")
         assert page.texts("#films li") == []
     page.wait_for_exactly("#films li", "The Understudy's Understudy")
     page.wait_for_exactly("#title, #graph .movie", "Low Tide", "Low Tide")
+    page.wait_for_exactly("#sale", "Seat 1 for Low Tide was not bought.")
+    eventually(lambda: "cannot be reached" not in page.find("body").text, 30)
 
 
-def test_a_screening_whose_film_is_not_in_the_graph_stays_on_the_page(page, demo):
+def test_a_sale_whose_answer_is_lost_is_confirmed_afterwards(page, matinee):
+    page.open(matinee)
+    page.run("""
+        const send = fetch;
+        window.fetch = (path, options) => send(path, options).then((response) =>
+            options.method === "POST" ? Promise.reject(new TypeError("lost")) : response);
+    """)
+    page.seat(1).click()
+    page.wait_for_exactly("#sale", "Seat 1 for Matinee is yours.")
+
+
+def test_a_screening_whose_film_is_not_in_the_graph_stays_on_the_page(page, demo, graph):
     ask(demo.dsn, "UPDATE cinema_demo.screening SET film = 'It''s New' WHERE film ~ '^Static'")
     page.open(demo.url)
     page.search_and_choose(" it\N{RIGHT SINGLE QUOTATION MARK}s ", "It's New")
     page.seat(2).click()
-    page.wait_for_exactly("#sale", "Seat 2 is yours.")
+    page.wait_for_exactly("#sale", "Seat 2 for It's New is yours.")
+    if graph:
+        page.wait_for_exactly("#tagline", "No cast or director is listed for this film.")
+        ask(demo.dsn, "UPDATE cinema_demo.screening SET film = 'Gone By' WHERE film ~ '^It'")
+        page.wait_for_exactly("#tagline", "There is no such film.")
 
 
 @pytest.mark.parametrize("framework", ["fastapi", "django"])
 def test_the_figures_move_while_the_database_restarts(page, start_demo, framework):
     demo = start_demo(framework)
-    demo.client.get("/ping")  # Django renews its connections on finding the graph that it migrated.
     generation = demo.client.get("/stats").json()["generation"]
     page.open(demo.url)
     page.wait_for("#generation", str(generation))
@@ -327,4 +435,4 @@ def test_the_figures_move_while_the_database_restarts(page, start_demo, framewor
     page.wait_for("#generation", str(generation + 1))
     assert page.texts("#restart:focus")
     page.seat(1).click()
-    page.wait_for("#sale", "Seat 1 is yours")
+    page.wait_for("#sale", "Seat 1 for A Map of Small Rooms is yours")

@@ -66,6 +66,7 @@ function loader(note, fill) {
 
 const plain = (text) => text.normalize().toLowerCase().replace(/[\s\p{P}]+/gu, " ").trim();
 let films = null; // What the graph found for the text in the search box, once it has answered.
+let entered = false; // Enter was pressed for that text, and its first film is yet to be opened.
 
 const loadFilms = loader($("films-note"), async (get) => {
   films = await get(`/films?${query({ q: $("search").value })}`).catch((error) => {
@@ -77,6 +78,7 @@ const loadFilms = loader($("films-note"), async (get) => {
 
 function search() {
   films = null;
+  entered = false;
   showProgramme();
   loadFilms();
 }
@@ -97,6 +99,11 @@ function showProgramme() {
   const addresses = (parent) => [...parent.children].map((item) => item.firstChild.hash ?? "-").join();
   if (addresses(list) !== addresses($("films"))) redraw($("films"), ...list.children);
   markChosen();
+  if (!entered || !films || !screenings) return;
+  entered = false;
+  if (!links.length) return;
+  location.hash = links[0].hash;
+  $("title").focus(); // Even if the film was open already. On a phone, this puts the keyboard away.
 }
 
 function markChosen() {
@@ -112,21 +119,36 @@ const chosen = () => Object.fromEntries(query(location.hash.slice(1)));
 const filmLink = (film, id) => html("a", { href: `#${query(id ? { film, id } : { film })}` }, film);
 
 const loadFilm = loader($("tagline"), async (get) => {
-  const { film: title, id: given } = chosen();
-  const id = given ?? (await get(`/films?${query({ q: title })}`)).find((f) => nameOf(f) === title)?.id;
-  const { records } = id ? await get(`/films/${encodeURIComponent(id)}`) : {};
-  const film = records?.[0][0];
-  if (!film || nameOf(film) !== title) return "There is no such film.";
+  const { film: title, id } = chosen();
+  const read = async (id) => {
+    if (!/^\d+\.\d+$/.test(id)) return null;
+    const found = await get(`/films/${id}`).catch((error) => {
+      if (!(error.status < 500)) throw error;
+    });
+    return found && nameOf(found.records[0][0]) === title ? found.records : null;
+  };
+  const findId = async () => (await get(`/films?${query({ q: title })}`)).find((f) => nameOf(f) === title)?.id;
+  // An id only tells films of one title apart. In an old link it may be gone, or another film's.
+  const records = (await read(id)) ?? (await read(await findId()));
+  if (!records) {
+    const showing = (screenings ?? (await get("/screenings"))).some(({ film }) => film === title);
+    return showing ? "No cast or director is listed for this film." : "There is no such film.";
+  }
+  const [[film]] = records;
+  if (id) history.replaceState(null, "", filmLink(title, film.id).hash);
+  markChosen();
   draw(film, records.filter(([, credit]) => credit));
   return [film.properties.year, film.properties.tagline].filter(Boolean).join(" · ");
 });
 
 function showFilm() {
-  $("title").textContent = chosen().film ?? "";
+  const { film = "" } = chosen();
+  $("title").textContent = $("showing").textContent = film;
+  document.title = [film, document.querySelector("h1").textContent].filter(Boolean).join(" · ");
   redraw($("graph"));
   markChosen();
   showSeats();
-  if (chosen().film) loadFilm();
+  if (film) loadFilm();
 }
 
 // The browser lays the names out in three columns, so none is scaled or covers another.
@@ -190,15 +212,36 @@ const loadPath = loader($("path-note"), async (get) => {
 
 // Tickets
 
+// Each ticket records its buyer, so the server can say which seats are this page's now.
+const buyer = [...crypto.getRandomValues(new Uint8Array(16))].map((n) => n.toString(16).padStart(2, "0")).join("");
 let screenings = null;
 let orders = []; // This page's purchases, each shown only under its own film.
 const screeningOf = (title) => screenings?.find(({ film }) => film === title);
 
 const loadScreenings = loader($("seats-note"), async (get) => {
-  screenings = await get("/screenings");
+  const latest = await get(`/screenings?${query({ buyer })}`);
+  const before = screenings && Boolean(screeningOf(chosen().film));
+  screenings = latest;
+  for (const order of orders) {
+    order.doubt = null;
+    order.bought ||= screeningOf(order.film)?.yours.includes(order.seat);
+  }
+  if (before === !screeningOf(chosen().film)) showFilm(); // Its screening has just come or gone.
   showProgramme();
   showSeats();
 });
+
+// What is true of an order now, which may not be what its request was told.
+function news({ film, seat, pending, bought, doubt, refusal }) {
+  const { sold, yours } = screeningOf(film);
+  const which = `${seat} for ${film}`;
+  if (pending) return `Buying seat ${which}…`;
+  if (yours.includes(seat)) return `Seat ${which} is yours.`;
+  if (bought) return `Seat ${which} is no longer yours.`;
+  if (doubt) return `${doubt} Seat ${which} may or may not be yours.`;
+  if (sold.includes(seat)) return `Seat ${which} went to someone else.`;
+  return `Seat ${which} was not bought. ${refusal ?? ""}`.trim();
+}
 
 function showSeats() {
   const { film } = chosen();
@@ -211,20 +254,23 @@ function showSeats() {
   const taken = [...sold, ...here.filter(({ pending }) => pending).map(({ seat }) => seat)];
   [...$("seats").children].forEach((button, index) => (button.ariaDisabled = taken.includes(index + 1)));
   const closed = screenings && film && !screeningOf(film);
-  $("sale").textContent = closed ? "This film is not showing." : here.map(({ news }) => news).join(" ");
+  $("sale").textContent = closed ? "This film is not showing." : here.map(news).join(" ");
 }
 
 async function buy(seat) {
   const { id, film } = screeningOf(chosen().film);
-  const order = { film, seat, pending: true, news: `Buying seat ${seat}…` };
+  const order = { film, seat, pending: true };
   orders = [...orders.filter((other) => other.pending || other.film !== film), order];
   showSeats(); // Disables the seat at once, so a second click buys nothing.
   try {
-    await api(`/screenings/${id}/seats/${seat}`, { method: "POST" });
+    await api(`/screenings/${id}/seats/${seat}?${query({ buyer })}`, { method: "POST" });
+    order.bought = true;
     screeningOf(film)?.sold.push(seat);
-    order.news = `Seat ${seat} is yours.`;
-  } catch ({ message, status }) {
-    order.news = status ? `Seat ${seat}: ${message}` : `${message} Seat ${seat} may or may not be yours.`;
+    screeningOf(film)?.yours.push(seat);
+  } catch ({ message, status = 503 }) {
+    if (status >= 500) order.doubt = message; // The sale may have been committed all the same.
+    else if (status === 409) screeningOf(film)?.sold.push(seat);
+    else order.refusal = message;
   }
   order.pending = false;
   showSeats();
@@ -303,6 +349,7 @@ async function repeat(action, ms) {
 }
 
 onhashchange = () => {
+  entered = false; // A slow search must not replace a film that was chosen since.
   showFilm();
   showProgramme();
   // A link leads to the title. Back and Forward leave the focus on the control that has it.
@@ -317,6 +364,11 @@ document.onvisibilitychange = () => {
   watchSeats();
 };
 $("search").oninput = search;
+$("find").onsubmit = (event) => {
+  event.preventDefault();
+  entered = $("search").value.trim() !== "";
+  showProgramme();
+};
 $("start").onchange = $("end").onchange = loadPath;
 $("restart").onclick = ifEnabled(restart);
 

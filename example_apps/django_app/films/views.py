@@ -33,8 +33,8 @@ def graph_view(view: Callable[..., object]) -> Callable[..., HttpResponse]:
 
 @graph_view
 def search(request: HttpRequest) -> list[Any]:
-    pattern = cypher.containing(request.GET.get("q", ""))
-    found = connection.execute_query(cypher.SEARCH_FILMS, [pattern])
+    text = request.GET.get("q", "")
+    found = connection.execute_query(cypher.SEARCH_FILMS, cypher.containing(text))
     return [film for (film,) in found.records]
 
 

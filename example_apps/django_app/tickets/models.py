@@ -26,6 +26,7 @@ class Screening(models.Model):
 class Ticket(models.Model):
     screening = models.ForeignKey(Screening, models.CASCADE, related_name="tickets")
     seat = models.PositiveSmallIntegerField(validators=[MinValueValidator(1)])
+    buyer = models.UUIDField(null=True, editable=False)
 
     class Meta:
         constraints = (models.UniqueConstraint(fields=["screening", "seat"], name="one_per_seat"),)

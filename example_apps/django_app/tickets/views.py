@@ -1,6 +1,8 @@
 import os
+from uuid import UUID
 
 from django.contrib.postgres.expressions import ArraySubquery
+from django.core.exceptions import BadRequest
 from django.db.models import OuterRef
 from django.http import HttpRequest, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.views.decorators.http import require_POST, require_safe
@@ -14,11 +16,20 @@ from .models import Screening, Ticket
 listening = AsyncNullConnectionPool(os.environ["AGENSGRAPH_DSN"], name="listening")
 
 
+def buyer_of(request: HttpRequest) -> UUID | None:
+    text = request.GET.get("buyer")
+    try:
+        return None if text is None else UUID(text)
+    except ValueError:
+        raise BadRequest("The buyer must be a UUID.") from None
+
+
 @require_safe
 def screenings(request: HttpRequest) -> HttpResponse:
     sold = Ticket.objects.filter(screening=OuterRef("pk")).order_by("seat").values("seat")
-    rows = Screening.objects.annotate(sold=ArraySubquery(sold)).order_by("film").values()
-    return JsonResponse(list(rows), safe=False)
+    yours = sold.filter(buyer=buyer_of(request), buyer__isnull=False)
+    rows = Screening.objects.annotate(sold=ArraySubquery(sold), yours=ArraySubquery(yours))
+    return JsonResponse(list(rows.order_by("film").values()), safe=False)
 
 
 @require_safe
@@ -32,7 +43,9 @@ def buy_seat(request: HttpRequest, screening: int, seat: int) -> HttpResponse:
     if seat < 1 or not Screening.objects.filter(pk=screening, seats__gte=seat).exists():
         return JsonResponse({"detail": "There is no such seat."}, status=404)
     # The unique constraint decides between buyers: however many try at once, one row goes in.
-    _, created = Ticket.objects.get_or_create(screening_id=screening, seat=seat)
+    _, created = Ticket.objects.get_or_create(
+        screening_id=screening, seat=seat, defaults={"buyer": buyer_of(request)}
+    )
     if not created:
         return JsonResponse({"detail": "That seat is sold."}, status=409)
     return JsonResponse({"screening": screening, "seat": seat}, status=201)
