@@ -85,6 +85,8 @@ def set_up_django(dsn: str) -> Any:
     from django.contrib.auth import get_user_model
     from django.core.management import call_command
 
+    from agensgraph_django import connection
+
     # In a schema of its own, so that another Django project's users and migrations stay apart.
     with NullConnectionPool(dsn) as pool:
         pool.execute_query("CREATE SCHEMA IF NOT EXISTS cinema_demo_django")
@@ -98,7 +100,6 @@ def set_up_django(dsn: str) -> Any:
     )
     manager.set_password(os.environ["CINEMA_PASSWORD"])
     manager.save()
-    connection = import_module("django.db").connection
     connection.close()
     connection.close_pool()  # It opened before the graph existed. The site gets a new one.
     return import_module("example_apps.django_app.asgi").application

@@ -42,6 +42,12 @@ def run(server):
         ("MATCH (n) WHERE {} RETURN count(*)", "n:movie", "label(n) = 'movie'", [1]),
         ("{}\nRETURN 1", "// comment", "/* comment */", [1]),
         ("RETURN {}", '"text"', "'text'", ["text"]),
+        (
+            "UNWIND [{{name: 'a', year: 2}}, {{name: 'b', year: 1}}] AS n {}",
+            "RETURN n.name ORDER BY n.year",
+            "WITH n ORDER BY n.year RETURN n.name",
+            ["b", "a"],
+        ),
         ("UNWIND ['12'] AS s RETURN {}", "toInteger(s)", "s::text::int8", [12]),
     ],
 )

@@ -1,9 +1,10 @@
 from django.contrib import admin
-from django.db import connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.urls import path
 from django.views.decorators.csrf import ensure_csrf_cookie
 from django.views.generic import TemplateView
+
+from agensgraph_django import connection
 
 from .films import views as films
 from .tickets import views as tickets
@@ -17,7 +18,7 @@ def ping(request: HttpRequest) -> HttpResponse:
 
 def stats(request: HttpRequest) -> HttpResponse:
     """This borrows nothing, so it answers while the database is down."""
-    return JsonResponse(connection.pool.get_stats())  # type: ignore[attr-defined]
+    return JsonResponse(connection.pool.get_stats())
 
 
 urlpatterns = [

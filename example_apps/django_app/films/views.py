@@ -1,16 +1,14 @@
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, cast
+from typing import Any
 
 from django import db
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
-from agensgraph_django.base import DatabaseWrapper
+from agensgraph_django import connection
 from agensgraph_pool import GraphId, Result, to_json
 from example_apps.cinema import GRAPH, NO_GRAPH, cypher
-
-connection = cast(DatabaseWrapper, db.connection)  # Only so that type checkers see its Cypher.
 
 
 def graph_view(view: Callable[..., object]) -> Callable[..., HttpResponse]:

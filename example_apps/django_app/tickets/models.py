@@ -1,7 +1,8 @@
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
-from django.db import connection, models
+from django.db import models
 
+from agensgraph_django import connection
 from example_apps.cinema import GRAPH, cypher
 
 
@@ -16,7 +17,7 @@ class Screening(models.Model):
 
     def clean(self) -> None:
         if GRAPH and self.film:
-            found = connection.execute_query(cypher.FILM_EXISTS, [self.film])  # type: ignore[attr-defined]
+            found = connection.execute_query(cypher.FILM_EXISTS, [self.film])
             if not found.records:
                 raise ValidationError({"film": "No film in the graph has this title."})
         if self.pk and self.seats and self.tickets.filter(seat__gt=self.seats).exists():  # type: ignore[attr-defined]
