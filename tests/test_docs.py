@@ -12,8 +12,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The modules of the dependency group `ecosystem`, which only `make test` installs.
 ECOSYSTEM = re.compile(
-    "No module named '(channels|debug_toolbar|django_tenants|langchain_agensgraph|langgraph"
-    "|litestar|mcp_agensgraph_memory|sqlmodel|strawberry)'"
+    "No module named '(channels|debug_toolbar|django_tenants|flask_sqlalchemy|langchain_agensgraph"
+    "|langgraph|litestar|mcp_agensgraph_memory|sqlmodel|strawberry)'"
 )
 
 
