@@ -11,10 +11,10 @@ from copy import copy
 from math import inf
 from os import getpid
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import psycopg
-from psycopg import pq, sql
+from psycopg import sql
 from psycopg.abc import PQGen
 from psycopg.waiting import Wait
 
@@ -32,10 +32,12 @@ from .lending.connector import AsyncConnector
 
 logger = logging.getLogger("agensgraph_pool")
 
+T = TypeVar("T")
+
 _TICK = 0.05
 """How often the worker looks up from its socket, to see whether the channels have changed."""
 _PING_AFTER = 2.0
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 _LONGEST_PAUSE = 1.0
 _DELIVERED_AT_ONCE = 50
 _NEEDS_SESSION = (
@@ -51,7 +53,7 @@ class AsyncSubscription:
     def __init__(self, channels: frozenset[str], backlog: Backlog) -> None:
         self.channels = channels
         self.has_begun = False
-        self._backlog = backlog
+        self.backlog = backlog
         self._error: Exception | None = None
         self._waiters: set[runtime.Signal] = set()
         # Reentrant, since the collector can close a subscriber's generator at any point.
@@ -59,14 +61,14 @@ class AsyncSubscription:
 
     def deliver(self, notification: Notification) -> None:
         with self._lock:
-            self._backlog.add(notification)
+            self.backlog.add(notification)
             self._wake()
 
     def confirm(self) -> None:
-        """The server listens on its channels. From the second time on, that ends a gap."""
+        """The server now listens on its channels. After the first time, there has been a gap."""
         with self._lock:
             for channel in sorted(self.channels) if self.has_begun else ():
-                self._backlog.add(Notification(channel, missed=True))
+                self.backlog.add(Notification(channel, missed=True))
             self.has_begun = True
             self._wake()
 
@@ -79,14 +81,9 @@ class AsyncSubscription:
         while self._waiters:
             self._waiters.pop().set()
 
-    async def wait_to_begin(self, expires_at: float) -> bool:
-        return bool(await self._wait_for(lambda: self.has_begun, expires_at))
-
-    async def take(self, expires_at: float) -> Notification | None:
-        taken: Notification | None = await self._wait_for(self._backlog.take, expires_at)
-        return taken
-
-    async def _wait_for(self, look: Callable[[], object], expires_at: float) -> Any:
+    async def wait_for(self, look: Callable[[], T], timeout: float) -> T | None:
+        """The first true answer of `look`, or None after `timeout` seconds."""
+        expires_at = monotonic() + timeout
         while True:
             with self._lock:
                 if found := look():
@@ -103,89 +100,6 @@ class AsyncSubscription:
                     self._waiters.discard(signal)
 
 
-class AsyncChannels:
-    """Who wants each channel, and on which of them the server listens."""
-
-    def __init__(self) -> None:
-        self._subscribers: dict[str, set[AsyncSubscription]] = {}
-        self._listening: set[str] = set()
-        self._unconfirmed: set[AsyncSubscription] = set()
-        self._lock = threading.RLock()
-
-    def __bool__(self) -> bool:
-        return bool(self._subscribers)
-
-    def is_deserted(self) -> bool:
-        """If so, the connection can close: no newcomer counts on it."""
-        with self._lock:
-            return not (self._subscribers or self._listening)
-
-    def add(self, subscription: AsyncSubscription) -> None:
-        with self._lock:
-            for channel in subscription.channels:
-                self._subscribers.setdefault(channel, set()).add(subscription)
-            if subscription.channels <= self._listening:
-                subscription.confirm()
-            else:
-                self._unconfirmed.add(subscription)
-
-    def remove(self, subscription: AsyncSubscription, reason: Exception) -> None:
-        with self._lock:
-            self._unconfirmed.discard(subscription)
-            for channel in subscription.channels:
-                self._subscribers.get(channel, set()).discard(subscription)
-                if not self._subscribers.get(channel):
-                    self._subscribers.pop(channel, None)
-        subscription.end(reason)
-
-    def remove_all(self, reason: Exception) -> None:
-        with self._lock:
-            for subscription in set().union(*self._subscribers.values()):
-                self.remove(subscription, reason)
-
-    def refuse_newcomers(self, reason: Exception, channel: str | None = None) -> bool:
-        """Those of one channel, or all. Gives whether that channel is still wanted."""
-        with self._lock:
-            for subscription in tuple(self._unconfirmed):
-                if not subscription.has_begun and channel in (None, *subscription.channels):
-                    self.remove(subscription, reason)
-            return channel in self._subscribers
-
-    def wanted(self) -> set[str]:
-        """The channels that need a LISTEN."""
-        with self._lock:
-            return {name for it in self._unconfirmed for name in it.channels} - self._listening
-
-    def take_unwanted(self) -> set[str]:
-        """The channels that need an UNLISTEN. From now on a newcomer to one waits for a LISTEN."""
-        with self._lock:
-            if not self._unconfirmed and len(self._listening) == len(self._subscribers):
-                return set()
-            unwanted = self._listening - self._subscribers.keys()
-            self._listening -= unwanted
-            return unwanted
-
-    def note_listening(self, channels: set[str]) -> None:
-        with self._lock:
-            self._listening |= channels
-            for subscription in [it for it in self._unconfirmed if it.channels <= self._listening]:
-                self._unconfirmed.remove(subscription)
-                subscription.confirm()
-
-    def note_gap(self) -> None:
-        with self._lock:
-            self._listening.clear()
-            self._unconfirmed = set().union(*self._subscribers.values())
-
-    def deliver(self, received: pq.PGnotify) -> None:
-        notification = Notification(
-            received.relname.decode(errors="replace"), received.extra.decode(errors="replace")
-        )
-        with self._lock:
-            for subscription in tuple(self._subscribers.get(notification.channel, ())):
-                subscription.deliver(notification)
-
-
 class AsyncListener:
     """A pool's listener in one process and on one loop. It is connected while anyone subscribes."""
 
@@ -193,26 +107,28 @@ class AsyncListener:
         self.pid, self._loop = getpid(), runtime.current_loop()
         self._options, self._history = options, history
         self._connector = AsyncConnector(options, stats, history, lambda: None, lambda _: None)
-        self._channels = AsyncChannels()
+        self._subscribers: dict[str, set[AsyncSubscription]] = {}
+        self._listening: set[str] = set()
+        """The channels on which the server listens."""
+        self._unconfirmed: set[AsyncSubscription] = set()
+        """The subscriptions that wait for a LISTEN."""
         self._failure: str | None = None
         self._is_working = self._is_connected = self._is_closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def is_here(self) -> bool:
         return self.pid == getpid() and self._loop is runtime.current_loop()
 
     async def subscribe(self, subscription: AsyncSubscription) -> None:
         """Return once the server listens. It waits as long as a borrow would."""
-        scope, patience = current_scope(), self._options.wait_limit
-        if scope and scope.deadline:
-            patience = min(patience, scope.deadline.remaining())
+        scope, name = current_scope(), self._options.name
+        timeout = min(self._options.wait_limit, scope.deadline.remaining() if scope else inf)
         try:
             self._add(subscription)
-            if not await subscription.wait_to_begin(monotonic() + patience):
+            if not await subscription.wait_for(lambda: subscription.has_begun, timeout):
                 reason = self._connector.failure or self._failure or "the server has not answered"
                 raise PoolTimeout(
-                    f"the pool {self._options.name!r} was not listening after {patience:.2f} s: "
-                    f"{reason}"
+                    f"the pool {name!r} was not listening after {timeout:.2f} s: {reason}"
                 )
         except BaseException:
             self.unsubscribe(subscription)
@@ -221,26 +137,44 @@ class AsyncListener:
     def _add(self, subscription: AsyncSubscription) -> None:
         with self._lock:
             if self._is_closed:
-                raise self._closed_error()
-            self._channels.add(subscription)
+                raise PoolClosed(f"the pool {self._options.name!r} is closed")
+            for channel in subscription.channels:
+                self._subscribers.setdefault(channel, set()).add(subscription)
+            if subscription.channels <= self._listening:
+                subscription.confirm()
+            else:
+                self._unconfirmed.add(subscription)
             if not self._is_working:
                 runtime.spawn(self._work, f"{self._options.name}-listener")
                 self._is_working = True
 
-    def unsubscribe(self, subscription: AsyncSubscription) -> None:
-        if self.pid == getpid():
-            self._channels.remove(subscription, ReleasedConnection("this feed's block has ended"))
+    def unsubscribe(self, subscription: AsyncSubscription, reason: Exception | None = None) -> None:
+        if self.pid != getpid():
+            return
+        with self._lock:
+            self._unconfirmed.discard(subscription)
+            for channel in subscription.channels:
+                self._subscribers.get(channel, set()).discard(subscription)
+                if not self._subscribers.get(channel):
+                    self._subscribers.pop(channel, None)
+        subscription.end(reason or ReleasedConnection("this feed's block has ended"))
+
+    def _refuse_newcomers(self, reason: Exception, channel: str | None = None) -> None:
+        """End the subscriptions to `channel`, or to any, that have not begun."""
+        with self._lock:
+            for subscription in tuple(self._unconfirmed):
+                if not subscription.has_begun and channel in (None, *subscription.channels):
+                    self.unsubscribe(subscription, reason)
 
     async def close(self, timeout: float) -> None:
         with self._lock:
             self._is_closed = True
-            self._channels.remove_all(self._closed_error())
+            closed = PoolClosed(f"the pool {self._options.name!r} is closed")
+            for subscription in set().union(*self._subscribers.values()):
+                self.unsubscribe(subscription, closed)
         expires_at = monotonic() + timeout
         while self._is_connected and monotonic() < expires_at:
             await runtime.sleep(0.002)
-
-    def _closed_error(self) -> PoolClosed:
-        return PoolClosed(f"the pool {self._options.name!r} is closed")
 
     # The worker.
 
@@ -251,7 +185,7 @@ class AsyncListener:
                 await runtime.sleep(_TICK if self._failure is None else _LONGEST_PAUSE)
 
     def _is_wanted(self) -> bool:
-        return bool(self._channels) and self.pid == getpid()  # A greenlet outlives a fork.
+        return bool(self._subscribers) and self.pid == getpid()  # A greenlet outlives a fork.
 
     def _keeps_working(self) -> bool:
         with self._lock:
@@ -268,7 +202,9 @@ class AsyncListener:
             return False
         finally:
             if self.pid == getpid():
-                self._channels.note_gap()
+                with self._lock:
+                    self._listening.clear()
+                    self._unconfirmed = set().union(*self._subscribers.values())
                 backend.slot.shut()
             self._is_connected = False
         return True
@@ -276,20 +212,21 @@ class AsyncListener:
     def _note_failure(self, error: Exception) -> None:
         """A lost connection is replaced at once. What a new one may not cure is remembered."""
         reason = str(error) if isinstance(error, PoolerLimit) else describe(error)
-        if self._channels and reason != self._failure:
+        if self._subscribers and reason != self._failure:
             logger.warning("pool %r is not listening, and retries: %s", self._options.name, reason)
         self._failure = None if is_connection_loss(error) else reason
 
     async def _serve(self, backend: AsyncBackend) -> None:
         if backend.session.state.shared:
             self._connector.forget_pooler()
-            self._channels.refuse_newcomers(refusal := PoolerLimit(_NEEDS_SESSION))
+            self._refuse_newcomers(refusal := PoolerLimit(_NEEDS_SESSION))
             raise refusal
         pinged_at = monotonic()
         while self.pid == getpid() and backend.generation == self._history.generation:
-            if not await self._update_channels(backend):
+            has_changed = self._unconfirmed or len(self._listening) != len(self._subscribers)
+            if (has_changed or not self._listening) and not await self._update_channels(backend):
                 return
-            # Also while notifications arrive, which idle_session_timeout does not count.
+            # Ping even while notifications arrive: idle_session_timeout does not count those.
             if monotonic() - pinged_at > _PING_AFTER:
                 await _run(backend, sql.SQL("SELECT 1"))
                 pinged_at = monotonic()
@@ -300,17 +237,28 @@ class AsyncListener:
     async def _deliver(self, backend: AsyncBackend) -> None:
         """One read can bring more than a queue holds, so the subscribers get turns in between."""
         for number, received in enumerate(iter(backend.pgconn.notifies, None), 1):
-            self._channels.deliver(received)
+            channel = received.relname.decode(errors="replace")
+            notification = Notification(channel, received.extra.decode(errors="replace"))
+            with self._lock:
+                for subscription in tuple(self._subscribers.get(channel, ())):
+                    subscription.deliver(notification)
             if number % _DELIVERED_AT_ONCE == 0:
                 await runtime.let_others_run()
 
     async def _update_channels(self, backend: AsyncBackend) -> bool:
-        """False once nobody subscribes."""
-        wanted = self._channels.wanted()
-        self._channels.note_listening({it for it in wanted if await self._listen(backend, it)})
-        unwanted = self._channels.take_unwanted()
-        if self._channels.is_deserted():
-            return False
+        """Send each LISTEN and UNLISTEN that is due. False once nobody subscribes."""
+        with self._lock:
+            wanted = self._subscribers.keys() - self._listening
+        added = {channel for channel in wanted if await self._listen(backend, channel)}
+        with self._lock:
+            self._listening |= added
+            for subscription in [it for it in self._unconfirmed if it.channels <= self._listening]:
+                self._unconfirmed.discard(subscription)
+                subscription.confirm()
+            unwanted = self._listening - self._subscribers.keys()
+            self._listening -= unwanted  # From now on a newcomer to one waits for a LISTEN.
+            if not self._subscribers:
+                return False
         for channel in unwanted:
             await _run(backend, sql.SQL("UNLISTEN {}").format(sql.Identifier(channel)))
         self._failure = None
@@ -321,14 +269,16 @@ class AsyncListener:
         try:
             await _run(backend, sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
         except psycopg.Error as error:
-            if is_connection_loss(error) or self._channels.refuse_newcomers(error, channel):
+            if not is_connection_loss(error):
+                self._refuse_newcomers(error, channel)
+            if is_connection_loss(error) or channel in self._subscribers:
                 raise
             return False
         return True
 
 
 async def _run(backend: AsyncBackend, command: sql.Composable) -> None:
-    await backend.drive_own(backend.session.run_bare(command.as_bytes()), monotonic() + _PATIENCE)
+    await backend.drive_own(backend.session.run_bare(command.as_bytes()), monotonic() + _TIMEOUT)
 
 
 def _receive(backend: AsyncBackend) -> PQGen[None]:
@@ -338,7 +288,10 @@ def _receive(backend: AsyncBackend) -> PQGen[None]:
 
 
 class AsyncFeed:
-    """`pool.listen()`: from the start of its block to the end, the channels' notifications."""
+    """`pool.listen()`: the notifications that arrive while it is entered.
+
+    Entering waits for the pool's timeout or the scope's deadline. After that it has no deadline.
+    """
 
     def __init__(
         self,
@@ -376,4 +329,5 @@ class AsyncFeed:
             raise ReleasedConnection("this feed is the parent process's: call pool.listen() again")
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be at least 0 seconds, got {timeout!r}")
-        return await self._subscription.take(inf if timeout is None else monotonic() + timeout)
+        take = self._subscription.backlog.take
+        return await self._subscription.wait_for(take, inf if timeout is None else timeout)

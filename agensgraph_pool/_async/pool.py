@@ -17,7 +17,7 @@ from .._claim import Claim
 from .._deadline import Deadline, GivenDeadline, as_deadline, seconds_from
 from .._policy.holders import Holder, calling_line
 from .._policy.notifications import Backlog, check_channels
-from .._policy.options import DEFAULT_TIMEOUT, Options, creation_hooks, forward_options
+from .._policy.options import DEFAULT_TIMEOUT, Options, forward_options, on_new_pool
 from .._policy.settings import NO_TENANT, Tenant, check_settings
 from .._policy.stats import Stats
 from .._runtime import tasks as runtime
@@ -121,11 +121,12 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         self._lender: AsyncLender | None = None
         self._listener: AsyncListener | None = None
         self._handed_over: list[AsyncBackend] = []
+        """Under `rolled_back()`, the connection that the last lender left for the next."""
         self._openings: dict[int, runtime.Mutex] = {}
-        """A lock for each process, since a fork may copy one that is held."""
+        """A lock round opening for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
-        for hook in creation_hooks:
-            hook(self)
+        for observer in on_new_pool:
+            observer(self)
         if options.opens and not runtime.IS_ASYNC:
             self.open()  # type: ignore[unused-coroutine,unused-ignore]
 
@@ -267,7 +268,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
             if runtime.forbids_workers() and self._is_open:
                 return await self._lend_and_stop(claim)
-            lender = await self._revive()
+            lender = await self._open_lender()
         conn = lender.lend_at_once(claim) or await lender.lend(claim)
         if scope and not claim.is_scopes_own:
             scope.enlist(conn, AsyncConnectionWork)
@@ -279,6 +280,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         return claim.resolved(scope, inherited, runtime.current_worker() if scope else None)
 
     async def _lend_and_stop(self, claim: Claim) -> AsyncConnection:
+        """For uWSGI's master, which must have no thread of ours when it forks."""
         lender = self._new_lender(AsyncNullSupply)
         await lender.start(None)
         try:
@@ -293,7 +295,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         return AsyncFeed(self._find_listener, subscription)
 
     async def _find_listener(self) -> AsyncListener:
-        await self._revive()
+        await self._open_lender()
         assert self._listener
         return self._listener
 
@@ -391,15 +393,15 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         on_long_outage = partial(_report_outage, ref(self))
         return AsyncLender(self.options, self._stats, self._history, supply, on_long_outage)
 
-    async def _revive(self) -> AsyncLender:
-        """The lender for this process and loop."""
+    async def _open_lender(self) -> AsyncLender:
+        """The lender for this process and loop, which is started if there is none."""
         if not self._is_open:
             state = "closed" if self._was_opened else "not open yet: call open() first"
             raise PoolClosed(f"the pool {self.name!r} is {state}")
         return self._current_lender() or await self._start(None)
 
     async def _fill(self, deadline: Deadline) -> None:
-        while (supply := (lender := await self._revive()).supply).ready < supply.least:
+        while (supply := (lender := await self._open_lender()).supply).ready < supply.least:
             if deadline.expired:
                 raise PoolTimeout(
                     f"the pool {self.name!r} had {len(supply.slots)} of {self.min_size} "
@@ -408,7 +410,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             await runtime.sleep(0.002)
 
     def _own_lender(self) -> AsyncLender | None:
-        """Some servers fork without running Python's hooks, so the process id has to tell."""
+        """This process's lender. The id tells, as some servers fork without telling Python."""
         if (lender := self._lender) and lender.pid != getpid():
             _inherited.append(lender)
             self._detach_lender()
@@ -454,11 +456,11 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
 
     async def check(self) -> None:
         """Test the idle connections, and replace those that are broken."""
-        await (await self._revive()).check()
+        await (await self._open_lender()).check()
 
     async def drain(self) -> None:
         """Replace every connection, the lent ones as they come back."""
-        await (await self._revive()).drain()
+        await (await self._open_lender()).drain()
 
     async def resize(self, min_size: int, max_size: int | None = None) -> None:
         self.options.set_sizes(min_size, max_size)

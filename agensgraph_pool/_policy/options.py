@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT = 30.0
 _FOREVER = 1e9
 """Thirty years, which a thread can still wait for."""
 _pool_numbers = count(1)
-creation_hooks: list[Callable[[Any], None]] = []
+on_new_pool: list[Callable[[Any], None]] = []
 """Each is called with every new pool, before it opens."""
 
 
@@ -68,7 +68,7 @@ class Options(Generic[Hook]):
     keeps_connections: ClassVar[bool] = True
 
     def __post_init__(self, check: Hook | None, open: bool | None) -> None:
-        # A pool has methods of these two names.
+        # Stored under other names, since a pool has the methods check() and open().
         self.check_hook, self.opens = check, flag_from(open or False, "open")
         self.scope_key: Hashable = self
         self.mirrored_key: Hashable = None

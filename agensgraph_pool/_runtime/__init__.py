@@ -20,7 +20,7 @@ class Expired(Exception):
 
 
 def new_poller() -> "select.poll":
-    """Looked up at each use, since gevent may patch it after this import."""
+    """select.poll is looked up at each use, since gevent may patch it after this import."""
     if not hasattr(select, "poll"):
         raise ConfigurationError(
             "the pool waits with select.poll(), which eventlet's monkey patching removes: "

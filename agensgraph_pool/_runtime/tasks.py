@@ -5,7 +5,7 @@ from asyncio import Future, sleep
 from asyncio import get_running_loop as current_loop
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import closing, suppress
+from contextlib import suppress
 from contextvars import Context, ContextVar
 from inspect import isawaitable, iscoroutinefunction
 from math import inf
@@ -17,13 +17,14 @@ from weakref import ref
 import psycopg
 from psycopg.abc import PQGen, PQGenConn
 from psycopg.pq.abc import PGconn
-from psycopg.waiting import Ready, Wait
+from psycopg.waiting import Ready, Wait, wait_conn_async
 
-from . import BaseWatcher, Expired
+from . import LONGEST_POLL, BaseWatcher, Expired
 from .asyncio_internals import awaits
 
 __all__ = ["current_loop", "sleep"]
 
+A = TypeVar("A")
 T = TypeVar("T")
 Outcome: TypeAlias = Awaitable[T]
 
@@ -54,7 +55,7 @@ def is_running(loop: asyncio.AbstractEventLoop) -> bool:
 
 
 def current_worker() -> object:
-    """Weak, since a finished task's traceback could keep a dropped handle's slot."""
+    """The task, held weakly: a finished one's traceback could keep a dropped handle alive."""
     task = asyncio.current_task()
     return task and ref(task)
 
@@ -79,13 +80,11 @@ async def resolve(value: Any) -> Any:
     return await value if isawaitable(value) else value
 
 
-async def within(
-    expires_at: float, hook: Callable[[Any], Awaitable[object]], argument: object
-) -> None:
+async def within(expires_at: float, work: Callable[[A], Awaitable[T]], argument: A) -> T:
     timeout = asyncio.timeout(None if expires_at == inf else expires_at - monotonic())
     try:
         async with timeout:
-            await hook(argument)
+            return await work(argument)
     except TimeoutError:
         if timeout.expired():
             raise Expired from None
@@ -98,37 +97,17 @@ def flush_soon(pgconn: PGconn) -> None:
 
 
 def _flush(pgconn: PGconn) -> None:
-    try:
+    with suppress(psycopg.OperationalError):  # The next borrower finds out.
         pgconn.flush()
-    except psycopg.OperationalError:
-        return  # Its next user finds out.
 
 
-def _wake(future: Future[Any] | None, value: object = None) -> None:
-    if future is not None and not future.done():
-        future.set_result(value)
+def _wake(future: Future[int], ready: int) -> None:
+    if not future.done():
+        future.set_result(ready)
 
 
 async def handshake(steps: PQGenConn[T], expires_at: float) -> T:
-    with closing(steps):
-        try:
-            descriptor, wanted = next(steps)
-            while True:
-                await _until_ready(descriptor, wanted, expires_at)
-                descriptor, wanted = steps.send(wanted)
-        except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
-
-
-async def _until_ready(descriptor: int, wanted: int, expires_at: float) -> None:
-    loop, ready = current_loop(), Signal()
-    (loop.add_reader if wanted == _READ else loop.add_writer)(descriptor, ready.set)
-    try:
-        await ready.wait(expires_at)
-    finally:
-        (loop.remove_reader if wanted == _READ else loop.remove_writer)(descriptor)
-    if monotonic() >= expires_at:
-        raise Expired
+    return await within(expires_at, lambda it: wait_conn_async(it, LONGEST_POLL), steps)
 
 
 class Watcher(BaseWatcher):

@@ -72,7 +72,7 @@ def without_context(work: Callable[[], object]) -> None:
 
 
 def let_others_run() -> None:
-    """The interpreter sees to that."""
+    """The interpreter switches threads by itself."""
 
 
 def resolve(value: Any) -> Any:
@@ -123,7 +123,7 @@ class Mutex:
     def try_acquire(self) -> bool:
         if self.locked():
             return False
-        # Claimed first, so that a KeyboardInterrupt just after the acquire leaves a known owner.
+        # The owner is set first, so that a KeyboardInterrupt after the acquire leaves it known.
         self._owner = caller = threading.get_ident()
         if self._lock.acquire(False):
             return True
@@ -138,7 +138,7 @@ class Mutex:
             self._owner = threading.get_ident()
 
     def held_by_caller(self) -> bool:
-        """If so, waiting for it would never end."""
+        """Whether this thread has the lock, so that waiting for it would never end."""
         return self._owner == threading.get_ident() and self.locked()
 
 

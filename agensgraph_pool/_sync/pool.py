@@ -18,7 +18,7 @@ from .._claim import Claim
 from .._deadline import Deadline, GivenDeadline, as_deadline, seconds_from
 from .._policy.holders import Holder, calling_line
 from .._policy.notifications import Backlog, check_channels
-from .._policy.options import DEFAULT_TIMEOUT, Options, creation_hooks, forward_options
+from .._policy.options import DEFAULT_TIMEOUT, Options, forward_options, on_new_pool
 from .._policy.settings import NO_TENANT, Tenant, check_settings
 from .._policy.stats import Stats
 from .._runtime import threads as runtime
@@ -122,11 +122,12 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         self._lender: Lender | None = None
         self._listener: Listener | None = None
         self._handed_over: list[Backend] = []
+        """Under `rolled_back()`, the connection that the last lender left for the next."""
         self._openings: dict[int, runtime.Mutex] = {}
-        """A lock for each process, since a fork may copy one that is held."""
+        """A lock round opening for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
-        for hook in creation_hooks:
-            hook(self)
+        for observer in on_new_pool:
+            observer(self)
         if options.opens and not runtime.IS_ASYNC:
             self.open()  # type: ignore[unused-coroutine,unused-ignore]
 
@@ -268,7 +269,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         if lender is None or lender.pid != getpid() or lender.loop is not runtime.current_loop():
             if runtime.forbids_workers() and self._is_open:
                 return self._lend_and_stop(claim)
-            lender = self._revive()
+            lender = self._open_lender()
         conn = lender.lend_at_once(claim) or lender.lend(claim)
         if scope and not claim.is_scopes_own:
             scope.enlist(conn, ConnectionWork)
@@ -280,6 +281,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         return claim.resolved(scope, inherited, runtime.current_worker() if scope else None)
 
     def _lend_and_stop(self, claim: Claim) -> Connection:
+        """For uWSGI's master, which must have no thread of ours when it forks."""
         lender = self._new_lender(NullSupply)
         lender.start(None)
         try:
@@ -294,7 +296,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         return Feed(self._find_listener, subscription)
 
     def _find_listener(self) -> Listener:
-        self._revive()
+        self._open_lender()
         assert self._listener
         return self._listener
 
@@ -392,15 +394,15 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         on_long_outage = partial(_report_outage, ref(self))
         return Lender(self.options, self._stats, self._history, supply, on_long_outage)
 
-    def _revive(self) -> Lender:
-        """The lender for this process and loop."""
+    def _open_lender(self) -> Lender:
+        """The lender for this process and loop, which is started if there is none."""
         if not self._is_open:
             state = "closed" if self._was_opened else "not open yet: call open() first"
             raise PoolClosed(f"the pool {self.name!r} is {state}")
         return self._current_lender() or self._start(None)
 
     def _fill(self, deadline: Deadline) -> None:
-        while (supply := (lender := self._revive()).supply).ready < supply.least:
+        while (supply := (lender := self._open_lender()).supply).ready < supply.least:
             if deadline.expired:
                 raise PoolTimeout(
                     f"the pool {self.name!r} had {len(supply.slots)} of {self.min_size} "
@@ -409,7 +411,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             runtime.sleep(0.002)
 
     def _own_lender(self) -> Lender | None:
-        """Some servers fork without running Python's hooks, so the process id has to tell."""
+        """This process's lender. The id tells, as some servers fork without telling Python."""
         if (lender := self._lender) and lender.pid != getpid():
             _inherited.append(lender)
             self._detach_lender()
@@ -455,11 +457,11 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
 
     def check(self) -> None:
         """Test the idle connections, and replace those that are broken."""
-        (self._revive()).check()
+        (self._open_lender()).check()
 
     def drain(self) -> None:
         """Replace every connection, the lent ones as they come back."""
-        (self._revive()).drain()
+        (self._open_lender()).drain()
 
     def resize(self, min_size: int, max_size: int | None = None) -> None:
         self.options.set_sizes(min_size, max_size)

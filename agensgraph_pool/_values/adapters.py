@@ -1,4 +1,4 @@
-"""The graph types for psycopg's own cursors."""
+"""The graph types for psycopg's own cursors. With `binary=True` those give raw bytes."""
 
 from collections.abc import Callable
 from typing import Any

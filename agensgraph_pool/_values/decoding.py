@@ -4,6 +4,8 @@ A vertex prints as `label[3.1]{...}`, an edge as `label[4.1][3.1,3.2]{...}`, and
 as `[element,element]`. Labels are not escaped, so they can imitate any of that. Each parser first
 cuts the text where ordinary labels would put the cuts, and decodes all the pieces in one call. A
 wrong cut never leaves valid JSON, and sends the text to `_search`, which tries every reading.
+Of several valid readings, it takes the one with the shortest labels. An array of elements is
+printed flat, whatever its dimensions.
 """
 
 import json

@@ -1,6 +1,7 @@
 """Python values as Cypher parameters.
 
 Users store these bytes and look them up again, so the encoding is a format that does not change.
+On 2.15 a None inside a map stays until the map is stored, while a literal NULL is dropped at once.
 """
 
 from base64 import b64encode

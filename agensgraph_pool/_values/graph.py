@@ -24,7 +24,7 @@ _ID = re.compile(ID_PATTERN)
 _T = TypeVar("_T")
 
 
-class _PydanticHooks:
+class _PydanticMethods:
     """Pydantic is optional, so it is imported only once it calls one of these."""
 
     __slots__ = ()
@@ -44,7 +44,7 @@ class _PydanticHooks:
         return serializer_of(cls)
 
 
-class GraphId(str, _PydanticHooks):
+class GraphId(str, _PydanticMethods):
     """The id of a vertex or an edge: `GraphId("3.1")` or `GraphId(3, 1)`.
 
     It is a string, because as numbers 3.1 and 3.10 would be one id. It sorts as the server's does.
@@ -105,7 +105,7 @@ def printed_ids(texts: Iterable[str]) -> Iterator[GraphId]:
     return map(str.__new__, repeat(GraphId), texts)
 
 
-class _Record(Struct, _PydanticHooks, frozen=True):
+class _Record(Struct, _PydanticMethods, frozen=True):
     pass
 
 

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 HOST = "127.0.0.1"
-PATIENCE = 60.0
+TIMEOUT = 60.0
 _PORTS = range(12000, 32000)
 
 # Reads the id of the running process, or an empty line for none. Its input ends however we do,
@@ -79,7 +79,7 @@ class Process:
         self.wait_until(ready, f"{command[0]} did not start")
 
     def wait_until(self, ready: Callable[[], bool], failure: str) -> None:
-        give_up = time.monotonic() + PATIENCE
+        give_up = time.monotonic() + TIMEOUT
         while not ready():
             if not self.running or time.monotonic() > give_up:
                 raise self._failure(failure)
@@ -88,7 +88,7 @@ class Process:
     def stop(self, stop_signal: signal.Signals) -> None:
         if self._child is not None:
             self._child.send_signal(stop_signal)
-            self._child.wait(PATIENCE)
+            self._child.wait(TIMEOUT)
             self._child = None
             self._tell_janitor("")
 

@@ -15,7 +15,7 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from ._cluster import SUPERUSER, create_cluster
-from ._process import HOST, PATIENCE, Process, ServerError
+from ._process import HOST, TIMEOUT, Process, ServerError
 from ._programs import find_server_programs
 from ._throwaway import Throwaway
 
@@ -77,7 +77,7 @@ class Server(Throwaway):
             # Until the server has noticed, it still accepts connections that it is about to end.
             with selectors.DefaultSelector() as selector:
                 selector.register(witness, selectors.EVENT_READ)
-                selector.select(PATIENCE)
+                selector.select(TIMEOUT)
         self._workspace().wait_until(self._accepts_connections, "the server did not recover")
 
     def close(self) -> None:

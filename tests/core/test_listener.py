@@ -116,7 +116,7 @@ def test_a_cut_or_an_invalidation_is_a_gap_on_each_channel(keeping, dsn, proxy):
 def test_a_silent_network_is_noticed(keeping, dsn, proxy, monkeypatch):
     for module in (async_listener, sync_listener):
         monkeypatch.setattr(module, "_PING_AFTER", 0.05)
-        monkeypatch.setattr(module, "_PATIENCE", 1.0)
+        monkeypatch.setattr(module, "_TIMEOUT", 1.0)
     with keeping.open(proxy.dsn).listen("feed") as feed:
         assert feed.get(0.3) is None
         connections = proxy.connections

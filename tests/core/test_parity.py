@@ -1,6 +1,6 @@
 """Random programs, run on a handle and on plain psycopg, must do the same.
 
-`Reference` and `Writer.allows` hold the differences that docs/transactions.md lists. A long run:
+`Reference` and `Writer.allows` hold the deliberate differences. A long run:
 PARITY_PROGRAMS=2000 PARITY_SEED=7 pytest tests/core/test_parity.py
 """
 

@@ -50,7 +50,7 @@ class AsyncConnector:
         on_long_outage: Callable[[], None],
         on_wrong_setting: Callable[[Exception], None],
     ) -> None:
-        new_poller()  # A process that cannot wait is told now, and not after retries.
+        new_poller()  # Raises under eventlet, now and not after many retries.
         self.failure: str | None = None
         """Why the last attempt failed, until one succeeds."""
         self._options, self._stats, self._history = options, stats, history
@@ -111,20 +111,20 @@ class AsyncConnector:
             self._options.on_timing("create", seconds)
 
     def _note_failure(self, error: Exception) -> None:
-        name, patience, now = self._options.name, self._options.reconnect_timeout, monotonic()
+        name, limit, now = self._options.name, self._options.reconnect_timeout, monotonic()
         is_news, self.failure = self.failure is None, " ".join(str(error).split())
         self._failed_at, self._failures = now, self._failures + 1
         self.forget_pooler()
         if is_news:
             self._failing_since = now
             logger.warning("pool %r cannot connect, and keeps trying: %s", name, self.failure)
-        if now - self._failing_since >= patience:
+        if now - self._failing_since >= limit:
             self._failing_since = inf
-            logger.error("pool %r has not connected for %g s", name, patience)
+            logger.error("pool %r has not connected for %g s", name, limit)
             self._on_long_outage()
 
     def forget_pooler(self) -> None:
-        """It may come back in another mode."""
+        """A pooler that went away may come back in another mode."""
         self._pooler_mode = None
 
     async def connect(self, deadline: Deadline, require_graph: str | None = None) -> AsyncBackend:
@@ -240,7 +240,7 @@ async def _resolve_each(given: list[Any]) -> None:
 
 
 def _client_state(arguments: dict[str, Any], connection_class: Any) -> ClientState:
-    """From the arguments that `psycopg.connect()` takes for itself."""
+    """What handles start with, from the arguments that `psycopg.connect()` takes for itself."""
     adapters = AdaptersMap((arguments.get("context") or psycopg.adapters).adapters)
     register_graph_types(adapters)
     attributes = {name: arguments.get(name) for name in ("row_factory", "cursor_factory")}

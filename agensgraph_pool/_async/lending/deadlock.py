@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
 
 from ..._claim import Claim
 from ..._runtime import tasks as runtime
@@ -13,7 +12,7 @@ from .queue import AsyncWaiter
 class Stuck(IntEnum):
     NO = 0
     PERHAPS = 1
-    """Its holder may be waiting for the waiter, or may only have started it."""
+    """The holder may be waiting for the waiter, or may only have started it."""
     SURELY = 2
 
 
@@ -22,26 +21,26 @@ def holds_any(claim: Claim, slots: Iterable[AsyncSlot]) -> bool:
     return bool(root) and any((held := slot.claim) and held.root is root for slot in slots)
 
 
-def how_stuck(slots: Iterable[AsyncSlot], line: list[AsyncWaiter[Any]]) -> Stuck:
-    """Of the pool as a whole. Only borrows inside a scope can be followed."""
+def how_stuck(slots: Iterable[AsyncSlot], line: list[AsyncWaiter]) -> Stuck:
+    """How stuck the least stuck holder is. Only a scope links a holder with a waiter."""
     least = Stuck.SURELY
     for slot in slots:
-        if not (least := min(least, _of_slot(slot, line))):
+        if not (least := min(least, _how_stuck_holder(slot, line))):
             break
     return least
 
 
-def _of_slot(slot: AsyncSlot, line: list[AsyncWaiter[Any]]) -> Stuck:
+def _how_stuck_holder(slot: AsyncSlot, line: list[AsyncWaiter]) -> Stuck:
     held, handle, most = slot.claim, slot.find_handle(), Stuck.NO
     if not (held and (root := held.root) and handle):
         return most
     for claim in (waiter.claim for waiter in line if waiter.claim.root is root):
-        if (most := max(most, _by(held, handle.borrow.is_running, claim))) is Stuck.SURELY:
+        if (most := max(most, _waits_for(held, handle.borrow.is_running, claim))) is Stuck.SURELY:
             break
     return most
 
 
-def _by(held: Claim, is_running: bool, waiter: Claim) -> Stuck:
+def _waits_for(held: Claim, is_running: bool, waiter: Claim) -> Stuck:
     # A connection from getconn() may have been passed to someone else to return.
     stays = held.has_context or held.is_scopes_own
     if stays and held.worker == waiter.worker:

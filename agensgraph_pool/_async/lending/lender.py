@@ -9,7 +9,6 @@ from functools import partial
 from math import inf
 from os import getpid
 from time import monotonic
-from typing import Any
 
 import psycopg
 import psycopg_pool
@@ -63,7 +62,7 @@ class AsyncLender:
         self._options, self._stats, self._history = options, stats, history
         self._calls = runtime.Inbox[bool]()
         """For the housekeeper: True to look at the idle connections, False to close."""
-        self.queue = AsyncQueue[AsyncBackend](options.name, partial(self._calls.put, True))
+        self.queue = AsyncQueue(options.name, partial(self._calls.put, True))
         self.connector = AsyncConnector(options, stats, history, on_long_outage, self.queue.fail)
         self.supply = supply(options, stats, self.queue, self.connector)
         self._drained_at = self._silent_at = self._identified_at = self._unstuck_at = 0.0
@@ -89,9 +88,9 @@ class AsyncLender:
     # Lending.
 
     def lend_at_once(self, claim: Claim, pings_later: bool = False) -> AsyncConnection | None:
-        """The hottest backend, if it is fit to lend with no waiting and no hook.
+        """Lend the most recently used backend, if that takes no waiting and no hook.
 
-        One that has the tenant's plans counts as the hottest, for a `lend()` that follows too.
+        One that has the tenant's plans goes on top first, where a later `lend()` also finds it.
         """
         options, now, tenant = self._options, monotonic(), claim.tenant
         if (tenant.graph or tenant.settings) and len(self.queue.idle) > 1:
@@ -131,7 +130,7 @@ class AsyncLender:
             options.on_timing("wait", monotonic() - asked_at)
         conn = new_handle(self, options, claim, backend)
         if options.setup or backend.needs_configure:
-            del backend  # A traceback must not keep it.
+            del backend  # A traceback must not keep the backend from its finalizer.
             try:
                 await user_hooks.set_up(conn, options)
             except BaseException:
@@ -140,14 +139,17 @@ class AsyncLender:
         return conn
 
     async def attach(self, claim: Claim) -> AsyncBackend:
-        """For a live handle, whose turn is taken. So the hooks get another."""
+        """Lend a bare backend to a borrow that already has a handle.
+
+        That handle is in the middle of a statement, so the hooks run on a temporary one.
+        """
         conn = self.lend_at_once(claim) or await self.lend(claim)
         backend = conn.borrow.give_up_backend()
         assert backend
         return backend
 
     def _unfit(self, backend: AsyncBackend, now: float) -> Discard | None:
-        """The reasons to retire a connection that works."""
+        """Why a connection that works should be retired, if it should."""
         if backend.generation != self._history.generation:
             reason = discards.RETIRED
         elif backend.opened_at <= self._drained_at:
@@ -174,9 +176,7 @@ class AsyncLender:
                 raise PoolTimeout("the deadline had passed before a connection was asked for")
             again = False
             while True:
-                waiter: AsyncWaiter[AsyncBackend] = AsyncWaiter(
-                    asked_at, deadline.expires_at - asked_at, claim
-                )
+                waiter = AsyncWaiter(asked_at, deadline.expires_at - asked_at, claim)
                 backend = await self._next(waiter, expires_at, again)
                 if reason := self._unfit(backend, now := monotonic()):
                     self.supply.discard(backend, reason)
@@ -194,7 +194,7 @@ class AsyncLender:
                 raise BorrowTimeout(*error.args) from None
             raise
 
-    async def _next(self, waiter: AsyncWaiter[Any], expires_at: float, again: bool) -> AsyncBackend:
+    async def _next(self, waiter: AsyncWaiter, expires_at: float, again: bool) -> AsyncBackend:
         queue, supply, began = self.queue, self.supply, monotonic()
         ahead = len(queue.waiters) - supply.on_the_way
         if 0 < self._options.max_waiting <= ahead and not again:
@@ -221,8 +221,8 @@ class AsyncLender:
             return outcome
         raise outcome or self._timed_out(waiter.asked_at)
 
-    async def _refuse_deadlock(self, waiter: AsyncWaiter[Any], expires_at: float) -> None:
-        """Where it is not sure, the holders get half of the waiter's time to prove it wrong."""
+    async def _refuse_deadlock(self, waiter: AsyncWaiter, expires_at: float) -> None:
+        """Fail the waiter in a deadlock. In doubt, first give the holders half of its time."""
         joined_at = monotonic()
         await runtime.let_others_run()  # So that one look serves all the waiters of a gather().
         if joined_at < self._unstuck_at:
@@ -269,7 +269,10 @@ class AsyncLender:
         return reason is None
 
     async def _ping(self, backend: AsyncBackend, expires_at: float = inf) -> bool:
-        """Settle a backend's reset and prove it alive, or discard it."""
+        """Settle a backend's reset and prove it alive, or discard it.
+
+        A PgBouncer with no free server connection for a second looks like a silent network.
+        """
         began = monotonic()
         if began - backend.heard_at > _PING_AFTER:
             backend.session.ask_identity_soon()
@@ -325,7 +328,11 @@ class AsyncLender:
             if options.on_timing:
                 options.on_timing("use", held_for)
             if options.reset and not (session.broken or backend.exchanges):
-                return self._start_reset(options.reset, backend, budget)
+                reset = partial(
+                    self._reset, options.reset, backend, budget, done := runtime.Signal()
+                )
+                runtime.spawn(reset, f"{options.name}-reset")
+                return done
         backend.slot.take_back()
         if session.state.shared:
             self._watch_identity(backend, now)
@@ -334,7 +341,7 @@ class AsyncLender:
         elif session.health > _SUSPECT or backend.pgconn.status == BAD:
             reason = _DISCARDS.get(session.health, discards.BROKEN)
             if reason is discards.READ_ONLY and not session.server.greeting.writable:
-                self._drained_at = now  # The others would each cost a write as well.
+                self._drained_at = now  # Or each of the others would fail a write too.
         else:
             reason = self._unfit(backend, now) if supply.lends_again else discards.NOT_KEPT
         # A waiting task takes the reset along with its statement, which saves both sides a wake-up.
@@ -347,7 +354,6 @@ class AsyncLender:
                     backend.pgconn.flush()
             except psycopg.Error:
                 reason = discards.BROKEN
-        # One that must be heard from first goes under those that can be lent at once.
         if not reason and len(supply.slots) > options.max_size > 0:
             supply.retire_excess(backend)
         elif reason or not self.queue.offer(backend, returned_at=now, cold=session.health > 0):
@@ -355,13 +361,6 @@ class AsyncLender:
         elif rides_along:
             runtime.flush_soon(backend.pgconn)
         return None
-
-    def _start_reset(
-        self, hook: user_hooks.Hook, backend: AsyncBackend, budget: float
-    ) -> runtime.Signal:
-        done = runtime.Signal()
-        runtime.spawn(partial(self._reset, hook, backend, budget, done), f"{self.queue.name}-reset")
-        return done
 
     def _watch_identity(self, backend: AsyncBackend, now: float) -> None:
         """Have a backend behind a pooler ask, along with its next statement, who the server is."""
@@ -374,7 +373,7 @@ class AsyncLender:
     async def _reset(
         self, hook: user_hooks.Hook, backend: AsyncBackend, budget: float, done: runtime.Signal
     ) -> None:
-        """Apart from the borrower, so that it runs to its end whatever becomes of them."""
+        """Run `reset=` in a worker, so that cancelling the borrower does not cut it short."""
         claim = Claim(Deadline(self._options.wait_limit), holder="reset=", has_context=True)
         backend.session.mark_used()
         try:
@@ -405,7 +404,7 @@ class AsyncLender:
     # Upkeep.
 
     async def _keep_house(self) -> None:
-        """Sleeps until a connection comes back, and then looks in until all is quiet."""
+        """Sleep until a connection comes back, then tend the idle ones until all is quiet."""
         is_busy = False
         while await self._calls.get(_SETTLE_AFTER if is_busy else None) is not False:
             is_busy = self.supply.trim() | await self._settle_idle()
@@ -416,7 +415,7 @@ class AsyncLender:
             await self.close(5.0)
 
     async def _settle_idle(self) -> bool:
-        """Until its reset gets a Sync, the server shows a session as active. False once quiet."""
+        """Sync the resets of idle sessions, which the server shows as active. False once quiet."""
         quiet_since = monotonic() - _SETTLE_AFTER
 
         def is_due(backend: AsyncBackend) -> bool:
@@ -457,7 +456,7 @@ class AsyncLender:
     def abandon(self, *, hang_up: bool) -> None:
         """Stop without this lender's loop or threads. A forked child must not hang up."""
         if not hang_up:
-            self.queue.abandon()
+            self.queue.closed = True  # Its lock and its waiters are the parent's.
         for slot in tuple(self.supply.slots):
             slot.watch(None, None)
             if handle := slot.find_handle():

@@ -20,7 +20,7 @@ from ..backend import AsyncBackend
 _PID = b"SELECT pg_catalog.pg_backend_pid()"
 _PGPOOL = b"SHOW pool_version /* agensgraph-pool looks for Pgpool-II: an error is harmless */"
 _ROUNDS = 4
-_PATIENCE = 0.5
+_TIMEOUT = 0.5
 _NOT_SESSION = (
     'the pool has pooler="session", but the pooler in front of the server moves clients between '
     "server connections, so one borrower's graph and role would reach another: remove the option"
@@ -31,7 +31,7 @@ async def is_pgpool(backend: AsyncBackend, greeting: Greeting, deadline: Deadlin
     """Pgpool-II passes on a real process id, and spreads one session over several servers."""
     if backend.watcher.socket.getsockname()[1:2] == (greeting.client_port,):
         return False  # Nothing is in between, so the server's log is spared the error.
-    backend.pgconn.send_query(_PGPOOL)  # It answers only a simple query.
+    backend.pgconn.send_query(_PGPOOL)  # Pgpool-II answers only a simple query.
     asking = generators.execute(backend.pgconn)
     results: list[PGresult] = await backend.drive_own(asking, deadline.expires_at)
     return results[-1].ntuples > 0
@@ -61,18 +61,18 @@ async def _share_processes(backend: AsyncBackend, other: AsyncBackend, deadline:
     for _ in range(_ROUNDS):
         ours.update(await backend.drive_own(backend.session.ask(_PID), deadline.expires_at))
         try:
-            theirs.update(await other.drive_own(other.session.ask(_PID), monotonic() + _PATIENCE))
+            theirs.update(await other.drive_own(other.session.ask(_PID), monotonic() + _TIMEOUT))
         except psycopg.OperationalError:
             break  # In session mode it may wait for the process that we hold.
     return len(ours) > 1 or len(theirs) > 1 or ours == theirs
 
 
 async def _refuses_begin(other: AsyncBackend, deadline: Deadline) -> bool:
-    """In statement mode that costs the client its connection, and hence the second one."""
-    patience = min(deadline.expires_at, monotonic() + _PATIENCE)
+    """Statement mode disconnects a client for a BEGIN, so a spare connection tries it."""
+    expires_at = min(deadline.expires_at, monotonic() + _TIMEOUT)
     try:
-        await other.drive_own(other.session.ask(b"BEGIN"), patience)
-        await other.drive_own(other.session.ask(b"ROLLBACK"), patience)
+        await other.drive_own(other.session.ask(b"BEGIN"), expires_at)
+        await other.drive_own(other.session.ask(b"ROLLBACK"), expires_at)
     except psycopg.OperationalError as error:
         return "statement pooling" in str(error)
     return False

@@ -1,4 +1,4 @@
-"""Who gets which item next: a stack of idle items, and a line of waiters.
+"""Who gets which backend next: a stack of idle backends, and a line of waiters.
 
 The stack is empty whenever someone waits, so nobody overtakes the line.
 """
@@ -10,30 +10,30 @@ from contextlib import suppress
 from copy import copy
 from math import inf
 from time import monotonic
-from typing import Generic, TypeVar
 
 from ..._claim import Claim
 from ..._policy.admission import Admission
 from ..._runtime import tasks as runtime
 from ...errors import Overloaded, PoolClosed
+from ..backend import AsyncBackend
 
-T = TypeVar("T")
+Answer = AsyncBackend | Exception
 
 
-class AsyncWaiter(Generic[T]):
+class AsyncWaiter:
     __slots__ = ("_signal", "asked_at", "budget", "claim", "outcome")
 
     def __init__(self, asked_at: float, budget: float, claim: Claim) -> None:
         """`budget` is infinite for a waiter that must not be shed."""
         self.asked_at, self.budget, self.claim = asked_at, budget, claim
-        self.outcome: T | Exception | None = None
+        self.outcome: Answer | None = None
         self._signal = runtime.Signal()
 
-    def answer(self, outcome: T | Exception) -> None:
+    def answer(self, outcome: Answer) -> None:
         self.outcome = outcome
         self._signal.set()
 
-    def take_outcome(self) -> T | Exception | None:
+    def take_outcome(self) -> Answer | None:
         outcome, self.outcome = self.outcome, None
         return outcome
 
@@ -41,21 +41,21 @@ class AsyncWaiter(Generic[T]):
         return self._signal.wait(expires_at)
 
 
-class AsyncQueue(Generic[T]):
+class AsyncQueue:
     def __init__(self, name: str, on_idle: Callable[[], None]) -> None:
-        """`on_idle` is called for the next idle item after each `watch_idle()`."""
+        """`on_idle` is called for the next idle backend after each `watch_idle()`."""
         self.name = name
         self.closed = False
-        self.idle: list[T] = []
+        self.idle: list[AsyncBackend] = []
         self.pop = self.idle.pop
-        """The item that came back last. It takes no lock, and raises IndexError."""
-        self.waiters: OrderedDict[AsyncWaiter[T], None] = OrderedDict()
+        """Takes the backend that came back last, with no lock, or raises IndexError."""
+        self.waiters: OrderedDict[AsyncWaiter, None] = OrderedDict()
         self._on_idle, self._watches_idle = on_idle, True
         self._lock = threading.RLock()
         self._admission, self._returned_at = Admission(), 0.0
 
-    def join(self, waiter: AsyncWaiter[T], first: bool) -> T | None:
-        """Gives an idle item, or else puts the waiter in line: `first` if its turn came before."""
+    def join(self, waiter: AsyncWaiter, first: bool) -> AsyncBackend | None:
+        """Gives an idle backend, or puts the waiter in line: `first` if its turn came before."""
         with self._lock:
             if self.closed:
                 raise self._closed_error()
@@ -69,12 +69,12 @@ class AsyncQueue(Generic[T]):
                 self.waiters.move_to_end(waiter, last=False)
         return None
 
-    def leave(self, waiter: AsyncWaiter[T]) -> T | Exception | None:
+    def leave(self, waiter: AsyncWaiter) -> Answer | None:
         with self._lock:
             self.waiters.pop(waiter, None)
             return waiter.take_outcome()
 
-    def give_way(self, waiter: AsyncWaiter[T], is_needed: Callable[[], object]) -> bool:
+    def give_way(self, waiter: AsyncWaiter, is_needed: Callable[[], object]) -> bool:
         """Leave the line if that is still needed, so that of several waiters only one does."""
         with self._lock:
             if leaves := waiter in self.waiters and bool(is_needed()):
@@ -86,15 +86,15 @@ class AsyncQueue(Generic[T]):
             for waiter in [it for it in reversed(self.waiters) if is_chosen(it.claim)]:
                 self.waiters.move_to_end(waiter, last=False)
 
-    def bring_up(self, is_wanted: Callable[[T], bool]) -> None:
-        """Put the hottest idle item that is wanted on top of the stack."""
-        item = next(filter(is_wanted, self.idle[::-1]), None)
-        if item and [item] != self.idle[-1:]:
-            with self._lock, suppress(ValueError):  # Just lent.
-                self.idle.remove(item)
-                self.idle.append(item)
+    def bring_up(self, is_wanted: Callable[[AsyncBackend], bool]) -> None:
+        """Put the most recently used backend that is wanted on top of the stack."""
+        backend = next(filter(is_wanted, self.idle[::-1]), None)
+        if backend and [backend] != self.idle[-1:]:
+            with self._lock, suppress(ValueError):  # Another thread has just lent it.
+                self.idle.remove(backend)
+                self.idle.append(backend)
 
-    def in_line(self) -> list[AsyncWaiter[T]]:
+    def in_line(self) -> list[AsyncWaiter]:
         with self._lock:
             return [*self.waiters]
 
@@ -103,12 +103,12 @@ class AsyncQueue(Generic[T]):
         return monotonic() - self._returned_at > seconds
 
     def unstick(self) -> None:
-        """From Python 3.14 an interrupt can land between `with` taking a lock and its block."""
+        """Free the lock after an interrupt, which from Python 3.14 can get past a `with`."""
         with suppress(RuntimeError):  # This thread does not hold it.
             self._lock.release()
 
-    def offer(self, item: T, *, returned_at: float = 0.0, cold: bool = False) -> bool:
-        """Hand an item to the first waiter, or put it on the stack. False once closed.
+    def offer(self, backend: AsyncBackend, *, returned_at: float = 0.0, cold: bool = False) -> bool:
+        """Hand a backend to the first waiter, or put it on the stack. False once closed.
 
         `returned_at` is when a borrower gave it back. A `cold` one goes under the others.
         """
@@ -121,11 +121,11 @@ class AsyncQueue(Generic[T]):
                     if not returned_at:
                         self._admission.note_new_connection(now)
                     self._shed(now)
-                    self.waiters.popitem(False)[0].answer(item)
+                    self.waiters.popitem(False)[0].answer(backend)
                     return True
                 if self.closed:
                     return False
-                self.idle.insert(0 if cold else len(self.idle), item)
+                self.idle.insert(0 if cold else len(self.idle), backend)
         except BaseException:
             self.unstick()
             raise
@@ -154,13 +154,15 @@ class AsyncQueue(Generic[T]):
             )
             head = next(iter(waiters))
 
-    def take_idle(self, wanted: Callable[[T], bool] = bool, most: int | None = None) -> list[T]:
-        """Remove items from the stack, the coldest first."""
+    def take_idle(
+        self, wanted: Callable[[AsyncBackend], bool] = bool, most: int | None = None
+    ) -> list[AsyncBackend]:
+        """Remove backends from the stack, the longest idle first."""
         taken = []
-        for item in [*filter(wanted, self.idle[:])][:most]:
-            with suppress(ValueError):  # Just lent.
-                self.idle.remove(item)
-                taken.append(item)
+        for backend in [*filter(wanted, self.idle[:])][:most]:
+            with suppress(ValueError):  # Another thread has just lent it.
+                self.idle.remove(backend)
+                taken.append(backend)
         return taken
 
     def close(self) -> None:
@@ -173,10 +175,6 @@ class AsyncQueue(Generic[T]):
         with self._lock:
             while self.waiters:
                 self.waiters.popitem()[0].answer(copy(error))
-
-    def abandon(self) -> None:
-        """Close without the lock or the waiters, which belong to another process or a dead loop."""
-        self.closed = True
 
     def _closed_error(self) -> PoolClosed:
         return PoolClosed(f"the pool {self.name!r} is closed")

@@ -45,7 +45,7 @@ class AsyncSupply(ABC):
         self,
         options: Options[Any],
         stats: Stats,
-        queue: AsyncQueue[AsyncBackend],
+        queue: AsyncQueue,
         connector: AsyncConnector,
     ) -> None:
         self.slots: set[AsyncSlot] = set()

@@ -28,8 +28,9 @@ class Reached(NamedTuple):
 
 _OLDEST_SERVER = 13
 """The first with pg_current_xact_id_if_assigned(), which follows each query."""
-_LEAST_PATIENCE = 0.25
-_PATIENT_EVERY = 10
+_SHORTEST_TIMEOUT = 0.25
+_FULL_TIMEOUT_EVERY = 10
+"""One round in so many gives each host its whole connect_timeout."""
 _conninfo = lru_cache(8)(make_conninfo)  # It parses its result, which a null pool would feel.
 
 
@@ -37,33 +38,34 @@ class Hosts:
     def __init__(self, history: ServerHistory) -> None:
         self._history = history
         self._last_address: tuple[object, ...] = ()
-        self._patience = _LEAST_PATIENCE
+        self._quick = _SHORTEST_TIMEOUT
+        """The usual timeout for each of several hosts: three times what the last one needed."""
 
     def reach(
         self, target: Target, graph: str | None, deadline: Deadline, failures: int
     ) -> Reached:
         """A silent host must not hold up the next, and a slow one must still get its chance."""
         attempts = conninfo_attempts(target.libpq)
-        patient = float(timeout_from_conninfo(target.libpq))
+        full = float(timeout_from_conninfo(target.libpq))
         if len(attempts) == 1:
-            return _connect(attempts[0], graph, min(patient, deadline.remaining()))
+            return _connect(attempts[0], graph, min(full, deadline.remaining()))
         role = target.libpq.get("target_session_attrs")
         if role != "prefer-standby" and target.libpq.get("load_balance_hosts") != "random":
             attempts.sort(key=lambda attempt: _address(attempt) != self._last_address)
         wants_primary = role is None and len({_address(each)[:2] for each in attempts}) > 1
-        if (failures + 1) % _PATIENT_EVERY:
+        if (failures + 1) % _FULL_TIMEOUT_EVERY:
             try:
-                return self._first_of(attempts, graph, self._patience, wants_primary, deadline)
+                return self._first_of(attempts, graph, self._quick, wants_primary, deadline)
             except ConnectionTimeout:
                 if self._last_address:
                     raise
-        return self._first_of(attempts, graph, patient, wants_primary, deadline)
+        return self._first_of(attempts, graph, full, wants_primary, deadline)
 
     def _first_of(
         self,
         attempts: list[Attempt],
         graph: str | None,
-        patience: float,
+        timeout: float,
         wants_primary: bool,
         deadline: Deadline,
     ) -> Reached:
@@ -72,13 +74,13 @@ class Hosts:
         for attempt in attempts:
             began = monotonic()
             try:
-                reached = _connect(attempt, graph, min(patience, deadline.remaining()))
+                reached = _connect(attempt, graph, min(timeout, deadline.remaining()))
             except psycopg.Error as error:
                 errors.append(error)
                 continue
             if not (wants_primary and reached.greeting.identity.is_standby):
                 self._last_address = _address(attempt)
-                self._patience = max(_LEAST_PATIENCE, 3 * (monotonic() - began))
+                self._quick = max(_SHORTEST_TIMEOUT, 3 * (monotonic() - began))
                 return reached
             reached.backend.slot.shut()
             standby = standby or attempt
@@ -86,7 +88,7 @@ class Hosts:
             errors.append(psycopg.OperationalError(f"{address} is a standby"))
         # A list of nothing but standbys is a read pool, unless it once had a primary.
         if standby and not self._history.met_primary:
-            reached = _connect(standby, graph, min(patience, deadline.remaining()))
+            reached = _connect(standby, graph, min(timeout, deadline.remaining()))
             return reached._replace(lacks_primary=True)
         for refusal in errors:
             if not is_outage(refusal):  # The other addresses' being down must not hide it.

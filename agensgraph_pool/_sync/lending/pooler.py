@@ -21,7 +21,7 @@ from ..backend import Backend
 _PID = b"SELECT pg_catalog.pg_backend_pid()"
 _PGPOOL = b"SHOW pool_version /* agensgraph-pool looks for Pgpool-II: an error is harmless */"
 _ROUNDS = 4
-_PATIENCE = 0.5
+_TIMEOUT = 0.5
 _NOT_SESSION = (
     'the pool has pooler="session", but the pooler in front of the server moves clients between '
     "server connections, so one borrower's graph and role would reach another: remove the option"
@@ -32,7 +32,7 @@ def is_pgpool(backend: Backend, greeting: Greeting, deadline: Deadline) -> bool:
     """Pgpool-II passes on a real process id, and spreads one session over several servers."""
     if backend.watcher.socket.getsockname()[1:2] == (greeting.client_port,):
         return False  # Nothing is in between, so the server's log is spared the error.
-    backend.pgconn.send_query(_PGPOOL)  # It answers only a simple query.
+    backend.pgconn.send_query(_PGPOOL)  # Pgpool-II answers only a simple query.
     asking = generators.execute(backend.pgconn)
     results: list[PGresult] = backend.drive_own(asking, deadline.expires_at)
     return results[-1].ntuples > 0
@@ -62,18 +62,18 @@ def _share_processes(backend: Backend, other: Backend, deadline: Deadline) -> bo
     for _ in range(_ROUNDS):
         ours.update(backend.drive_own(backend.session.ask(_PID), deadline.expires_at))
         try:
-            theirs.update(other.drive_own(other.session.ask(_PID), monotonic() + _PATIENCE))
+            theirs.update(other.drive_own(other.session.ask(_PID), monotonic() + _TIMEOUT))
         except psycopg.OperationalError:
             break  # In session mode it may wait for the process that we hold.
     return len(ours) > 1 or len(theirs) > 1 or ours == theirs
 
 
 def _refuses_begin(other: Backend, deadline: Deadline) -> bool:
-    """In statement mode that costs the client its connection, and hence the second one."""
-    patience = min(deadline.expires_at, monotonic() + _PATIENCE)
+    """Statement mode disconnects a client for a BEGIN, so a spare connection tries it."""
+    expires_at = min(deadline.expires_at, monotonic() + _TIMEOUT)
     try:
-        other.drive_own(other.session.ask(b"BEGIN"), patience)
-        other.drive_own(other.session.ask(b"ROLLBACK"), patience)
+        other.drive_own(other.session.ask(b"BEGIN"), expires_at)
+        other.drive_own(other.session.ask(b"ROLLBACK"), expires_at)
     except psycopg.OperationalError as error:
         return "statement pooling" in str(error)
     return False

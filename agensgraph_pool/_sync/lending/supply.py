@@ -46,7 +46,7 @@ class Supply(ABC):
         self,
         options: Options[Any],
         stats: Stats,
-        queue: Queue[Backend],
+        queue: Queue,
         connector: Connector,
     ) -> None:
         self.slots: set[Slot] = set()

@@ -87,7 +87,7 @@ def set_up(conn: Connection, options: Options[Hook]) -> None:
 
 
 def run_and_commit(conn: Connection, hook: Hook, name: str) -> list[bytes]:
-    """Gives what the hook sent."""
+    """Gives the texts and the values that the hook sent."""
     with conn.borrow.in_hook() as sent:
         _call(conn, hook, name)
         conn.commit()
@@ -102,13 +102,13 @@ def _call(conn: Connection, hook: Hook, name: str) -> None:
 
 
 def _set_up(conn: Connection, hook: Hook, name: str) -> None:
-    """What the hook sets has to hold for all of the borrow."""
+    """Run a hook at the start of a borrow, and make what it sets hold for all of that."""
     borrow, backend = conn.borrow, conn.borrow.backend
     assert backend
     if not backend.session.state.shared:
         with borrow.in_hook() as sent:
             _call(conn, hook, name)
-            # Committed so that no rollback undoes it, unless the commit visibly would.
+            # Commit, so that no rollback undoes the hook, unless that would end a local setting.
             is_local = any(_VISIBLY_LOCAL.search(each.text) for each, _ in sent)
             if borrow.status != IDLE and not is_local:
                 _commit_and_keep(conn, backend, [each for each, _ in sent])
@@ -151,7 +151,7 @@ def _record(conn: Connection, backend: Backend, hook: Hook, name: str) -> dict[s
         conn.borrow.exchange(backend, session.nest())  # Holds on to one server connection.
     session.mark_used()
     sent = run_and_commit(conn, hook, name)
-    if shared and _LISTENS.search(b";".join(sent)):  # It would show only after the real commit.
+    if shared and _LISTENS.search(b";".join(sent)):  # The server lists it only after a commit.
         raise _cannot_last(name, "a LISTEN")
     earlier = (key.encode() for key, _ in session.state.local_settings)
     names = ",".join(custom_setting_names([*sent, *earlier]))
@@ -161,7 +161,7 @@ def _record(conn: Connection, backend: Backend, hook: Hook, name: str) -> dict[s
 
 
 def _finish_recording(conn: Connection, backend: Backend, shared: bool, name: str) -> bool:
-    """Whether the hook left anything besides settings."""
+    """End what `_record()` began. Gives whether the hook left anything besides settings."""
     leftovers = _ask(conn, LEFTOVERS_QUERY, None)
     if shared:
         conn.borrow.exchange(backend, backend.session.unnest())
