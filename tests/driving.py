@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import threading
 import time
+from pathlib import Path
 from types import AsyncGeneratorType
 
 import psycopg
@@ -12,6 +13,7 @@ import agensgraph_pool
 
 KEEPING = ["ConnectionPool", "AsyncConnectionPool"]
 ALL = [*KEEPING, "NullConnectionPool", "AsyncNullConnectionPool"]
+PROGRAMS = Path(__file__).parent / "deployments" / "programs"
 HOOKS = ("configure", "setup", "reset", "check")
 
 

@@ -1,6 +1,4 @@
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,10 +44,6 @@ class Collector:
 @pytest.fixture
 def collector():
     return Collector()
-
-
-def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
 def test_names_kinds_and_units_are_those_of_the_conventions(collector, dsn):
@@ -187,19 +181,6 @@ def test_prometheus_scrapes_the_pool(dsn):
     assert scraped["db_client_connection_limit"] == 9
     assert scraped["db_client_connection_use_time_seconds_count"] == 1
     assert scraped["db_client_connection_timeouts_total"] == 0
-
-
-def test_an_application_without_metrics_loads_and_calls_nothing():
-    done = python(
-        "import sys, agensgraph_pool\n"
-        "print(agensgraph_pool.ConnectionPool().on_timing, 'opentelemetry' in sys.modules)"
-    )
-    assert done.stdout == "None False\n", done.stderr
-
-
-def test_without_opentelemetry_the_import_names_the_extra():
-    done = python("import sys; sys.modules['opentelemetry'] = None; import agensgraph_pool.metrics")
-    assert "agensgraph-pool[otel]" in done.stderr
 
 
 def test_each_statement_is_timed_by_its_first_word_and_its_error(collector, dsn):

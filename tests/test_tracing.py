@@ -22,7 +22,7 @@ from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, error
 from agensgraph_pool.instrumentor import PoolInstrumentor
 from agensgraph_pool.metrics import instrument, uninstrument
 from agensgraph_sqlalchemy import create_async_engine, create_engine
-from tests.driving import KEEPING, Pools, ask
+from tests.driving import KEEPING, PROGRAMS, Pools, ask
 
 SECRET = "hunter2"
 SELECT = "SELECT %s::text, pg_sleep(0.03)"
@@ -260,42 +260,11 @@ def test_the_instrumentor_takes_each_new_pool_until_it_is_undone(dsn, traces):
     assert traces.texts() == ["SELECT ?"]
 
 
-DJANGO_APP = """
-import os, django
-from django.conf import settings
-from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider, export
-from psycopg.conninfo import conninfo_to_dict
-
-provider = TracerProvider()
-exporter = export.ConsoleSpanExporter(formatter=lambda span: span.to_json(None) + "\\n")
-provider.add_span_processor(export.SimpleSpanProcessor(exporter))
-trace.set_tracer_provider(provider)
-
-given = conninfo_to_dict(os.environ["DSN"])
-database = {"ENGINE": "agensgraph_django", "NAME": given.pop("dbname"), "OPTIONS": {}}
-settings.configure(DATABASES={"default": database | {k.upper(): v for k, v in given.items()}})
-django.setup()
-from django.db import models
-
-class Ticket(models.Model):
-    code = models.TextField()
-    class Meta:
-        app_label, db_table = "box", "ticket"
-
-with trace.get_tracer("app").start_as_current_span("request"):
-    Ticket.objects.create(code="hunter2")
-    Ticket.objects.bulk_create([Ticket(code="hunter2"), Ticket(code="hunter2")])
-    assert len(list(Ticket.objects.filter(code="hunter2").iterator())) == 3
-    assert Ticket.objects.filter(code="hunter2").update(code="hunter2!") == 3
-"""
-
-
 def test_opentelemetry_instrument_traces_djangos_orm_with_no_code(dsn):
     ask(dsn, "CREATE TABLE ticket (id serial PRIMARY KEY, code text)")
     launcher = Path(sys.executable).with_name("opentelemetry-instrument")
     done = subprocess.run(
-        [launcher, sys.executable, "-c", DJANGO_APP],
+        [launcher, sys.executable, PROGRAMS / "traced_django.py"],
         env=os.environ | {"DSN": dsn},
         capture_output=True,
         text=True,

@@ -1,7 +1,11 @@
-"""Any sequence of borrows, returns and mishaps keeps the pool's books."""
+"""No sequence of borrows, returns, drops and interrupts loses a slot."""
 
+import asyncio
+import contextlib
 import gc
+import sys
 
+import psycopg
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -13,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from agensgraph_pool import errors
+from agensgraph_pool import AsyncConnectionPool, Deadline, errors
 from tests.driving import ask, eventually, value
 
 holding = precondition(lambda self: self.held)
@@ -97,3 +101,76 @@ class Books(RuleBasedStateMachine):
 def test_the_books_balance(pools, dsn):
     quick = settings(max_examples=12, stateful_step_count=25)
     run_state_machine_as_test(lambda: Books(pools, dsn), settings=quick)
+
+
+def test_a_dropped_handle_loses_no_slot_and_commits_nothing(pools, dsn, stored):
+    pool = pools.open(dsn)
+    for _ in range(3):
+        pool.getconn(timeout=10).execute("INSERT INTO t VALUES (1)")
+        gc.collect()
+    assert pool.execute_query("SELECT count(*) FROM t").records == [(0,)]
+
+
+@pytest.mark.parametrize("pools", ["ConnectionPool"], indirect=True)
+def test_a_handle_dropped_after_an_error_needs_no_garbage_collection(pools, dsn):
+    def fail_and_forget():
+        with contextlib.suppress(psycopg.DataError):
+            pool.getconn().execute_query("SELECT 1 / 0")
+
+    pool = pools.open(dsn)
+    gc.disable()
+    try:
+        fail_and_forget()
+        assert pool.execute_query("SELECT 1", deadline=Deadline(5)).records == [(1,)]
+    finally:
+        gc.enable()
+
+
+def test_cancellation_at_any_point_loses_no_slot(dsn):
+    async def borrow(pool):
+        async with pool.connection(timeout=20) as conn, conn.transaction():
+            await conn.execute_query("SELECT 1")
+
+    async def main():
+        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
+            for steps in range(60):
+                tasks = [asyncio.create_task(borrow(pool)) for _ in range(4)]
+                for task in tasks:
+                    for _ in range(steps):
+                        await asyncio.sleep(0)
+                    task.cancel()
+                outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+                assert not [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+                async with pool.connection(timeout=10), pool.connection(timeout=10):
+                    pass
+
+    asyncio.run(main())
+
+
+# An interrupt that lands in a finalizer is reported, not raised.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("pools", ["ConnectionPool", "NullConnectionPool"], indirect=True)
+def test_a_keyboard_interrupt_at_any_call_of_a_borrow_loses_no_slot(pools, dsn):
+    pool, interrupted = pools.open(dsn, autocommit=pools.keeps), 0
+
+    def interrupt_at(step):
+        def profiler(frame, event, argument):
+            nonlocal step
+            if event in ("call", "c_return") and (step := step - 1) == 0:
+                raise KeyboardInterrupt
+
+        return profiler
+
+    for step in range(1, 2000):
+        try:
+            sys.setprofile(interrupt_at(step))
+            with pool.connection(deadline=Deadline(20)) as conn, conn.transaction():
+                conn.execute_query("SELECT 1")
+            sys.setprofile(None)
+            if step > interrupted + 20:
+                break
+        except KeyboardInterrupt:
+            interrupted = step
+        assert pool.execute_query("SELECT 2", deadline=Deadline(5)).records == [(2,)], step
+        assert pool.get_stats()["pool_size"] <= 1
+    assert interrupted > 50

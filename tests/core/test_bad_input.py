@@ -1,3 +1,5 @@
+"""Wrong options and connection strings are refused, with the reason and no secret."""
+
 import math
 import time
 import traceback
@@ -233,15 +235,3 @@ def test_settings_work_as_people_type_them(pools, dsn):
     with pool.connection(deadline=Deadline("2.5")) as conn:
         assert (value(conn, "SELECT 1"), conn.autocommit) == (1, True)
     assert (pool.max_size, pool.timeout, pool.check_connections) == (2, 5, False)
-
-
-@pytest.mark.parametrize("seconds", [5, 5.0, "5"])
-def test_seconds_work_wherever_a_deadline_does(keeping, dsn, seconds):
-    pool = keeping.open(dsn)
-    assert pool.execute_query("SELECT 1", deadline=seconds).scalar() == 1
-    assert pool.run_transaction(lambda conn: conn.deadline.total, deadline=seconds) == 5
-    with pool.connection(deadline=seconds) as conn:
-        assert conn.deadline.total == 5
-    with pool.connection() as conn:
-        conn.deadline = seconds
-        assert conn.deadline.total == 5

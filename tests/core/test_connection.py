@@ -1,6 +1,6 @@
+"""A borrowed connection does what psycopg's does."""
+
 import threading
-import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -8,36 +8,12 @@ import pytest
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 
-from agensgraph_pool import ConnectionPool, Vertex, errors
+from agensgraph_pool import Vertex, errors
 from tests.driving import ask, backends, eventually, value
 
 INSERT = "INSERT INTO t VALUES (%s)"
+TENANT = "SELECT current_setting('app.tenant', true)"
 both_modes = pytest.mark.parametrize("autocommit", [False, True])
-
-
-def test_a_borrow_commits_at_its_end_and_rolls_back_on_an_exception(pools, dsn, stored):
-    pool = pools.open(dsn)
-    with pool.connection() as conn:
-        conn.execute(INSERT, (1,))
-        assert stored() == []
-    with pytest.raises(KeyError), pool.connection() as conn:
-        conn.execute(INSERT, (2,))
-        raise KeyError
-    pool.execute_query(INSERT, (3,))
-    assert stored() == [1, 3]
-
-
-def test_commit_and_rollback_work_inside_a_borrow(pools, dsn, stored):
-    with pools.open(dsn).connection() as conn:
-        conn.execute(INSERT, (1,))
-        conn.commit()
-        conn.execute(INSERT, (2,))
-        conn.rollback()
-        conn.execute(INSERT, (3,))
-        conn.execute("/* not a rollback */ COMMIT")
-        conn.execute(INSERT, (4,))
-        conn.execute("ROLLBACK")
-    assert stored() == [1, 3]
 
 
 def test_putconn_rolls_back_and_is_refused_the_second_time(pools, dsn, stored):
@@ -50,35 +26,6 @@ def test_putconn_rolls_back_and_is_refused_the_second_time(pools, dsn, stored):
     with pytest.raises(ValueError, match="not borrowed from"):
         pools.open(dsn).putconn(conn)
     assert pool.execute_query("SELECT count(*) FROM t").records == [(0,)]
-
-
-@both_modes
-def test_transaction_blocks_nest(pools, dsn, stored, autocommit):
-    with pools.open(dsn, autocommit=autocommit).connection() as conn, conn.transaction():
-        with conn.transaction():
-            pass
-        with conn.transaction(), conn.transaction("named"):
-            conn.execute(INSERT, (1,))
-        with pytest.raises(psycopg.DataError), conn.transaction():
-            conn.execute(INSERT, (2,))
-            conn.execute("SELECT 1 / 0")
-        with conn.transaction():
-            conn.execute(INSERT, (3,))
-            raise psycopg.Rollback
-        with conn.transaction(force_rollback=True):
-            conn.execute(INSERT, (4,))
-        conn.execute(INSERT, (5,))
-        with pytest.raises(psycopg.ProgrammingError, match="inside a transaction"):
-            conn.commit()
-    assert stored() == [1, 5]
-
-
-def test_without_autocommit_a_transaction_block_is_only_a_savepoint(pools, dsn, stored):
-    with pytest.raises(KeyError), pools.open(dsn).connection() as conn:
-        with conn.transaction():
-            conn.execute(INSERT, (1,))
-        raise KeyError
-    assert stored() == []
 
 
 @both_modes
@@ -201,38 +148,6 @@ def test_prepared_statements_follow_a_changed_table_and_stay_bounded(keeping, ds
         assert 50 < value(conn, "SELECT count(*) FROM pg_prepared_statements") < 300
 
 
-@both_modes
-def test_a_stream_allows_other_statements_and_an_early_stop(pools, dsn, stored, autocommit):
-    pool = pools.open(dsn, autocommit=autocommit)
-    with pool.connection(timeout=20) as conn:
-        for (n,) in conn.stream("SELECT generate_series(1, %s)", (5,), size=2):
-            conn.execute(INSERT, (n,))
-        for _ in conn.stream("SELECT generate_series(1, 10000000000)"):
-            break
-        conn.execute(INSERT, (6,))
-        kept = iter(conn.stream("SELECT generate_series(1, 10000000000)"))
-        assert next(kept) == (1,)
-    assert stored() == [1, 2, 3, 4, 5, 6]
-    with pytest.raises(errors.ReleasedConnection):
-        next(kept)
-
-
-def test_a_stream_of_a_write_runs_whole(pools, dsn, stored):
-    with pools.open(dsn, autocommit=True).connection() as conn:
-        assert list(conn.stream("INSERT INTO t VALUES (1), (2) RETURNING n")) == [(1,), (2,)]
-    assert stored() == [1, 2]
-
-
-def test_a_million_rows_stream_in_flat_memory(dsn):
-    with ConnectionPool(dsn, min_size=1) as pool, pool.connection() as conn:
-        tracemalloc.start()
-        total = sum(n for (n,) in conn.stream("SELECT generate_series(1, 1000000)"))
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert total == 500_000_500_000
-    assert peak < 2_000_000
-
-
 @pytest.mark.cypher
 def test_cypher_gives_typed_rows_through_every_door(pools, dsn):
     pool = pools.open(dsn, graph="moviekb")
@@ -252,26 +167,6 @@ def test_vectors_come_back_typed(pools, vector_dsn):
         assert (vector.to_list(), distance) == ([1, 2.5], 2)
 
 
-def test_a_detached_handle_borrows_for_each_piece_of_work(pools, dsn, stored):
-    pool = pools.open(dsn)
-    with pool.connection(timeout=1) as conn:
-        conn.execute(INSERT, (1,))
-        conn.detach()
-        conn.statement_budget = 20
-        assert pool.execute_query("SELECT n FROM t").records == [(1,)]
-        time.sleep(1)
-        cursor = conn.cursor()
-        cursor.execute(INSERT, (2,))
-        cursor.executemany(INSERT, [(3,)])
-        with pytest.raises(KeyError), conn.transaction():
-            conn.execute(INSERT, (4,))
-            raise KeyError
-        assert list(conn.stream("SELECT n FROM t ORDER BY n", size=2)) == [(1,), (2,), (3,)]
-        assert pool.execute_query("SELECT count(*) FROM t").records == [(3,)]
-    with pytest.raises(errors.ReleasedConnection):
-        conn.execute("SELECT 1")
-
-
 def test_closing_a_handle_discards_or_returns_its_connection(keeping, dsn):
     for close_returns in (False, True):
         pool = keeping.open(dsn, close_returns=close_returns)
@@ -281,3 +176,42 @@ def test_closing_a_handle_discards_or_returns_its_connection(keeping, dsn):
         if not close_returns:
             pool.putconn(conn)
         assert (pool.execute_query("SELECT pg_backend_pid()").records == [(pid,)]) is close_returns
+
+
+def test_a_failed_executemany_does_not_take_the_settings_along(pools, dsn):
+    with pools.open(dsn, autocommit=True).connection(settings={"app.tenant": "north"}) as conn:
+        pytest.raises(psycopg.DataError, conn.cursor().executemany, "SELECT 1 / %s", [(1,), (0,)])
+        assert value(conn, TENANT) == "north"
+
+
+@pytest.mark.cypher
+def test_vacuum_works_after_the_graph_was_set_by_hand(pools, dsn, stored):
+    with pools.open(dsn, autocommit=True).connection(timeout=20) as conn:
+        conn.execute("SET graph_path = moviekb")
+        assert conn.execute("VACUUM t").statusmessage == "VACUUM"
+
+
+# The handle's condition.
+
+
+def test_info_shows_the_borrowers_own_error(pools, dsn):
+    pool = pools.open(dsn)
+    with pool.connection() as conn:
+        pytest.raises(psycopg.DataError, conn.execute, "SELECT 1 / 0")
+        assert "division by zero" in conn.info.error_message
+        conn.rollback()
+        conn.execute("SELECT 1")
+        assert conn.info.error_message == ""
+    with pytest.raises(psycopg.DataError), pool.connection() as conn:
+        conn.execute("SELECT 1 / 0")
+    with pool.connection() as conn:
+        assert conn.info.error_message == ""
+
+
+def test_close_returns_frees_a_broken_connections_slot(pools, dsn):
+    pool = pools.open(dsn, close_returns=True)
+    conn = pool.getconn()
+    pytest.raises(psycopg.Error, conn.execute, "SELECT pg_terminate_backend(pg_backend_pid())")
+    conn.close()
+    with pool.connection(timeout=5) as other:
+        assert value(other, "SELECT 1") == 1

@@ -1,3 +1,5 @@
+"""One budget covers waiting, running and decoding."""
+
 import asyncio
 import threading
 import time
@@ -5,6 +7,7 @@ from contextlib import contextmanager
 
 import psycopg
 import pytest
+from psycopg.adapt import Loader
 from psycopg.conninfo import make_conninfo
 
 from agensgraph_pool import AsyncConnectionPool, Deadline, errors
@@ -181,3 +184,29 @@ def test_a_slow_conninfo_function_holds_no_borrower_past_the_deadline(pools, dsn
 def test_open_names_a_conninfo_function_that_spent_its_time(pools, dsn):
     with pytest.raises(errors.ConfigurationError, match="took more than"):
         pools.make(lambda: time.sleep(0.3) or dsn).open(timeout=0.1)
+
+
+class SlowLoader(Loader):
+    def load(self, data):
+        time.sleep(0.0001)
+
+
+def test_decoding_a_large_result_ends_by_the_deadline(keeping, dsn):
+    pool, began = keeping.open(dsn), time.monotonic()
+    with pytest.raises(errors.DeadlineExceeded, match="being decoded"):
+        with pool.connection(deadline=Deadline(3)) as conn:
+            conn.adapters.register_loader("int4", SlowLoader)
+            conn.execute_query("SELECT generate_series(1, 200000)")
+    assert time.monotonic() - began < 15
+
+
+@pytest.mark.parametrize("seconds", [5, 5.0, "5"])
+def test_seconds_work_wherever_a_deadline_does(keeping, dsn, seconds):
+    pool = keeping.open(dsn)
+    assert pool.execute_query("SELECT 1", deadline=seconds).scalar() == 1
+    assert pool.run_transaction(lambda conn: conn.deadline.total, deadline=seconds) == 5
+    with pool.connection(deadline=seconds) as conn:
+        assert conn.deadline.total == 5
+    with pool.connection() as conn:
+        conn.deadline = seconds
+        assert conn.deadline.total == 5

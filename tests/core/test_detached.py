@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import time
 
 import psycopg
 import pytest
+from psycopg.pq import TransactionStatus
 
-from agensgraph_pool import AsyncConnectionPool
+from agensgraph_pool import AsyncConnectionPool, errors
 from agensgraph_pool.testing import PgBouncer
 from tests.driving import ask, value
 
 WHO = """SELECT concat_ws(' ', nullif(current_setting('role'), 'none'),
     nullif(current_setting('app.t1', true), ''), nullif(current_setting('TimeZone'), %s))"""
+INSERT = "INSERT INTO t VALUES (%s)"
 
 
 @pytest.fixture
@@ -163,3 +166,38 @@ def test_a_stream_left_early_keeps_its_write_when_the_handle_is_returned(dsn, st
 
     asyncio.run(main())
     assert stored() == [1]
+
+
+def test_a_detached_handle_borrows_for_each_piece_of_work(pools, dsn, stored):
+    pool = pools.open(dsn)
+    with pool.connection(timeout=1) as conn:
+        conn.execute(INSERT, (1,))
+        conn.detach()
+        conn.statement_budget = 20
+        assert pool.execute_query("SELECT n FROM t").records == [(1,)]
+        time.sleep(1)
+        cursor = conn.cursor()
+        cursor.execute(INSERT, (2,))
+        cursor.executemany(INSERT, [(3,)])
+        with pytest.raises(KeyError), conn.transaction():
+            conn.execute(INSERT, (4,))
+            raise KeyError
+        assert list(conn.stream("SELECT n FROM t ORDER BY n", size=2)) == [(1,), (2,), (3,)]
+        assert pool.execute_query("SELECT count(*) FROM t").records == [(3,)]
+    with pytest.raises(errors.ReleasedConnection):
+        conn.execute("SELECT 1")
+
+
+def test_a_detached_handles_info_shows_nothing_of_the_next_borrower(keeping, dsn):
+    pool = keeping.open(dsn)
+    with pool.connection() as detached:
+        zone = detached.info.timezone
+        detached.detach()
+        with pool.connection() as other:
+            other.execute("SET application_name = other; SET timezone = 'Asia/Seoul'")
+            pytest.raises(psycopg.DataError, other.execute, "SELECT 1 / 0")
+            info = detached.info
+            assert info.parameter_status("application_name") != "other"
+            assert (info.timezone, info.error_message) == (zone, "")
+            assert info.transaction_status == TransactionStatus.IDLE
+            other.rollback()

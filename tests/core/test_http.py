@@ -1,3 +1,5 @@
+"""The HTTP answer and the log line for each error."""
+
 import logging
 
 import psycopg

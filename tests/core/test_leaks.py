@@ -1,8 +1,7 @@
-import asyncio
-import contextlib
+"""Nothing of one borrow reaches the next."""
+
 import gc
 import os
-import sys
 import uuid
 
 import psycopg
@@ -10,7 +9,7 @@ import pytest
 from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
-from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
+from agensgraph_pool import ConnectionPool, errors
 from agensgraph_pool._session.baseline import restore_command
 from tests.driving import ask, backends, eventually, value
 
@@ -21,7 +20,6 @@ SESSION = """SELECT current_user, session_user, current_setting('work_mem'),
     (SELECT count(*) FROM pg_listening_channels()),
     (SELECT count(*) FROM pg_cursors WHERE is_holdable),
     (SELECT count(*) FROM pg_prepared_statements WHERE from_sql), 'é', pg_backend_pid()"""
-
 MESSES = [
     "SET work_mem = '77MB'",
     "SET client_encoding = 'LATIN1'",
@@ -77,42 +75,6 @@ def test_client_side_changes_and_queued_notifications_do_not_leak(keeping, dsn):
         assert conn.execute("SELECT 1").fetchone() == (1,)
         conn.execute("DO $$ BEGIN RAISE NOTICE 'hello'; END $$")
         assert list(conn.notifies(timeout=0.05)) == heard == []
-
-
-def test_what_configure_set_survives_every_borrower(keeping, dsn):
-    ask(
-        dsn,
-        "CREATE FUNCTION hidden() RETURNS text AS "
-        "$$ SELECT set_config('app.h', 'h', false) $$ LANGUAGE sql",
-    )
-    calls = []
-
-    def configure(conn):
-        calls.append(conn.execute("SET work_mem = '9MB'; SET search_path = a, \"B c\", public"))
-        conn.execute("SELECT set_config(%s, %s, false), hidden()", ("app.x", "it's"))
-        conn.execute("SET ROLE pg_monitor")
-        conn.adapters.register_loader("int8", TextLoader)
-
-    pool = keeping.open(dsn, configure=configure)
-    names = ["work_mem", "search_path", "app.x", "app.h", "role"]
-    for _ in range(3):
-        with pool.connection() as conn:
-            found = [value(conn, "SELECT current_setting(%s)", (name,)) for name in names]
-            assert found == ["9MB", 'a, "B c", public', "it's", "h", "pg_monitor"]
-            assert value(conn, "SELECT 1::int8") == "1"
-            conn.execute("RESET ROLE; RESET ALL")
-    assert len(calls) == 1
-
-
-def test_objects_that_configure_made_are_there_unspoilt_for_every_borrower(keeping, dsn):
-    script = "CREATE TEMP TABLE scratch (n int); PREPARE two AS SELECT 2; LISTEN news"
-    pool = keeping.open(dsn, configure=lambda conn: conn.execute(script))
-    for _ in range(3):
-        with pool.connection() as conn:
-            assert value(conn, "SELECT count(*) FROM scratch") == 0
-            assert value(conn, "EXECUTE two") == 2
-            assert value(conn, "SELECT pg_listening_channels()") == "news"
-            conn.execute("INSERT INTO scratch VALUES (1)")
 
 
 def test_locks_go_at_the_return_and_a_resting_connection_shows_idle(keeping, dsn):
@@ -223,29 +185,6 @@ def test_everything_from_a_handle_is_dead_even_while_the_connection_is_lent(keep
         assert value(current, "SELECT 2") == 2
 
 
-def test_a_dropped_handle_loses_no_slot_and_commits_nothing(pools, dsn, stored):
-    pool = pools.open(dsn)
-    for _ in range(3):
-        pool.getconn(timeout=10).execute("INSERT INTO t VALUES (1)")
-        gc.collect()
-    assert pool.execute_query("SELECT count(*) FROM t").records == [(0,)]
-
-
-@pytest.mark.parametrize("pools", ["ConnectionPool"], indirect=True)
-def test_a_handle_dropped_after_an_error_needs_no_garbage_collection(pools, dsn):
-    def fail_and_forget():
-        with contextlib.suppress(psycopg.DataError):
-            pool.getconn().execute_query("SELECT 1 / 0")
-
-    pool = pools.open(dsn)
-    gc.disable()
-    try:
-        fail_and_forget()
-        assert pool.execute_query("SELECT 1", deadline=Deadline(5)).records == [(1,)]
-    finally:
-        gc.enable()
-
-
 def test_a_forked_child_gets_its_own_connections_and_spares_the_parents(dsn):
     pid = "SELECT pg_backend_pid()"
     with ConnectionPool(dsn, min_size=2, max_size=2) as pool, pool.connection() as held:
@@ -261,56 +200,6 @@ def test_a_forked_child_gets_its_own_connections_and_spares_the_parents(dsn):
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         assert {value(held, pid), pool.execute_query(pid).records[0][0]} == ours
-
-
-def test_cancellation_at_any_point_loses_no_slot(dsn):
-    async def borrow(pool):
-        async with pool.connection(timeout=20) as conn, conn.transaction():
-            await conn.execute_query("SELECT 1")
-
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
-            for steps in range(60):
-                tasks = [asyncio.create_task(borrow(pool)) for _ in range(4)]
-                for task in tasks:
-                    for _ in range(steps):
-                        await asyncio.sleep(0)
-                    task.cancel()
-                outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-                assert not [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-                async with pool.connection(timeout=10), pool.connection(timeout=10):
-                    pass
-
-    asyncio.run(main())
-
-
-# An interrupt that lands in a finalizer is reported, not raised.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("pools", ["ConnectionPool", "NullConnectionPool"], indirect=True)
-def test_a_keyboard_interrupt_at_any_call_of_a_borrow_loses_no_slot(pools, dsn):
-    pool, interrupted = pools.open(dsn, autocommit=pools.keeps), 0
-
-    def interrupt_at(step):
-        def profiler(frame, event, argument):
-            nonlocal step
-            if event in ("call", "c_return") and (step := step - 1) == 0:
-                raise KeyboardInterrupt
-
-        return profiler
-
-    for step in range(1, 2000):
-        try:
-            sys.setprofile(interrupt_at(step))
-            with pool.connection(deadline=Deadline(20)) as conn, conn.transaction():
-                conn.execute_query("SELECT 1")
-            sys.setprofile(None)
-            if step > interrupted + 20:
-                break
-        except KeyboardInterrupt:
-            interrupted = step
-        assert pool.execute_query("SELECT 2", deadline=Deadline(5)).records == [(2,)], step
-        assert pool.get_stats()["pool_size"] <= 1
-    assert interrupted > 50
 
 
 def test_the_reset_gives_up_the_role_by_name(dsn):

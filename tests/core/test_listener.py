@@ -1,3 +1,5 @@
+"""`pool.listen()`."""
+
 import asyncio
 import os
 import time

@@ -1,11 +1,13 @@
+"""A pool's life: opening, sizes, upkeep, statistics and closing."""
+
 import asyncio
 import gc
-import logging
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -14,10 +16,11 @@ import psycopg_pool
 import pytest
 
 import agensgraph_pool
-from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
-from tests.driving import ask, backends, eventually, value
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, errors
+from tests.driving import KEEPING, Pools, ask, backends, eventually, value
 
 PID = "SELECT pg_backend_pid()"
+IDLE_SECONDS = 6
 
 
 def pid(pool):
@@ -156,154 +159,6 @@ def test_the_statistics_have_their_keys_and_pop_resets_only_the_counters(pools, 
     assert pool.get_stats(lifetime=True)["requests_num"] == 2
 
 
-def test_waiters_are_served_in_order_and_max_waiting_refuses_the_rest(pools, dsn):
-    pool, served = pools.open(dsn, max_waiting=5), []
-
-    def borrow(number):
-        with pool.connection():
-            served.append(number)
-
-    with ThreadPoolExecutor(5) as threads, pool.connection():
-        for number in range(5):
-            threads.submit(borrow, number)
-            eventually(lambda n=number: pool.get_stats()["requests_waiting"] == n + 1)
-        with pytest.raises(errors.TooManyRequests):
-            pool.getconn()
-    assert served == [0, 1, 2, 3, 4]
-
-
-def test_a_timeout_on_a_busy_pool_names_the_holders(dsn):
-    with ConnectionPool(dsn, min_size=2, max_size=2) as pool, pool.connection(holder="GET /x"):
-        with pool.connection(), pytest.raises(errors.PoolTimeout) as caught:
-            pool.getconn(timeout=0.1)
-    assert "all 2 connections are busy, held by GET /x for 0." in str(caught.value)
-    assert "test_pool.py:" in str(caught.value)
-
-
-async def _flood(pool, borrowers, seconds=0.01):
-    async def borrow():
-        try:
-            async with pool.connection(timeout=1) as conn:
-                await conn.execute("SELECT pg_sleep(%s)", [seconds])
-        except psycopg.OperationalError as error:
-            return type(error)
-
-    tasks = []
-    for _ in range(borrowers // 20):
-        tasks += [asyncio.create_task(borrow()) for _ in range(20)]
-        await asyncio.sleep(0.01)
-    return await asyncio.gather(*tasks)
-
-
-def test_an_overloaded_pool_sheds_what_it_cannot_serve_in_time(dsn):
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
-            return await _flood(pool, 3000)
-
-    outcomes = asyncio.run(main())
-    assert outcomes.count(errors.Overloaded) > 1500
-    assert outcomes.count(None) > 5 * outcomes.count(errors.DeadlineExceeded)
-
-
-def test_shedding_begins_although_late_borrowers_lose_their_connections(dsn):
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=8, max_size=8) as pool:
-            return await _flood(pool, 4000, 0.2)
-
-    assert asyncio.run(main()).count(errors.Overloaded) > 500
-
-
-def test_one_stall_does_not_make_the_pool_shed_a_burst_that_fits(dsn):
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
-            queries = ["SELECT 1"] * 40 + ["SELECT pg_sleep(2)"] * 2 + ["SELECT 1"] * 30
-            queued = [asyncio.create_task(pool.execute_query(query)) for query in queries]
-            await queued[41]
-            burst = (pool.execute_query("SELECT 1", deadline=Deadline(5)) for _ in range(200))
-            return await asyncio.gather(*burst, *queued)
-
-    assert len(asyncio.run(main())) == 272
-
-
-@pytest.mark.parametrize("budget", [None, 5])
-def test_quick_borrowers_behind_slow_reports_are_all_served(dsn, budget):
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=20, max_size=20) as pool:
-            queries = ["SELECT pg_sleep(0.3)"] * 60 + ["SELECT 1"] * 1000
-            asked = (pool.execute_query(it, deadline=budget and Deadline(budget)) for it in queries)
-            return await asyncio.gather(*asked)
-
-    assert len(asyncio.run(main())) == 1060
-
-
-@pytest.mark.parametrize("budget", [None, 5])
-def test_a_slow_spell_under_steady_load_refuses_nobody(dsn, budget):
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=4, max_size=4) as pool:
-            tasks = []
-            for tick in range(150):  # 600 a second, of which four hold every connection for 1 s.
-                queries = ["SELECT pg_sleep(1)"] * 4 if tick == 30 else ["SELECT 1"] * 6
-                for query in queries:
-                    asked = pool.execute_query(query, deadline=budget and Deadline(budget))
-                    tasks.append(asyncio.create_task(asked))
-                await asyncio.sleep(0.01)
-            return await asyncio.gather(*tasks)
-
-    assert len(asyncio.run(main())) == 898
-
-
-def test_a_borrower_with_no_deadline_is_never_shed(dsn):
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=2, max_size=2) as pool:
-            flood, patient = asyncio.create_task(_flood(pool, 3000)), []
-            while not flood.done():
-                patient.append(asyncio.create_task(pool.execute_query("SELECT 1")))
-                await asyncio.sleep(0.02)
-            assert all(result.records == [(1,)] for result in await asyncio.gather(*patient))
-            return await flood
-
-    assert asyncio.run(main()).count(errors.Overloaded) > 1000
-
-
-def test_hooks_run_at_their_points(pools, dsn):
-    calls = []
-    hooks = {
-        n: lambda conn, n=n: calls.append((n, value(conn, "SELECT 1")))
-        for n in ("configure", "setup", "reset")
-    }
-    pool = pools.open(dsn, **hooks)
-    for _ in range(2):
-        with pool.connection():
-            pass
-    each = ["setup", "reset"] if pools.keeps else ["configure", "setup", "reset"]
-    assert [name for name, _ in calls] == ["configure", *each, *each]
-
-
-def test_what_setup_sets_outlives_a_rollback(pools, dsn):
-    pool = pools.open(dsn, setup=lambda conn: conn.execute("SET app.user_id = 7"))
-    with pool.connection() as conn:
-        conn.rollback()
-        assert value(conn, "SHOW app.user_id") == "7"
-    pool = pools.open(dsn, setup=lambda conn: conn.execute("SET LOCAL app.user_id = 8"))
-    assert pool.execute_query("SHOW app.user_id").records == [("8",)]
-
-
-def test_a_failing_setup_or_reset_loses_no_slot(keeping, dsn, caplog):
-    def fail(conn):
-        raise KeyError("hook")
-
-    pool = keeping.open(dsn, setup=fail)
-    for _ in range(3):
-        with pytest.raises(KeyError):
-            pool.getconn(timeout=5)
-    pool = keeping.open(dsn, reset=fail)
-    with caplog.at_level(logging.INFO):
-        assert pid(pool) != pid(pool)
-        eventually(lambda: pool.get_stats()["pool_available"])
-    discards = [record.getMessage() for record in caplog.records if "discard" in record.msg]
-    assert discards == [f"pool {pool.name!r} discarded a connection: its reset failed"] * 2
-
-
 def test_an_awaiting_pool_moves_to_a_new_loop_and_takes_a_coroutine_conninfo(dsn):
     async def conninfo():
         return dsn
@@ -322,15 +177,6 @@ def test_a_forgotten_pool_closes_itself(dsn):
     eventually(lambda: backends(dsn) == 0)
 
 
-def test_a_program_that_never_closes_its_pool_exits_quietly(dsn):
-    program = (
-        "import sys, agensgraph_pool as a; pool = a.ConnectionPool(sys.argv[1]); pool.open();"
-        "conn = pool.getconn(); print(pool.execute_query('SELECT 1').records)"
-    )
-    done = subprocess.run([sys.executable, "-c", program, dsn], capture_output=True, timeout=60)
-    assert (done.stdout, done.stderr) == (b"[(1,)]\n", b"")
-
-
 def test_the_blocking_code_is_generated_from_the_present_awaiting_code(tmp_path):
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, root / "scripts/generate_sync.py", tmp_path], check=True)
@@ -345,3 +191,17 @@ def test_a_url_may_name_a_driver_as_sqlalchemy_does(pools, dsn):
     given = psycopg.conninfo.conninfo_to_dict(dsn)
     pool = pools.open(f"postgresql+psycopg://?{urlencode(given)}")
     assert pool.execute_query("SELECT current_database()").records == [(given["dbname"],)]
+
+
+def test_try_getconn_gives_a_connection_that_has_been_idle_for_seconds(dsn):
+    with ExitStack() as stack:
+        drivers = [stack.enter_context(closing(Pools(name))) for name in KEEPING]
+        opened = [driver.open(dsn, 2) for driver in drivers]
+        for pool in opened:
+            pool.execute_query("SELECT 1")
+        time.sleep(IDLE_SECONDS)
+        for pool in opened:
+            conns = [pool.try_getconn(), pool.try_getconn()]
+            assert [value(conn, "SELECT 1") for conn in conns] == [1, 1]
+            for conn in conns:
+                pool.putconn(conn)

@@ -1,3 +1,5 @@
+"""Restarts, outages and failovers."""
+
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,6 +1,7 @@
+"""What a borrow inherits from its scope."""
+
 import asyncio
 import contextvars
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -271,74 +272,6 @@ def test_each_fetch_of_a_streaming_scope_gets_the_budget_anew(keeping, dsn):
         with pytest.raises(errors.DeadlineExceeded):
             conn.execute("SELECT pg_sleep(20)")
         conn.rollback()
-
-
-def assert_one_gave_way(outcomes):
-    (failure,) = [outcome for outcome in outcomes if outcome]
-    assert type(failure) is errors.PoolTimeout
-    assert "itself waiting" in str(failure)
-    assert "job 0" in str(failure)
-
-
-def test_when_every_holder_is_a_waiting_thread_one_fails_and_the_rest_finish(dsn):
-    def job(number):
-        with Scope(60, name=f"job {number}"), pool.connection():
-            together.wait(20)
-            pool.execute_query("SELECT 1")
-
-    together = threading.Barrier(4)
-    with ConnectionPool(dsn, min_size=4, max_size=4) as pool, ThreadPoolExecutor(4) as threads:
-        assert_one_gave_way([it.exception(20) for it in [threads.submit(job, n) for n in range(4)]])
-
-
-async def directly(query):
-    await query
-
-
-async def in_a_gather(query):
-    await asyncio.gather(query)
-
-
-async def in_a_task_group(query):
-    try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(query)
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-
-
-@pytest.mark.parametrize("borrow_again", [directly, in_a_gather, in_a_task_group])
-def test_when_every_holder_is_a_waiting_task_one_fails_and_the_rest_finish(dsn, borrow_again):
-    async def job(pool, together, number):
-        with Scope(60, name=f"job {number}") as scope:
-            async with pool.connection(holder=scope):
-                await together.wait()
-                await borrow_again(pool.execute_query("SELECT 1"))
-
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=4, max_size=4) as pool, asyncio.timeout(20):
-            together = asyncio.Barrier(4)
-            jobs = [job(pool, together, number) for number in range(4)]
-            return await asyncio.gather(*jobs, return_exceptions=True)
-
-    assert_one_gave_way(asyncio.run(main()))
-
-
-def test_a_scope_that_only_queues_behind_itself_is_no_deadlock(dsn):
-    async def hold(pool):
-        async with pool.connection():
-            await asyncio.sleep(0.05)
-
-    async def main():
-        async with AsyncConnectionPool(dsn, min_size=1, max_size=1) as pool:
-            with pool.scope(20) as scope:
-                await asyncio.gather(*(hold(pool) for _ in range(4)))
-                async with pool.connection(holder=scope):
-                    started = asyncio.create_task(pool.execute_query("SELECT 1"))
-                    await asyncio.sleep(0.2)
-                return (await started).records
-
-    assert asyncio.run(main()) == [(1,)]
 
 
 def yields_in_scope(pool, **options):

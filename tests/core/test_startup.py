@@ -1,8 +1,5 @@
 """Opening a pool for an application: through an outage, at first use, and again."""
 
-import os
-import subprocess
-import sys
 from contextlib import closing
 
 import psycopg
@@ -88,14 +85,11 @@ def test_a_server_that_is_too_old_stops_the_startup(keeping, dsn, monkeypatch):
         keeping.make(dsn).start()
 
 
-def test_a_libpq_that_cannot_cancel_fails_the_import():
-    def python(code):
-        env = os.environ | {"PSYCOPG_IMPL": "python"}  # Which takes the system's libpq.
-        return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-
-    if not 0 < int(python("from psycopg import pq; print(pq.version())").stdout or 0) < 170000:
-        pytest.skip("the system has no libpq before 17")
-    assert "ImportError: agensgraph-pool needs libpq 17" in python("import agensgraph_pool").stderr
+def test_a_url_that_repeats_host_keeps_each(keeping, own_server):
+    standby = own_server.standby()
+    hosts = "&".join(f"host={it.host}:{it.port}" for it in (own_server, standby))
+    pool = keeping.open(f"postgresql+psycopg://postgres@/postgres?{hosts}")
+    assert pool.execute_query("SELECT inet_server_port()").scalar() == own_server.port
 
 
 @pytest.mark.parametrize("named_by", ["conninfo", "PGSERVICE"])

@@ -1,12 +1,10 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.core.conftest import keeping, pools, proxy, stored, tenants  # noqa: F401
-
-PROGRAMS = Path(__file__).with_name("programs")
+from tests.driving import PROGRAMS
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.deployments.conftest import PROGRAMS
+from tests.driving import PROGRAMS
 
 
 @pytest.mark.parametrize("when", ["first", "after_import", "after_use"])

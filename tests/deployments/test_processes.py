@@ -56,14 +56,30 @@ def test_every_event_loop_that_ends_with_the_pool_open_ends(run_program, dsn):
         "_preparing.PrepareManager.maybe_add_to_cache",
     ],
 )
-def test_a_psycopg_without_a_method_that_we_override_is_refused_at_import(method):
-    program = f"import psycopg; del psycopg.{method}; import agensgraph_pool"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "ImportError: psycopg" in done.stderr
-    assert method.partition(".")[2] in done.stderr
+def test_a_psycopg_without_a_method_that_we_override_is_refused_at_import(run_program, method):
+    error = run_program("import_without.py", "agensgraph_pool", f"psycopg.{method}")
+    assert error.startswith("psycopg") and method.partition(".")[2] in error
 
 
-def test_every_private_name_of_psycopgs_that_the_hooks_use_is_checked():
+def test_a_libpq_that_cannot_cancel_fails_the_import(run_program, monkeypatch):
+    monkeypatch.setenv("PSYCOPG_IMPL", "python")  # Which takes the system's libpq.
+    if not 0 < int(run_program("libpq_version.py")) < 170000:
+        pytest.skip("the system has no libpq before 17")
+    assert "needs libpq 17" in run_program("import_without.py", "agensgraph_pool")
+
+
+def test_without_opentelemetry_the_import_names_the_extra(run_program):
+    error = run_program("import_without.py", "agensgraph_pool.metrics", "opentelemetry")
+    assert "agensgraph-pool[otel]" in error
+
+
+def test_a_program_loads_no_opentelemetry_and_exits_quietly_with_its_pool_open(dsn):
+    command = [sys.executable, PROGRAMS / "never_closes.py", dsn]
+    done = subprocess.run(command, capture_output=True, timeout=60)
+    assert (done.stdout, done.stderr) == (b"[(1,)] False\n", b"")
+
+
+def test_every_private_name_of_psycopgs_that_we_use_is_checked():
     tree = ast.parse(inspect.getsource(_psycopg_internals))
     fields = ("attr", "name", "id")
     used = {getattr(node, field, None) for node in ast.walk(tree) for field in fields}

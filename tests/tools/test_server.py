@@ -12,6 +12,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from agensgraph_pool.testing import PgBouncer, Server, ServerError
+from tests.driving import PROGRAMS
 
 
 def value(dsn, query):
@@ -115,25 +116,12 @@ def test_pgbouncer_shares_a_server_connection_and_restarts_on_its_port(server, d
     assert not listens(bouncer.port)
 
 
-OWNER = """
-import os, sys, time
-from agensgraph_pool.testing import PgBouncer, Server
-
-with Server() as server, PgBouncer(server) as bouncer:
-    if os.fork() == 0:
-        sys.exit()
-    os.wait()
-    print(server.port, bouncer.port, flush=True)
-    time.sleep(120)
-"""
-
-
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_servers_outlive_a_forked_child_and_not_their_owner(ending):
     with tempfile.TemporaryDirectory() as directory:
         os.chmod(directory, 0o755)
         with subprocess.Popen(
-            [sys.executable, "-c", OWNER],
+            [sys.executable, PROGRAMS / "server_owner.py"],
             env={**os.environ, "TMPDIR": directory},
             stdout=subprocess.PIPE,
             # A shell starts background jobs with SIGINT ignored.

@@ -1,4 +1,4 @@
-"""What a user sees of the guards, and how they turn one off."""
+"""The guards from a connection: at every way in, what a user sees of them, and skipping one."""
 
 import logging
 
@@ -12,7 +12,6 @@ from agensgraph_pool._query.tokens import Tokens
 from tests.query.client import dialect
 
 pytestmark = pytest.mark.cypher
-
 RANGE = "RETURN range(1, 1)"
 
 
@@ -213,3 +212,48 @@ def test_whatever_a_guard_writes_has_a_place_in_the_users_text(name):
     for start, _ in Tokens(statement.text, True).spans:
         written, offset = statement.origin(statement.text, start)
         assert written.decode() == query and offset in starts
+
+
+@pytest.mark.cypher
+def test_a_parameter_that_would_crash_the_server_is_refused_at_every_door(keeping, own_server):
+    pool = keeping.open(own_server.create_database("g"), graph="g", autocommit=True)
+    pool.execute_query("CREATE (:v {a: 1})")
+    query = "MATCH (n:v) set /* all */ n+= %s"
+    with pool.connection() as conn:
+        for send in (conn.execute_query, conn.execute, lambda *args: list(conn.stream(*args))):
+            with pytest.raises(errors.ParameterError):
+                send(query, (None,))
+        with pytest.raises(errors.ParameterError):
+            conn.cursor().executemany(query, [("{}",), (None,)])
+        assert conn.execute_query("MATCH (n:v) RETURN properties(n)").records == [({"a": 1},)]
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("guards", [True, False])
+def test_a_null_from_the_data_fails_its_statement_at_every_door(keeping, dsn, guards):
+    pool = keeping.open(dsn, graph="moviekb", autocommit=True, guard_updates=guards)
+    pool.execute_query("CREATE (:v {a: 1})")
+    query = "MATCH (n:v) SET n += n.missing"
+    with pool.connection() as conn:
+        for send in (
+            conn.execute_query,
+            conn.execute,
+            lambda text: list(conn.stream(text)),
+            lambda text: conn.execute_query(f"SELECT 1; {text}"),
+            lambda text: conn.cursor().executemany(text, [(), ()]),
+        ):
+            with pytest.raises(psycopg.DataError, match="NULL or not a map"):
+                send(query)
+        assert conn.execute_query("MATCH (n:v) RETURN properties(n)").records == [({"a": 1},)]
+
+
+@pytest.mark.cypher
+def test_a_cursor_made_by_hand_cannot_bypass_the_guard(dsn):
+    with ConnectionPool(dsn, graph="moviekb", min_size=1) as pool, pool.connection() as conn:
+        conn.execute("CREATE (:counter {n: 0})")
+        for kind in (psycopg.Cursor, psycopg.ClientCursor):
+            assert kind(conn).execute("MATCH (c) RETURN count(c)").fetchone() == (1,)
+            with pytest.raises(errors.ParameterError, match="must be a map"):
+                kind(conn).execute("MATCH (c) SET c += NULL")
+            cursor = kind(conn).execute("MATCH (c:counter) SET c.n = c.n + 1")
+            assert b"WHERE false" in cursor._query.query
