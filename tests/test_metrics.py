@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from agensgraph_pool import ConnectionPool, NullConnectionPool, errors
 from agensgraph_pool.metrics import instrument, uninstrument
-from tests.driving import ALL, Pools, eventually
+from tests.driving import ALL, PROGRAMS, Pools, eventually
 
 NAME = db_attributes.DB_CLIENT_CONNECTION_POOL_NAME
 COUNT = db_metrics.DB_CLIENT_CONNECTION_COUNT
@@ -144,19 +146,9 @@ def test_a_pool_is_not_kept_alive_by_its_metrics(collector):
 
 
 def test_the_global_provider_may_be_set_between_two_pools(dsn):
-    done = python(f"""
-from opentelemetry.metrics import set_meter_provider
-from opentelemetry.sdk.metrics import MeterProvider, export
-from agensgraph_pool import ConnectionPool, metrics
-with ConnectionPool({dsn!r}, name="early") as early, ConnectionPool({dsn!r}, name="late") as late:
-    # A connection that is still being made would add a figure to one pool only.
-    early.wait(), late.wait()
-    metrics.instrument(early)
-    set_meter_provider(MeterProvider([reader := export.InMemoryMetricReader()]))
-    metrics.instrument(late)
-    early.execute_query("SELECT 1"), late.execute_query("SELECT 1")
-    print(reader.get_metrics_data().to_json())
-""")
+    done = subprocess.run(
+        [sys.executable, PROGRAMS / "late_provider.py", dsn], capture_output=True, text=True
+    )
     assert done.stdout.count('"early"') == done.stdout.count('"late"') > 0, done.stderr
 
 

@@ -12,6 +12,7 @@ import psycopg
 import pytest
 
 from agensgraph_pool import _psycopg_internals
+from tests.driving import PROGRAMS
 
 
 @pytest.mark.skipif(

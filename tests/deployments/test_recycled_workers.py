@@ -1,15 +1,13 @@
 """gunicorn ends for good when a worker fails to boot, so only a wrong setting may fail one."""
 
 import signal
-from pathlib import Path
 
 import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests.deployments.serving import gunicorn
-from tests.driving import eventually
+from tests.driving import PROGRAMS, eventually
 
-PROGRAMS = Path(__file__).parent / "programs"
 ASGI = "-k uvicorn_worker.UvicornWorker"
 
 each_app = pytest.mark.parametrize(
