@@ -1,59 +1,115 @@
-"""An engine's dialect, for which connecting is a borrow and closing is a return."""
+"""An engine and its dialect, for which connecting is a borrow and closing is a return."""
 
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
+from time import monotonic
 from typing import Any
 
+from greenlet import getcurrent  # type: ignore[import-untyped]
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg.types.json import set_json_dumps, set_json_loads
 from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection, Engine, NullPool, event
+from sqlalchemy import URL, Connection, Engine, NullPool, PoolProxiedConnection, event, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialectAsync_psycopg
 from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.util import asbool
 
-from agensgraph_pool import AsyncConnectionPool, ConnectionPool
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline
 from agensgraph_pool.errors import DeadlineExceeded, ReleasedConnection, TenantError
+from agensgraph_pool.pool import calling_line
+from agensgraph_pool.request import AnyConnection
 from agensgraph_pool.scope import current_scope
 
-from ._checkout import CHECKOUT, BorrowingEngine, Checkout, asked
-from ._dialect import BORROW_OPTIONS, Dialect, wrapping_errors
+from ._dialect import BORROW_OPTIONS, Dialect, conn_of, wrapping_errors
 from ._url import make_pool
-from ._work import watch_sessions
-from .sqlalchemy_hooks import as_dbapi, type_options
+from ._work import ConnectionWork, watch_sessions
+from .sqlalchemy_internals import OptionEngine, as_dbapi, type_options
 
+_getconn_arguments: ContextVar[dict[str, Any]] = ContextVar("getconn_arguments")
+"""SQLAlchemy passes nothing from an engine through its pool to the dialect that connects."""
+
+_CHECKOUT = "agensgraph_checkout"
+"""In a connection's `info`: its borrow's execution options, and when that was asked for."""
+_PLUMBING = ("sqlalchemy.", "sqlmodel.", "agensgraph_sqlalchemy.", "contextlib")
 _OF_POOL = ("pool_", "poolclass", "max_overflow", "connect_args", "creator")
 _GRAPH_IS_DUE = """SELECT pg_catalog.to_regnamespace(pg_catalog.quote_ident(%s)) IS NOT NULL
     OR pg_catalog.current_setting('graph_path', true) IS DISTINCT FROM ''"""
-"""Whether it exists, or else Cypher would reach the graph that the server has as its default."""
+"""Whether a graph exists, or else Cypher would reach the one that is the server's default."""
+
+
+class _BorrowingEngine(Engine):
+    """Borrows with its own execution options, so that they cover the wait too."""
+
+    dialect: "BorrowingDialect"
+
+    def execution_options(self, **options: Any) -> OptionEngine:
+        return _OptionEngine(self, options)
+
+    def update_execution_options(self, **options: Any) -> None:
+        # This refuses a bad value where it is given, and borrows nothing until it is entered.
+        self.dialect.lender.connection(**{name: options.get(name) for name in BORROW_OPTIONS})
+        if "settings" in options:
+            inherited = self.get_execution_options().get("settings") or {}
+            options["settings"] = {**inherited, **(options["settings"] or {})}
+        super().update_execution_options(**options)
+
+    def connect(self) -> Connection:
+        connection = super().connect()
+        if scope := current_scope():
+            scope.enlist(connection, ConnectionWork)
+        return connection
+
+    def raw_connection(self) -> PoolProxiedConnection:
+        options, asked_at = self.get_execution_options(), monotonic()
+        arguments = {name: options[name] for name in options if name in BORROW_OPTIONS}
+        if not ((scope := current_scope()) and scope.name):
+            holder = calling_line(_PLUMBING)
+            if not holder and (awaiter := getcurrent().parent):  # As for an async engine.
+                holder = calling_line(_PLUMBING, awaiter.gr_frame)
+            arguments["holder"] = holder
+        token = _getconn_arguments.set(arguments)
+        try:
+            connection = self.pool.connect()
+        finally:
+            _getconn_arguments.reset(token)
+        connection.info[_CHECKOUT] = options, asked_at
+        return connection
+
+
+class _OptionEngine(_BorrowingEngine, OptionEngine):  # type: ignore[misc]
+    pass
 
 
 class _Borrows(NullPool):
     """SQLAlchemy's pool, which keeps nothing."""
 
-    def __init__(self, creator: Any, dialect: Any, **options: Any) -> None:
+    _dialect: "BorrowingDialect"
+
+    def __init__(self, creator: object, dialect: "BorrowingDialect", **options: Any) -> None:
         options["reset_on_return"] = None  # _end_transaction() does it.
         # SQLAlchemy's `creator` would ask the do_connect listeners at every checkout.
-        super().__init__(lambda: dialect.connect(), dialect=dialect, **options)
+        super().__init__(dialect.borrow, dialect=dialect, **options)
 
     def dispose(self) -> None:
-        dialect: Any = self._dialect
-        if dialect.owns_pool:
+        if (dialect := self._dialect).owns_pool:
             dialect.finish(dialect.lender.close())
             dialect.lender.open_lazily()
 
 
 class BorrowingDialect(Dialect):
     supports_statement_cache = True
+    lender: ConnectionPool | AsyncConnectionPool
     _awaits_graph = False
 
     def __init__(
         self,
         # SQLAlchemy hands a dialect the arguments of create_engine() that it names here.
-        pool: Any = None,
+        pool: ConnectionPool | AsyncConnectionPool | None = None,
         deadline: object = None,
         graph: object = None,
         settings: object = None,
@@ -74,7 +130,7 @@ class BorrowingDialect(Dialect):
         super().__init__(**options)
         self._given = {name: given[name] for name in given if name.startswith(_OF_POOL)}
         self.fixed = {name: given[name] for name in BORROW_OPTIONS & given.keys()}
-        self.lender, self.owns_pool = pool, pool is None
+        self.lender, self.owns_pool = pool, pool is None  # type: ignore[assignment]
         self.hides_parameters = asbool(hide_parameters)
         self._dumps, self._loads, self._native_inet = type_options(self)
 
@@ -112,9 +168,8 @@ class BorrowingDialect(Dialect):
     @classmethod
     def engine_created(cls, engine: Engine) -> None:
         """create_engine() has no argument for the engine's class."""
-        dialect: Any = engine.dialect
-        if dialect.__class__ is cls:  # The sync dialect hears of an async engine too.
-            engine.__class__, engine.hide_parameters = BorrowingEngine, dialect.hides_parameters
+        if type(dialect := engine.dialect) is cls:  # The sync class hears of an async engine too.
+            engine.__class__, engine.hide_parameters = _BorrowingEngine, dialect.hides_parameters
             engine.update_execution_options(**dialect.fixed | {**engine.get_execution_options()})
             event.listen(engine, "reset", _end_transaction)
             event.listen(engine, "handle_error", _keep_after_deadline)
@@ -122,8 +177,8 @@ class BorrowingDialect(Dialect):
 
     # A borrow.
 
-    def connect(self, *_: Any, **__: Any) -> Any:
-        conn = self.finish((asked.get(None) or Checkout({})).borrow(self.lender))
+    def borrow(self) -> DBAPIConnection:
+        conn: AnyConnection = self.finish(self.lender.getconn(**_getconn_arguments.get({})))
         # SQLAlchemy counts on these, whatever the pool's other borrowers prefer.
         conn.managed, conn.row_factory = True, tuple_row
         if conn.autocommit:
@@ -137,18 +192,18 @@ class BorrowingDialect(Dialect):
             conn.adapters.register_loader("cidr", TextLoader)
         return as_dbapi(self, conn)
 
-    def do_commit(self, dbapi_connection: Any) -> None:
+    def do_commit(self, dbapi_connection: PoolProxiedConnection) -> None:
         try:
             dbapi_connection.commit()
         except TenantError:
             dbapi_connection.rollback()  # SQLAlchemy takes a failed commit to have done so.
             raise
 
-    def do_close(self, dbapi_connection: Any) -> None:
+    def do_close(self, dbapi_connection: DBAPIConnection) -> None:
         with suppress(ReleasedConnection):  # Under close_returns, closing it has returned it.
             self.finish(self.lender.putconn(self.get_driver_connection(dbapi_connection)))
 
-    def do_terminate(self, dbapi_connection: Any) -> None:
+    def do_terminate(self, dbapi_connection: DBAPIConnection) -> None:
         dbapi_connection.close()
         self.do_close(dbapi_connection)
 
@@ -161,15 +216,15 @@ class BorrowingDialect(Dialect):
 
     def before_statement(self, connection: Connection, options: Mapping[str, Any]) -> None:
         """A connection that was lost has borrowed again by now, with its engine's options."""
-        proxy = connection.connection
-        conn: Any = proxy.driver_connection
+        conn = conn_of(connection)
         # The connection on which SQLAlchemy reads the server's version has no options.
-        if options and (checkout := proxy.info[CHECKOUT]).options is not options:
-            checkout.change(conn, options)
+        if options and (checkout := connection.info[_CHECKOUT])[0] is not options:
+            _change_borrow(conn, options, *checkout)
+            connection.info[_CHECKOUT] = options, checkout[1]
         if (self._awaits_graph and not current_scope()) or conn.graph_name == "":
             self._look_for_graph(conn)
 
-    def _look_for_graph(self, conn: Any) -> None:
+    def _look_for_graph(self, conn: AnyConnection) -> None:
         """Until the URL's graph exists a statement has none, so that a migration can create it."""
         if not conn.graph_name and conn.info.transaction_status != TransactionStatus.INERROR:
             conn.borrow.use_graph("")
@@ -182,6 +237,23 @@ class AsyncBorrowingDialect(BorrowingDialect, PGDialectAsync_psycopg):
     supports_statement_cache = True
 
 
+def _change_borrow(
+    conn: AnyConnection, options: Mapping[str, Any], held: Mapping[str, Any], asked_at: float
+) -> None:
+    """Seconds count from when the connection was asked for, even if they are set after that."""
+    if (deadline := options.get("deadline")) != held.get("deadline"):
+        if not isinstance(deadline, Deadline | None):
+            (deadline := Deadline(deadline)).extend(asked_at - monotonic())
+        scope = current_scope()
+        conn.deadline = deadline or (scope.deadline if scope else Deadline(None))
+    if options.get("settings") != held.get("settings"):
+        conn.settings = options.get("settings") or {}
+    if (graph := options.get("graph")) != held.get("graph"):
+        if graph is None:
+            raise exc.ArgumentError("a connection that has named a graph must name the next")
+        conn.use_graph(graph)
+
+
 def _ask_listeners(dialect: Dialect, params: dict[str, Any]) -> dict[str, Any]:
     """A `do_connect` listener may change each new connection's arguments, as for a token."""
     params = dict(params)
@@ -191,7 +263,7 @@ def _ask_listeners(dialect: Dialect, params: dict[str, Any]) -> dict[str, Any]:
     return params
 
 
-def _end_transaction(dbapi_connection: Any, record: Any, _: object) -> None:
+def _end_transaction(dbapi_connection: DBAPIConnection, record: Any, _: object) -> None:
     if record is not None and record.fairy_ref and record.fairy_ref() is None:
         # The garbage collector may have interrupted the pool itself, so a return could deadlock.
         # The pool reclaims a handle that nothing refers to.

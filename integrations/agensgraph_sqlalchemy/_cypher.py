@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from sqlalchemy.orm import Session, scoped_session
 
 from agensgraph_pool import Result
+from agensgraph_pool.request import AnyConnection
 
 from ._dialect import IN_PLACE, Dialect
 
@@ -17,6 +18,9 @@ Query = str | sql.Composable
 Names = Iterable[str]
 SyncTarget = Connection | Session | scoped_session[Any]
 AsyncTarget = AsyncConnection | AsyncSession | async_scoped_session[Any]
+
+_BY_DO_EXECUTE = {"no_parameters": False, "stream_results": False, "yield_per": None}
+"""The execution options under which SQLAlchemy calls `do_execute()` with a plain cursor."""
 
 
 @overload
@@ -28,8 +32,12 @@ def execute_query(
     on: AsyncTarget, query: Query, params: Params | None = None, *, skip_guards: Names = ()
 ) -> Coroutine[Any, Any, Result]: ...
 def execute_query(
-    on: Any, query: Query, params: Params | None = None, *, skip_guards: Names = ()
-) -> Any:
+    on: SyncTarget | AsyncTarget,
+    query: Query,
+    params: Params | None = None,
+    *,
+    skip_guards: Names = (),
+) -> Result | Coroutine[Any, Any, Result]:
     """Run Cypher in the transaction of `on`. Await it where `on` is async."""
     if isinstance(on, scoped_session | async_scoped_session):
         on = on()
@@ -53,19 +61,11 @@ def _execute(
     results: list[Result] = []
     text = query.as_string() if isinstance(query, sql.Composable) else query
 
-    def run(conn: Any, sent: str) -> None:
+    def run(conn: AnyConnection, sent: str) -> None:
         # The core keeps a Composable's literals out of traces. An event may have rewritten it.
         written = query if sent == text else sent
         results.append(dialect.finish(conn.execute_query(written, params, skip_guards=skip_guards)))
 
     # Through SQLAlchemy, so that it begins the transaction, fires its events and wraps errors.
-    on.exec_driver_sql(
-        text,
-        execution_options={
-            IN_PLACE: run,
-            "no_parameters": False,
-            "stream_results": False,
-            "yield_per": None,
-        },
-    )
+    on.exec_driver_sql(text, execution_options={**_BY_DO_EXECUTE, IN_PLACE: run})
     return results[0]

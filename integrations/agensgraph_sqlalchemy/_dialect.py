@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from sqlalchemy import ARRAY, Connection, exc
@@ -10,11 +10,18 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGExecutio
 from sqlalchemy.engine import reflection
 from sqlalchemy.util import await_only
 
+from agensgraph_pool.request import AnyConnection
+
 from ._types import Array
 
 BORROW_OPTIONS = frozenset(("deadline", "graph", "settings"))
 IN_PLACE = "agensgraph_in_place"
 """An execution option: a function of the borrow and the text, to run in place of the cursor."""
+
+
+def conn_of(connection: Connection) -> AnyConnection:
+    """The pool's connection under SQLAlchemy's."""
+    return cast(AnyConnection, connection.connection.driver_connection)
 
 
 @contextmanager
@@ -32,7 +39,7 @@ class _Context(PGExecutionContext_psycopg):
     def create_cursor(self) -> Any:
         options = self.root_connection.get_execution_options()
         own = self.execution_options
-        if own is not options and any(own.get(it) != options.get(it) for it in BORROW_OPTIONS):
+        if [*map(own.get, BORROW_OPTIONS)] != [*map(options.get, BORROW_OPTIONS)]:
             raise exc.ArgumentError(
                 "deadline=, graph= and settings= hold for a whole borrow: set them on the engine, "
                 "the connection or the session, not on a statement"
@@ -55,12 +62,11 @@ class Dialect(PGDialect_psycopg):
         return await_only(outcome) if self.is_async else outcome
 
     def before_statement(self, connection: Connection, options: Mapping[str, Any]) -> None:
-        """`options` are the connection's execution options."""
+        """Make the borrow ready for a statement. `options` are those of `connection`."""
 
     def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
         if context and IN_PLACE in context.execution_options:
-            conn = context.root_connection.connection.driver_connection
-            context.execution_options[IN_PLACE](conn, statement)
+            context.execution_options[IN_PLACE](conn_of(context.root_connection), statement)
         else:
             cursor.execute(statement, parameters)
 

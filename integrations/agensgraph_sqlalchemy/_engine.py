@@ -30,7 +30,7 @@ def create_async_engine(pool: AsyncConnectionPool, **options: Any) -> asyncio.As
 def pool_of(engine: Engine) -> ConnectionPool: ...
 @overload
 def pool_of(engine: asyncio.AsyncEngine) -> AsyncConnectionPool: ...
-def pool_of(engine: Engine | asyncio.AsyncEngine) -> Any:
+def pool_of(engine: Engine | asyncio.AsyncEngine) -> ConnectionPool | AsyncConnectionPool:
     """The pool that `engine` borrows from, for a framework's adapter or for Cypher."""
     if not isinstance(dialect := getattr(engine, "dialect", None), BorrowingDialect):
         raise TypeError(f"pool_of() takes an engine whose URL begins with {_URL}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -12,8 +12,10 @@ from sqlalchemy import URL, Connection, Engine, NullPool, event, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialectAsync_psycopg
 from sqlalchemy.engine import ExceptionContext
 
+from agensgraph_pool.request import AnyConnection
+
 from ._dialect import BORROW_OPTIONS, Dialect, wrapping_errors
-from .sqlalchemy_hooks import StartsSilently, as_dbapi
+from .sqlalchemy_internals import StartsSilently, as_dbapi
 
 _ABORT = "DO $$ BEGIN RAISE 'a flush failed part-way'; END $$"
 
@@ -21,7 +23,7 @@ _ABORT = "DO $$ BEGIN RAISE 'a flush failed part-way'; END $$"
 class _TupleRows:
     """The borrow as SQLAlchemy's cursors need it, whatever rows its owner prefers."""
 
-    def __init__(self, conn: Any) -> None:
+    def __init__(self, conn: AnyConnection) -> None:
         self._conn = conn
 
     def cursor(self, *args: Any, **options: Any) -> Any:
@@ -37,20 +39,20 @@ class Joined:
     is_valid = True
     _keeps_work = False
     _began = False
-    """Whether it has taken the borrow out of autocommit, for a transaction of its own."""
+    """Whether the session has taken the borrow out of autocommit, for a transaction of its own."""
     _is_first = False
-    is_leading = False
-    """Whether its session is the one that is beginning a block, or ending something."""
+    """Whether the running statement is the first of that transaction."""
+    is_asking = False
+    """Whether the session itself is asking the borrow to begin or end something."""
     is_ending_read = False
 
-    def __init__(self, conn: Any, engine: Engine) -> None:
-        self.driver_connection, self.engine = conn, engine
+    def __init__(self, conn: AnyConnection, dialect: Dialect) -> None:
+        self.driver_connection = conn
         self.info: dict[Any, Any] = {}
-        self.blocks: dict[str, Any] = {}
-        dialect: Any = engine.dialect
-        self._finish, self._is_async = dialect.finish, dialect.is_async
+        self.exits: dict[str, Callable[..., object]] = {}
+        """By each open savepoint's name, what leaves its `transaction()` block."""
+        self._finish = dialect.finish
         self.dbapi_connection = as_dbapi(dialect, _TupleRows(conn))
-        self.cursor = self.dbapi_connection.cursor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.dbapi_connection, name)
@@ -75,19 +77,19 @@ class Joined:
             finally:
                 self.is_ending_read = False
 
-    def _lead(self, method: Callable[..., Any], *args: Any) -> None:
-        self.is_leading = True
+    def _ask(self, method: Callable[..., Any], *args: Any) -> None:
+        self.is_asking = True
         try:
             with wrapping_errors():
                 self._finish(method(*args))
         finally:
-            self.is_leading = False
+            self.is_asking = False
 
     def end_own(self, *, commit: bool) -> None:
         conn, began, self._began = self.driver_connection, self._began, False
         if began and not (conn.closed and not commit) and not conn.autocommit:
             try:
-                self._lead(conn.commit if commit else conn.rollback)
+                self._ask(conn.commit if commit else conn.rollback)
             finally:
                 with suppress(psycopg.Error):
                     self._finish(conn.set_autocommit(True))
@@ -95,7 +97,7 @@ class Joined:
     def commit(self) -> None:
         self.end_own(commit=True)
         if not self.driver_connection.autocommit or not self.driver_connection.idle:
-            self._lead(self.driver_connection.commit)
+            self._ask(self.driver_connection.commit)
 
     def rollback(self) -> None:
         """SQLAlchemy's own rollback, after a failed flush.
@@ -112,7 +114,7 @@ class Joined:
 
     @contextmanager
     def keeping_work(self) -> Iterator[None]:
-        """A block in which SQLAlchemy's rollback and savepoints leave the transaction as it is."""
+        """Inside this, SQLAlchemy's rollback and savepoints leave the transaction as it is."""
         self._keeps_work = True
         try:
             yield
@@ -120,46 +122,50 @@ class Joined:
             self._keeps_work = False
 
     def roll_back_borrow(self) -> None:
-        self._lead(self.driver_connection.rollback)
+        self._ask(self.driver_connection.rollback)
         self.end_own(commit=False)
 
     # A savepoint is the borrow's transaction() block, which also works once it is detached.
 
     def enter_block(self, name: str) -> None:
         if self._keeps_work:
-            return  # It stands for a block that the borrower has begun.
+            return  # This savepoint stands for a block that the borrower has begun.
         block = self.driver_connection.transaction()
-        self._lead(block.__aenter__ if self._is_async else block.__enter__)
-        self.blocks[name] = block
+        is_async = isinstance(block, psycopg.AsyncTransaction)
+        self._ask(getattr(block, "__aenter__" if is_async else "__enter__"))
+        self.exits[name] = getattr(block, "__aexit__" if is_async else "__exit__")
 
     def leave_block(self, name: str, *, keep: bool) -> None:
-        if block := self.blocks.pop(name, None):
-            leave = block.__aexit__ if self._is_async else block.__exit__
+        if leave := self.exits.pop(name, None):
             error = None if keep else psycopg.Rollback()
-            self._lead(leave, error and type(error), error, None)
+            self._ask(leave, error and type(error), error, None)
         elif not keep:
             self.rollback()
+
+
+def _joined(connection: Connection) -> Joined:
+    return cast(Joined, connection.connection)
 
 
 class JoinedDialect(Dialect, StartsSilently):
     supports_statement_cache = True
 
-    def before_statement(self, connection: Any, options: Mapping[str, Any]) -> None:
-        connection.connection.begin_statement()
+    def before_statement(self, connection: Connection, options: Mapping[str, Any]) -> None:
+        _joined(connection).begin_statement()
 
     def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
         super().do_execute(cursor, statement, parameters, context)
         if context and not context.execution_options.get("stream_results"):
-            context.root_connection.connection.end_statement()
+            _joined(context.root_connection).end_statement()
 
-    def do_savepoint(self, connection: Any, name: str) -> None:
-        connection.connection.enter_block(name)
+    def do_savepoint(self, connection: Connection, name: str) -> None:
+        _joined(connection).enter_block(name)
 
-    def do_release_savepoint(self, connection: Any, name: str) -> None:
-        connection.connection.leave_block(name, keep=True)
+    def do_release_savepoint(self, connection: Connection, name: str) -> None:
+        _joined(connection).leave_block(name, keep=True)
 
-    def do_rollback_to_savepoint(self, connection: Any, name: str) -> None:
-        connection.connection.leave_block(name, keep=False)
+    def do_rollback_to_savepoint(self, connection: Connection, name: str) -> None:
+        _joined(connection).leave_block(name, keep=False)
 
     def set_connection_execution_options(
         self, connection: Connection, opts: Mapping[str, Any]
@@ -176,9 +182,9 @@ class AsyncJoinedDialect(JoinedDialect, PGDialectAsync_psycopg):
 
 @cache
 def joined_engine(is_async: bool) -> Engine:
-    """It never connects. It holds the dialect and the cache of compiled statements."""
-    kind: Any = AsyncJoinedDialect if is_async else JoinedDialect
-    dialect, url = kind(dbapi=kind.import_dbapi()), URL.create("postgresql")
+    """An engine that never connects, and holds the dialect and the compiled statements."""
+    kind = AsyncJoinedDialect if is_async else JoinedDialect
+    dialect, url = kind(dbapi=kind.import_dbapi()), URL.create("postgresql")  # type: ignore[no-untyped-call]
     engine = Engine(NullPool(dialect.connect, dialect=dialect), dialect, url, hide_parameters=True)
     event.listen(engine, "handle_error", _never_reconnect)
     return engine

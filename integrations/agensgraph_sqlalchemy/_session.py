@@ -2,8 +2,11 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar, overload
+from operator import call
+from typing import Any, TypeVar, cast, overload
+from weakref import WeakKeyDictionary
 
 import sqlalchemy
 from sqlalchemy import event, exc
@@ -12,10 +15,11 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import greenlet_spawn
 
 from agensgraph_pool import AsyncConnection, Connection
+from agensgraph_pool.request import AnyConnection
 
-from ._following import Sessions
+from ._dialect import Dialect
 from ._joined import Joined, joined_engine
-from .sqlalchemy_hooks import is_clean, settle
+from .sqlalchemy_internals import is_clean, settle
 
 S = TypeVar("S", bound=Session)
 A = TypeVar("A", bound=AsyncSession)
@@ -34,7 +38,9 @@ def session_on(conn: AsyncConnection, **options: Any) -> AsyncSession: ...
 def session_on(conn: Connection, class_: type[S], **options: Any) -> S: ...
 @overload
 def session_on(conn: AsyncConnection, class_: type[A], **options: Any) -> A: ...
-def session_on(conn: Any, class_: Any = None, **options: Any) -> Any:
+def session_on(
+    conn: AnyConnection, class_: type | None = None, **options: Any
+) -> Session | AsyncSession:
     """A session in the transaction of `conn`. It is flushed whenever that commits.
 
     `class_` is a subclass of Session or AsyncSession, such as SQLModel's, and takes `options`.
@@ -45,17 +51,14 @@ def session_on(conn: Any, class_: Any = None, **options: Any) -> Any:
             "session_on() takes a borrowed connection, such as a request's `conn`, got "
             f"{type(conn).__module__}.{type(conn).__name__}"
         )
-    joined = Joined(conn, joined_engine(is_async))
-    session = _session_class(class_, is_async)(**options)
-    sync_session = session.sync_session if is_async else session
-    conn.borrow.follower = conn.borrow.follower or Sessions(is_async)
-    sync_session.join(joined, conn.borrow.follower)
+    session: _JoinedSession | _JoinedAsyncSession = _session_class(class_, is_async)(**options)
+    (session if isinstance(session, Session) else session.sync_session).join(conn, is_async)
     return session
 
 
 @cache
-def _session_class(given: Any, is_async: bool) -> Any:
-    base: Any = AsyncSession if is_async else Session
+def _session_class(given: Any, is_async: bool) -> type:
+    base = AsyncSession if is_async else Session
     given = given or base
     if base not in getattr(given, "__mro__", ()):
         raise TypeError(
@@ -68,41 +71,73 @@ def _session_class(given: Any, is_async: bool) -> Any:
     return type(given.__name__, (_JoinedAsyncSession, given), {"sync_session_class": inner})
 
 
-class _JoinedSession(Session):
-    joined: Joined
+class _Sessions:
+    """A borrow's participant: tells its sessions of each block, commit and rollback."""
 
-    def join(self, joined: Any, sessions: Sessions) -> None:
-        self.joined, self.bind = joined, sqlalchemy.Connection(joined.engine, joined)
-        if joined.engine.dialect.server_version_info is None:
-            joined.engine.dialect.initialize(self.bind)
-        self._sessions, self._handled = sessions, sys.exception()
+    def __init__(self, is_async: bool) -> None:
+        self._run: Callable[..., Any] = greenlet_spawn if is_async else call
+        self.all: WeakKeyDictionary[_JoinedSession, None] = WeakKeyDictionary()
+        self.adding: set[_JoinedSession] = set()
+        """Kept alive, or the garbage collector would decide whether their objects are stored."""
+
+    def holds_work(self) -> bool:
+        return not all(map(is_clean, self.all))
+
+    def flush(self) -> Any:
+        return self._run(self._tell, lambda session: session.flush())
+
+    def began(self, block: object) -> Any:
+        return self._run(self._tell, lambda session: session.block_began(block))
+
+    def ended(self, block: object, kept: bool) -> Any:
+        return self._run(self._tell, lambda session: session.block_ended(block, kept))
+
+    def _tell(self, news: Callable[["_JoinedSession"], None]) -> None:
+        sessions = [*self.all]
+        if any(session.joined.is_ending_read for session in sessions):
+            return  # That transaction only carried one read, and is none of the borrower's.
+        for session in sessions:
+            if session.in_transaction() and not session.joined.is_asking:
+                news(session)
+
+
+class _JoinedSession(Session):
+    def join(self, conn: AnyConnection, is_async: bool) -> None:
+        engine = joined_engine(is_async)
+        self.joined = Joined(conn, cast(Dialect, engine.dialect))
+        self.bind = sqlalchemy.Connection(engine, cast(Any, self.joined))
+        if engine.dialect.server_version_info is None:
+            engine.dialect.initialize(self.bind)
+        self._handled = sys.exception()
         self._mirrors: dict[object, SessionTransaction] = {}
         """For each open `conn.transaction()`, a savepoint of the session's that sends nothing."""
-        sessions.add(self)
+        self._sessions = cast(_Sessions, conn.borrow.follower or _Sessions(is_async))
+        conn.borrow.follower, self._sessions.all[self] = self._sessions, None
 
     def before_attach(self, _: object) -> None:
         conn = self.joined.driver_connection
-        conn.borrow.check_live()  # Or nothing would ever flush it.
+        conn.borrow.check_live()  # Or nothing would ever flush the object.
         if conn.is_in_others_block:
             raise exc.InvalidRequestError(_OTHERS_BLOCK)
-        self._sessions.hold(self)
+        self._sessions.adding.add(self)
 
-    def follow_into(self, block: object) -> None:
-        if not is_clean(self):  # Since the flush, while the block waited for its turn.
+    def block_began(self, block: object) -> None:
+        if not is_clean(self):  # Changed since the flush, while the block waited for its turn.
             raise exc.InvalidRequestError(_OTHERS_BLOCK)
         with self.joined.keeping_work():
             self._mirrors[block] = super().begin(nested=True)
             self.connection()
 
-    def follow_out_of(self, block: object, kept: bool) -> None:
+    def block_ended(self, block: object, kept: bool) -> None:
+        """`block` is None for the whole transaction."""
         mirror = self._mirrors.pop(block, None)
         if mirror and mirror is self.get_nested_transaction():
             with self.joined.keeping_work():
                 (mirror.commit if kept else mirror.rollback)()
-        elif not (kept and block):  # With no mirror, all its work was inside the block.
+        elif not (kept and block):  # With no mirror, all the session's work was inside the block.
             self._settle(kept)
         if block is None:
-            self._sessions.release(self)
+            self._sessions.adding.discard(self)
             self.joined.end_own(commit=kept)
 
     def _settle(self, kept: bool) -> None:
@@ -144,7 +179,7 @@ class _JoinedSession(Session):
     def complete(self) -> None:
         """Flush, and leave the transaction to the borrow. One of its own is committed."""
         try:
-            if not self.joined.blocks:
+            if not self.joined.exits:
                 if self.is_active:
                     self.flush()
                 self.joined.end_own(commit=True)
@@ -155,7 +190,7 @@ class _JoinedSession(Session):
         """Forget what has not been flushed, and roll back a transaction of its own."""
         with self.joined.keeping_work():
             super().close()
-        self._sessions.release(self)
+        self._sessions.adding.discard(self)
         self.joined.end_own(commit=False)
 
     reset = discard

@@ -10,8 +10,7 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
 from operator import call
-from typing import Any, cast
-from weakref import WeakSet
+from typing import Generic, TypeVar, cast
 
 import psycopg
 from sqlalchemy import Connection, Engine, event, exc
@@ -21,20 +20,20 @@ from sqlalchemy.util import greenlet_spawn
 
 from agensgraph_pool.scope import Phase, Tenant, current_scope
 
-from .sqlalchemy_hooks import connections_of
+from ._dialect import Dialect, conn_of
+from .sqlalchemy_internals import connections_of
+
+S = TypeVar("S", bound=Connection | Session)
 
 _NOT_KEPT = (
     "the route set a role or settings by SQL, and they cannot be kept for this later transaction: "
     "they could not be read, or it has another tenant. Give them as settings="
 )
-_of_sessions: WeakSet[Connection] = WeakSet()
-"""Those that a session has made, which are a part of its work."""
 
 
 @cache
 def watch_sessions() -> None:
     event.listen(Session, "after_transaction_create", _enlist)
-    event.listen(Session, "after_begin", _claim)
 
 
 def _enlist(session: Session, transaction: SessionTransaction) -> None:
@@ -42,26 +41,25 @@ def _enlist(session: Session, transaction: SessionTransaction) -> None:
         scope.enlist(session, SessionWork)
 
 
-def _claim(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
-    if current_scope() and connections_of(transaction).get(connection):
-        _of_sessions.add(connection)
-
-
-class _Work:
+class _Work(Generic[S]):
     _begin_event: str
     _commit_event: str
     _committed = _closed = False
-    """What the dependency has done to it."""
+    """Whether the dependency has committed, or closed, the session or connection."""
 
-    def __init__(self, subject: Any, is_async: bool) -> None:
+    def __init__(self, subject: S, is_async: bool) -> None:
         scope = current_scope()
         assert scope and scope.request
-        self._subject, self._request, self.is_async = subject, scope.request, is_async
+        self.subject, self._request, self.is_async = subject, scope.request, is_async
         self._run: Callable[..., Awaitable[None] | None] = greenlet_spawn if is_async else call
+
+    def connections(self) -> dict[Connection, bool]:
+        """Its connections from our engines, each with whether it is the one to commit that."""
+        raise NotImplementedError
 
     def is_same(self, value: object) -> bool:
         inner = getattr(value, "sync_session", None) or getattr(value, "sync_connection", value)
-        return inner is self._subject
+        return inner is self.subject
 
     def rollback(self) -> Awaitable[None] | None:
         return self._run(self._rollback)
@@ -72,20 +70,17 @@ class _Work:
     def finish(self, commit: bool) -> Awaitable[None] | None:
         return self._run(self._finish, commit)
 
-    def _connections(self) -> list[Connection]:
-        return [self._subject]
-
     def _rollback(self) -> None:
         self._keep_tenants()
-        self._subject.rollback()
+        self.subject.rollback()
 
     def _hold(self) -> None:
         self._keep_tenants()
-        event.listen(self._subject, self._commit_event, self._note_commit)
+        event.listen(self.subject, self._commit_event, self._note_commit)
         # SQLAlchemy has no event that can put off a close().
-        self._subject.close = partial(self._close, self._subject.close)
+        vars(self.subject)["close"] = partial(self._close, self.subject.close)
 
-    def _note_commit(self, subject: Any) -> None:
+    def _note_commit(self, subject: S) -> None:
         self._committed |= self._request.phase is Phase.OPEN
 
     def _close(self, close: Callable[[], None]) -> None:
@@ -95,25 +90,25 @@ class _Work:
             close()
 
     def _keep_tenants(self) -> None:
-        self._tenants = {each.engine: _read_tenant(each) for each in self._connections()}
-        event.listen(self._subject, self._begin_event, self._resume)
+        self._tenants = {each.engine: _read_tenant(each) for each in self.connections()}
+        event.listen(self.subject, self._begin_event, self._resume)
 
-    def _resume(self, *given: Any) -> None:
-        """A later transaction begins, on the connection that each event gives last."""
-        connection = given[-1]
+    def _resume(self, *given: object) -> None:
+        """Give the route's tenant to a later transaction. Each event gives its connection last."""
+        connection = cast(Connection, given[-1])
         asked, kept = self._tenants.get(connection.engine, (None, None))
         if kept == asked or self._request.phase is Phase.ENDED:
             return
-        if (conn := connection.connection.driver_connection).borrow.tenant != kept:
+        if (conn := conn_of(connection)).borrow.tenant != kept:
             if kept is None or conn.borrow.tenant != asked:
-                connection.close()
+                connection.close()  # Or the next statement would run, with no such event.
                 raise exc.InvalidRequestError(_NOT_KEPT)
             conn.use_tenant(kept)
 
     def _finish(self, commit: bool) -> None:
-        """What no dependency has committed or closed is left to its owner."""
-        subject = self._subject
-        del subject.close
+        """A session or connection that no dependency committed or closed is left to its owner."""
+        subject = self.subject
+        del vars(subject)["close"]
         event.remove(subject, self._commit_event, self._note_commit)
         try:
             if commit and self._committed and subject.in_transaction():
@@ -124,72 +119,76 @@ class _Work:
                 subject.close()
 
 
-class ConnectionWork(_Work):
+class ConnectionWork(_Work[Connection]):
     _begin_event, _commit_event = "begin", "commit"
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, connection.dialect.is_async)
 
+    def connections(self) -> dict[Connection, bool]:
+        return {self.subject: True}
+
     def is_pending(self) -> bool:
-        if self._closed or self._subject in _of_sessions:
+        if self._closed or (connection := self.subject).closed:
             return False
-        # A session on it will flush when its own dependency exits.
-        sessions = (each for each in self._request.enlisted() if isinstance(each, SessionWork))
-        is_due = any(each.bind is self._subject and each.is_pending() for each in sessions)
-        return is_due or _has_written(self._subject)
+        sessions = [each for each in self._request.enlisted() if isinstance(each, SessionWork)]
+        if any(each.connections().get(connection) for each in sessions):
+            return False  # A session made it, and it is a part of that session's work.
+        # A session that is bound to it will flush when its own dependency exits.
+        is_due = any(each.subject.bind is connection and each.is_pending() for each in sessions)
+        return is_due or _has_written(connection)
 
 
-class SessionWork(_Work):
+class SessionWork(_Work[Session]):
     _begin_event, _commit_event = "after_begin", "after_commit"
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, async_session(session) is not None)
-        self.bind, self._expires = session.bind, session.expire_on_commit
+        self._expires = session.expire_on_commit
 
-    def _connections(self) -> list[Connection]:
-        transaction = self._subject.get_transaction()
-        return [*filter(_is_ours, connections_of(transaction))] if transaction else []
+    def connections(self) -> dict[Connection, bool]:
+        return {each: made for each, made in connections_of(self.subject) if _is_ours(each)}
 
     def is_pending(self) -> bool:
-        session: Session = self._subject
+        session = self.subject
         if self._closed or not session.is_active:  # A failed flush has undone the earlier ones.
-            return not self._closed and bool(self._connections())
+            return not self._closed and bool(self.connections())
         kinds = {type(each) for each in chain(session.new, session.dirty, session.deleted)}
         is_unflushed = any(_is_ours(session.get_bind(kind)) for kind in kinds)
-        return is_unflushed or any(map(_has_written, self._connections()))
+        return is_unflushed or any(map(_has_written, self.connections()))
 
     def _hold(self) -> None:
-        transaction = self._subject.get_transaction()
+        transaction = self.subject.get_transaction()
         if transaction and transaction.origin.name == "BEGIN" and not transaction.is_active:
-            transaction.commit()  # Raises, and names the flush. The block would end in silence.
+            transaction.commit()  # Raises, and names the flush. Its `with` would end in silence.
         super()._hold()
 
     def _note_commit(self, session: Session) -> None:
-        """SQLAlchemy expires the objects next."""
+        """The response may need the objects, which SQLAlchemy expires after this event."""
         is_dependencys = self._request.phase is Phase.OPEN
         self._committed |= is_dependencys and not session.in_nested_transaction()
         session.expire_on_commit = self._expires and not is_dependencys
 
     def _finish(self, commit: bool) -> None:
-        self._subject.expire_on_commit = self._expires
+        self.subject.expire_on_commit = self._expires
         super()._finish(commit)
 
 
 def _is_ours(bind: Engine | Connection) -> bool:
-    """Of our engines. A session_on() session follows its connection by itself."""
+    """Whether it is of our engines. A session_on() session commits with its borrow."""
     return hasattr(bind.dialect, "lender")
 
 
 def _has_written(connection: Connection) -> bool:
-    """A transaction whose connection was lost may have, and its commit will say so."""
-    if connection.invalidated or not connection.in_transaction():
-        return connection.in_transaction()
-    return bool(cast(Any, connection.connection.driver_connection).borrow.has_uncommitted_write)
+    """A transaction whose connection was lost may have written, and its commit will say so."""
+    return connection.in_transaction() and (
+        connection.invalidated or conn_of(connection).borrow.has_uncommitted_write
+    )
 
 
-def _read_tenant(connection: Any) -> tuple[Tenant, Tenant | None]:
-    """The one that its borrow was given, and the one in force, which SQL may have changed."""
+def _read_tenant(connection: Connection) -> tuple[Tenant, Tenant | None]:
+    """The tenant that its borrow was given, and the one in force, which SQL may have changed."""
     with suppress(psycopg.Error, exc.PendingRollbackError):
-        conn = connection.connection.driver_connection
-        return conn.borrow.tenant, connection.dialect.finish(conn.read_tenant())
+        conn = conn_of(connection)
+        return conn.borrow.tenant, cast(Dialect, connection.dialect).finish(conn.read_tenant())
     return Tenant(), None
