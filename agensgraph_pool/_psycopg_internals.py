@@ -206,7 +206,6 @@ class ConnectionOverrides:
     def _start_query(self) -> PQGen[None]:
         """psycopg calls this before each statement that it sends by itself."""
         self._prepared.forget()
-        yield from self.lock.look_ahead()
         commands, begins = self.lock.preamble()
         for command in commands:
             yield from self._exec_command(command)  # type: ignore[attr-defined]
@@ -233,7 +232,7 @@ class ConnectionOverrides:
 def set_characteristic(conn: ConnectionOverrides, name: str, value: object) -> None:
     """Set isolation_level, read_only or deferrable, which needs no I/O."""
     next(getattr(conn, f"_set_{name}_gen")(value), None)
-    conn.borrow.transaction.set_begin(conn._get_tx_start_command())
+    conn.borrow.transaction.begin = conn._get_tx_start_command()
 
 
 _SYNC: Any = object()
@@ -412,11 +411,11 @@ def convert(cursor: Any, query: Any, params: Any) -> tuple[Statement, Any, Any, 
 
 def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
     backend = cursor._conn.borrow.backend
-    unreported = backend and backend.session.unreported
-    if moved or unreported:
-        cursor._tx = Transformer(reading_under(unreported, cursor) if unreported else cursor)
+    dates = backend and backend.session.date_settings
+    if moved or dates:
+        cursor._tx = Transformer(reading_under(dates, cursor) if dates else cursor)
     cursor._set_results([result])
-    cursor._last_query = None if unreported else query
+    cursor._last_query = None if dates else query
 
 
 def set_status_message(cursor: Any, message: bytes) -> None:

@@ -18,7 +18,8 @@ from .._claim import Claim
 from .._runtime import BaseWatcher, Expired, handshakes
 from .._runtime import tasks as runtime
 from .._session.health import Health
-from .._session.session import BAD, Session
+from .._session.session import Session
+from .._session.wire import BAD
 
 if TYPE_CHECKING:
     from .handle.connection import AsyncConnection

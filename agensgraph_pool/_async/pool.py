@@ -226,7 +226,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             try:
                 async with AsyncBorrowContext(self._lend, claim) as conn:
                     retries = retries or Retries(conn.borrow.deadline, self.options.wait_limit)
-                    conn.borrow.transaction.set_autocommit(True)
+                    conn.borrow.transaction.autocommit = True
                     async with conn.transaction() as transaction:
                         result = await work(conn)
                     if transaction.status is not transaction.Status.COMMITTED:
@@ -236,7 +236,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
                 if not isinstance(error := unwrapped(raised), psycopg.Error):
                     raise
                 retries = retries or Retries(claim.budget, self.options.wait_limit)
-                retries.note_failure()
+                retries.failures += 1
                 merges = conn is not None and conn.borrow.merge_failed
                 retryable = retries.lost_race(error, merges) or is_connection_loss(error)
                 if not (retryable and retries.has_time()) or (conn and conn.may_have_committed):

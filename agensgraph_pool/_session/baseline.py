@@ -102,5 +102,5 @@ def limit_from(shown: str) -> int:
 
 def custom_setting_names(sent: Iterable[bytes]) -> list[str]:
     """Every dotted name in `sent`, of which the server will tell the settings apart."""
-    text = b" ".join(sent).decode(errors="ignore").replace('"', "")
-    return sorted({name.lower() for name in re.findall(r"\b[^\W\d]\w*+(?:\.\w++)+", text)})
+    text = b" ".join(sent).lower().decode(errors="ignore")  # ASCII alone, as the server does.
+    return sorted(set(re.findall(r"\b[^\W\d]\w*+(?:\.\w++)+", text.replace('"', ""))))

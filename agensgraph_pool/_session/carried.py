@@ -10,9 +10,12 @@ and their values from the server.
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from psycopg.pq.abc import PGresult
+
 from .._policy.settings import Settings, Tenant, in_order, literal, merged
 from .._query import UNKNOWN_SETTING
 from .greeting import Greeting
+from .wire import first_row
 
 Row = Sequence[str | None]
 
@@ -30,47 +33,42 @@ _NOT_CARRIED = {
 
 # For the functions named in $1 and those that they call: the name of each setting that they may set
 # ('' if it is computed), its value now, and whether it may outlast the transaction.
-_FUNCTIONS_QUERY = rb"""
-WITH RECURSIVE called (source) AS (
-    SELECT <body> FROM pg_catalog.pg_proc WHERE proname = ANY ($1::name[]) AND oid >= 16384
-    UNION SELECT <body> FROM called,
-        pg_catalog.regexp_matches(source, $$([^]["'\s(),;.:=<>|*/+-]+)"?\s*\($$, 'g') AS word,
-        pg_catalog.pg_proc
-    WHERE proname IN (word[1]::name, lower(word[1])::name) AND oid >= 16384
+FUNCTIONS_QUERY = rb"""
+WITH RECURSIVE own (proname, source) AS NOT MATERIALIZED (
+    SELECT proname, coalesce(nullif(prosrc, ''), pg_catalog.pg_get_functiondef(oid)) COLLATE "C"
+    FROM pg_catalog.pg_proc WHERE oid >= 16384
+), called (source) AS (
+    SELECT source FROM own WHERE proname = ANY (pg_catalog.string_to_array($1, E'\1')::name[])
+    UNION SELECT own.source FROM called,
+        pg_catalog.regexp_matches(source, $$([^]["'\s(),;.:=<>|*/+-]+)"?\s*\($$, 'g') AS word, own
+    WHERE proname IN (word[1]::name, lower(word[1])::name)
 ), named (name, lasts) AS (
     SELECT coalesce(lower(part[1]), ''), part[2] !~* $$,\s*true\s*\)$$
     FROM called, pg_catalog.regexp_matches(source,
         $$set_config"?\s*\(\s*(?:'([^']+)'(?:::text)?\s*(?=,))?((?:[^;s]|s(?!et_config))*)$$, 'gi'
     ) AS part
     UNION ALL SELECT
-        CASE WHEN part[1] <> '' AND part[4] <> '' THEN '' ELSE CASE lower(part[3])
-            WHEN 'time' THEN 'timezone' WHEN 'schema' THEN 'search_path'
-            WHEN 'authorization' THEN 'session_authorization'
-            ELSE lower(replace(part[3], '"', '')) END END,
+        CASE WHEN part[1] <> '' AND part[4] <> '' THEN '' WHEN part[3] = 'time' THEN 'timezone'
+            ELSE replace(part[3], '"', '') END,
         part[2] IS DISTINCT FROM 'local'
     FROM called, pg_catalog.regexp_matches(lower(source),
         $$(['$]\s*)?\m(?:re)?set\s+(?:(local|session)\s+)?([\w."]*)(%|'\s*\|\|)?$$, 'g') AS part
     WHERE part[3] <> '' OR part[1] <> '' AND part[4] <> ''
 )
 SELECT name, pg_catalog.current_setting(name, true), lasts FROM named
-WHERE CASE WHEN name IN ('', 'role', 'session_authorization') THEN true
+WHERE CASE WHEN name = '' THEN true
     WHEN strpos(name, '.') > 0 THEN pg_catalog.current_setting(name, true) IS NOT NULL
     ELSE name IN (SELECT lower(name) FROM pg_catalog.pg_settings WHERE source = 'session') END
 """
-_BODY = b'coalesce(pg_catalog.pg_get_function_sqlbody(oid), prosrc) COLLATE "C"'
-_FIRST_WITH_SQL_BODIES = 140000
 _UNQUOTED = str.maketrans("", "", '" ')
 
 
-def functions_query(server_version: int) -> bytes:
-    return _FUNCTIONS_QUERY.replace(
-        b"<body>", _BODY if server_version >= _FIRST_WITH_SQL_BODIES else b"prosrc"
-    )
+def name_list(functions: Iterable[str]) -> bytes:
+    return "\1".join(functions).encode()
 
 
-def name_array(functions: Iterable[str]) -> bytes:
-    escaped = (name.replace("\\", "\\\\").replace('"', '\\"') for name in functions)
-    return ("{" + ",".join(f'"{name}"' for name in escaped) + "}").encode()
+def parts_in(result: PGresult) -> dict[str, str]:
+    return dict(zip(PARTS, first_row(result), strict=True))
 
 
 def differing_parts(
@@ -97,7 +95,7 @@ class Carried:
         self.is_lost = False
         """Whether something was set that could not be read."""
         self._values: dict[str, str] = {}
-        self._before_commit: dict[str, str] | None = None
+        self.seen_before_commit: dict[str, str] | None = None
 
     def note_names(self, names: Iterable[str], lasts: bool) -> None:
         for name in names:
@@ -109,7 +107,7 @@ class Carried:
         self.functions.update(functions)
 
     def note_functions(self, rows: Iterable[Row]) -> dict[str, str]:
-        """Take the answer to `functions_query`, and give the values in it."""
+        """Take the answer to `FUNCTIONS_QUERY`, and give the values in it."""
         self.functions.clear()
         for name, _, lasts in rows:
             self.note_names([name or UNKNOWN_SETTING], lasts == "t")
@@ -117,7 +115,7 @@ class Carried:
 
     def note_statement(self) -> None:
         """It ran after the commit, and so no longer saw the local settings."""
-        self._before_commit = None
+        self.seen_before_commit = None
 
     def read_query(self) -> bytes:
         calls = (b"pg_catalog.current_setting(%b, true)" % literal(name) for name in self.names)
@@ -128,15 +126,11 @@ class Carried:
 
     def committed(self, seen: dict[str, str] | None, leaves_connection: bool) -> None:
         """`seen` is what was in force just before. What outlasts the commit is kept if need be."""
-        self._before_commit = seen
+        self.seen_before_commit = seen
         if leaves_connection:
             lasting = {name for name, lasts in self.names.items() if lasts and name not in PARTS}
             self.is_lost |= bool(lasting) if seen is None else UNKNOWN_SETTING in lasting
             self._values.update((name, it) for name, it in (seen or {}).items() if name in lasting)
-
-    @property
-    def seen_before_commit(self) -> dict[str, str] | None:
-        return self._before_commit
 
     def keep(self, values: dict[str, str] | None) -> None:
         """None says that they could not be read."""

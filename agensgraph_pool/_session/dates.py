@@ -14,14 +14,14 @@ from psycopg.adapt import AdaptersMap, Loader
 from psycopg.pq import Format
 from psycopg.types import datetime
 
-DATE_SETTINGS = (b"TimeZone", b"DateStyle", b"IntervalStyle")
+DATE_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle")
 _OIDS = [postgres.types[name].oid for name in ("date", "timestamp", "timestamptz", "interval")]
 
 
-def reading_under(values: dict[str, bytes], context: AdaptContext) -> Any:
+def reading_under(values: dict[str, str], context: AdaptContext) -> Any:
     """Like `context`, but its loaders of dates take the `DATE_SETTINGS` to have these values."""
     adapters = AdaptersMap(context.adapters)
-    pgconn = SimpleNamespace(parameter_status=lambda name: values.get(name.decode().lower()))
+    pgconn = SimpleNamespace(parameter_status=lambda name: values[name.decode().lower()].encode())
     told = SimpleNamespace(adapters=adapters, connection=SimpleNamespace(pgconn=pgconn))
     for oid in _OIDS:
         for format in Format:

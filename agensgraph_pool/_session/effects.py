@@ -1,5 +1,6 @@
 """What a statement that psycopg sends by itself may do to the transaction and the session."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from .._query import Kind, Statement
@@ -61,35 +62,6 @@ def starts_with_commit(statement: Statement) -> bool:
     return kind is Kind.END and words[0] not in _ROLLBACKS
 
 
-def goes_on_after_undoing(statement: Statement) -> bool:
-    """Whether a script rolls back what was sent before it, and then runs more."""
-    own_savepoints: list[bytes] = []
-    has_undone = False
-    for kind, words in statement.commands:
-        is_rollback = words[:1] and words[0] in _ROLLBACKS
-        if has_undone and not (is_rollback or kind is Kind.BEGIN):
-            return True
-        name = _savepoint_named(words)
-        if is_rollback:
-            has_undone |= kind is Kind.END or name not in own_savepoints
-        if words[:1] == (b"savepoint",) and name:
-            own_savepoints.append(name)
-        elif name in own_savepoints:  # Those made after it are gone, and a RELEASE takes it too.
-            place = len(own_savepoints) - own_savepoints[::-1].index(name)
-            del own_savepoints[place if is_rollback else place - 1 :]
-        elif words[:1] == (b"release",) or kind is Kind.END:
-            own_savepoints.clear()
-    return False
-
-
-def _savepoint_named(words: tuple[bytes, ...]) -> bytes | None:
-    """None unless it is plain to see."""
-    match words:
-        case (
-            [b"savepoint" | b"release", name]
-            | [b"release", b"savepoint", name]
-            | [b"rollback", b"to", name]
-            | [b"rollback", b"to", b"savepoint", name]
-        ):
-            return name if name.isascii() and name.decode().isidentifier() else None
-    return None
+def goes_on_after_rollback(statement: Statement) -> bool:
+    words = [words[0] for kind, words in statement.commands if kind is not Kind.BEGIN]
+    return any(a in _ROLLBACKS and b not in _ROLLBACKS for a, b in pairwise(words))

@@ -4,54 +4,103 @@ A function's own plans are shared by all who use the session, and the value of a
 becomes part of its caller's plan. The patterns match too much rather than too little.
 """
 
+from time import monotonic
+
+from psycopg.pq.abc import PGresult
+
+from .wire import Wire
+
 # The kinds of change, as bits.
-GRAPH, ROLE, SETTING, CUSTOM, PATH = 1, 2, 4, 8, 16
-HIDDEN = 32
+GRAPH, ROLE, SETTING, CUSTOM = 1, 2, 4, 8
+HIDDEN = 16
 """A function was called, and may have changed a custom setting, which the server cannot list."""
 VISIBLE = GRAPH | ROLE | SETTING | CUSTOM
 
-NEW_FUNCTION = "agensgraph-pool found a new function, and will discard its plans and try again"
+DISCARD = b"DISCARD PLANS"
+_SURVEY_LASTS = 1.0
 
-# Gives a checksum of the functions, and the unsafe changes, which are $2 while the checksum is $1.
-# SQL has no way to raise, so it fails on a setting that cannot exist if one of those is in $3.
-# Languages 12 and 13 are C, and 14 is SQL.
-LOOK = rb"""
+# Every pattern follows one of these words, or stands in exists(), size() or a subquery's braces.
+_CYPHER = r"""\m(graph_path|(all)?shortestpaths?|dijkstra)\M
+    | \m(match|merge|create|insert)\s*([("]|[^\s=]*\s*(=|/\*|--)) | \mload\s*(from\M|/\*|--)
+    | \m(exists|size)\s*(\(\s*)?(\([\s(]*(?![\s(]|select\M)|\{|/\*|--)
+    | \m(count|collect|array|value|in)\s*\{"""
+# The right to use a schema is checked only when a name in it is looked up.
+_QUALIFIER = r"""(?:"([^"]+)"|([\w$]+))\s*\."""
+# A literal that may be a date, an amount or an array, and types whose text depends on a setting.
+_READ_UNDER_SETTINGS = r"""'[\w\s:/+.,@$(){}"[\]-]*\d[^']*' | '\s*(now\M|\{[^']*null) | \\
+    | \$\w*[$] | \m(today|tomorrow|yesterday|float\d?|double|real|bytea|money|xml)\M
+    | [^:]=\s*null\M"""
+_READS_OUTSIDE = r"\m(show|from|table|execute|user|(current|session|has|pg_has)_\w+)\M"
+_SETS_CUSTOM = r"""set_config|set\s+(\w+\s+)?[\w"%]+[.%]"""
+
+# A row that is added or changed has a new xmin. Users' oids begin at 16384, and 2200 is `public`.
+_CHECKSUM = """pg_catalog.hash_array_extended(
+    ARRAY(SELECT xmin FROM pg_catalog.{} WHERE oid >= {}::oid ORDER BY oid), 0)"""
+_OF_FUNCTIONS = _CHECKSUM.format("pg_proc", 16384)
+_OF_SCHEMAS = _CHECKSUM.format("pg_namespace", 2200)
+
+# Gives the two checksums, and the unsafe changes unless the checksums are $1 and $2.
+# Languages 12 and 13 are C. 14 is SQL, which can be inlined into another function's plan.
+_SURVEY = rf"""
 WITH own AS NOT MATERIALIZED (
-    SELECT *, xmin, ctid FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prolang NOT IN (12, 13)
-), unsafe AS (
-    SELECT checksum, CASE WHEN checksum = $1::int8 THEN $2::int ELSE (
-        SELECT coalesce(bit_or(CASE
-            WHEN prolang NOT IN (
-                14, (SELECT oid FROM pg_catalog.pg_language WHERE lanname = 'plpgsql'))
-                OR source ~ $$(?x) \m(graph_path|(all)?shortestpaths?|dijkstra)\M
-                | \m(match|merge|create|insert)\s*([("]|[^\s=]*\s*(=|/\*|--))
-                | \m(exists|size)\s*(\(\s*)?(\([\s(]*(?![\s(]|select\M)|\{|/\*|--)
-                | \m(count|collect|array|value|in)\s*\{ | \mload\s*(from\M|/\*|--)$$ THEN %d
-            WHEN prolang = 14 THEN 0
-            WHEN source ~ $$\m(?!(new|old|pg_catalog)\.)\D\w*"?\s*\.\s*[^\s.]$$ THEN %d
-            ELSE %d END
-        | CASE WHEN provolatile <> 'i' THEN 0
-            WHEN source ~ 'current_setting' THEN %d
-            WHEN oid IN (SELECT objid FROM pg_catalog.pg_depend WHERE deptype = 'e') THEN 0
-            WHEN source ~ $$\m(show|from|table|execute|user|(current|session|has|pg_has)_\w+)\M$$
-                OR regexp_split_to_array(source, '\W+')
-                && ARRAY(SELECT lower(proname) COLLATE "C" FROM own WHERE provolatile <> 'i')
-            THEN %d ELSE 0 END
-        ) & CASE WHEN bool_or(source ~ $$set_config|set\s+(\w+\s+)?[\w"%%]+[.%%]$$)
-            THEN -1 ELSE ~%d END, 0)
-        FROM own, lower(coalesce(nullif(prosrc, ''), pg_get_functiondef(oid)) COLLATE "C") AS source
-    ) END AS changes FROM (
-        SELECT coalesce(hash_array_extended(array_agg(xmin), sum(hashtid(ctid))), 0) FROM own
-    ) AS now (checksum) OFFSET 0
+    SELECT * FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prolang NOT IN (12, 13)
+), guarded (name) AS (
+    SELECT lower(nspname COLLATE "C") FROM pg_catalog.pg_namespace WHERE nspname <> 'pg_catalog'
+        AND NOT has_schema_privilege('public', oid, 'USAGE')
 )
-SELECT checksum, CASE WHEN changes & $3::int = 0 THEN changes ELSE current_setting('%b')::int END,
-    current_setting('transaction_isolation') = 'read committed'
-FROM unsafe""" % (
-    GRAPH | ROLE | SETTING,
-    ROLE | SETTING,
-    SETTING,
-    ROLE | SETTING | CUSTOM | HIDDEN,
-    ROLE | SETTING | CUSTOM | HIDDEN,
-    HIDDEN,
-    NEW_FUNCTION.encode(),
-)
+SELECT functions, schemas, CASE WHEN (functions, schemas) <> ($1::int8, $2::int8) THEN (
+    SELECT coalesce(bit_or(CASE
+        WHEN source ~ $p$(?x){_CYPHER}$p$ OR prolang NOT IN (
+            14, (SELECT oid FROM pg_catalog.pg_language WHERE lanname = 'plpgsql')
+        ) THEN {GRAPH | ROLE | SETTING}
+        ELSE {ROLE} * EXISTS (
+                SELECT FROM regexp_matches(source, $p${_QUALIFIER}$p$, 'g') AS part
+                WHERE coalesce(part[1], part[2]) IN (SELECT name FROM guarded))::int
+            | (source ~ $p$(?x){_READ_UNDER_SETTINGS}$p$)::int * {SETTING} END
+    | CASE WHEN provolatile <> 'i' THEN 0
+        WHEN source !~ 'current_setting'
+            AND oid IN (SELECT objid FROM pg_catalog.pg_depend WHERE deptype = 'e') THEN 0
+        WHEN source ~ $p${_READS_OUTSIDE}$p$ OR regexp_split_to_array(source, $p$\W+$p$)
+            && ARRAY(SELECT lower(proname) COLLATE "C" FROM own WHERE provolatile <> 'i')
+        THEN {ROLE | SETTING | CUSTOM | HIDDEN} ELSE 0 END
+    ) & CASE WHEN bool_or(source ~ $p${_SETS_CUSTOM}$p$) THEN -1 ELSE {~HIDDEN} END, 0)
+    FROM own, lower(coalesce(nullif(prosrc, ''), pg_get_functiondef(oid)) COLLATE "C") AS source
+) END FROM (SELECT {_OF_FUNCTIONS}, {_OF_SCHEMAS} OFFSET 0) AS now (functions, schemas)""".encode()
+
+_ONE_SNAPSHOT = "pg_catalog.current_setting('transaction_isolation') <> 'read committed'"
+
+
+class Functions:
+    """What the last survey of the functions found. It holds while their checksum is the same."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.unsafe = VISIBLE
+        self._wire, self._surveyed_at = wire, 0.0
+        self._checksums: list[bytes] = []
+
+    def send_survey(self) -> None:
+        self._wire.send_own(_SURVEY, self._checksums or [b"0", b"0"])
+        self._wire.expect(self._take_survey)
+
+    def renew_survey(self) -> None:
+        if self._checksums and monotonic() - self._surveyed_at > _SURVEY_LASTS:
+            self.send_survey()
+
+    def _take_survey(self, result: PGresult) -> None:
+        self._checksums = [result.get_value(0, column) or b"" for column in (0, 1)]
+        self.unsafe, self._surveyed_at = int(result.get_value(0, 2) or self.unsafe), monotonic()
+
+    def discard_for(self, changes: int, has_snapshot: bool) -> bytes:
+        """The command that makes the plans safe after `changes`.
+
+        Any client can create a function at any moment, so the server itself compares the checksum.
+        """
+        if changes & self.unsafe or not self._checksums:
+            return DISCARD
+        functions, schemas = map(int, self._checksums)
+        doubts = f"{_OF_FUNCTIONS} <> {functions}"
+        if changes & ROLE:
+            doubts += f" OR {_OF_SCHEMAS} <> {schemas}"
+        if changes & GRAPH and has_snapshot:  # It can call a function that it cannot see.
+            doubts += f" OR {_ONE_SNAPSHOT}"
+        return f"DO $$ BEGIN IF {doubts} THEN DISCARD PLANS; END IF; END $$".encode()

@@ -11,7 +11,10 @@ _QUERY = b"""SELECT %s, pg_catalog.pg_backend_pid(), session_user,
     pg_catalog.current_setting('transaction_read_only'),
     pg_catalog.has_table_privilege(1255::oid, 'SELECT'),
     (SELECT pg_catalog.bool_and(pg_catalog.has_table_privilege('public', name, 'SELECT'))
-        FROM pg_catalog.unnest('{pg_proc,pg_language,pg_depend,pg_foreign_table}'::text[]) AS name),
+        FROM pg_catalog.unnest(
+            '{pg_proc,pg_language,pg_depend,pg_namespace,pg_foreign_table}'::text[]) AS name)
+        AND EXISTS (SELECT FROM pg_catalog.pg_language WHERE lanname = 'plpgsql'
+            AND pg_catalog.has_language_privilege('public', oid, 'USAGE')),
     pg_catalog.current_setting('graph_path', true), pg_catalog.current_setting('search_path'),
     pg_catalog.inet_client_port(), %s"""
 _GRAPH_EXISTS = b"EXISTS (SELECT FROM pg_catalog.ag_graph WHERE graphname = %s)"
@@ -27,7 +30,7 @@ class Greeting(NamedTuple):
     reads_functions: bool
     """Whether the role may read pg_proc, whose oid is 1255."""
     reads_catalogs: bool
-    """Whether every role may read those that are looked at along with a borrower's statements."""
+    """Whether every role may read those that go with a borrower's statements, and run DO."""
     graph: str
     search_path: str
     client_port: int

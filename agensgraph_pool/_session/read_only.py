@@ -4,8 +4,9 @@ Each statement is sent behind `STAY_READ_ONLY`, so none can free the next. What 
 is a text that could both leave read-only and write.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
+from psycopg.abc import Buffer
 from psycopg.errors import ReadOnlySqlTransaction
 
 from .._query import UNKNOWN_SETTING, Kind, Statement, settings_named
@@ -15,7 +16,9 @@ STAY_READ_ONLY = b"SET TRANSACTION READ ONLY"
 _LEAVING = {UNKNOWN_SETTING, "transaction_read_only", "default_transaction_read_only"}
 
 
-def check_read_only(statement: Statement, values: Any, in_transaction: bool) -> None:
+def check_read_only(
+    statement: Statement, values: Sequence[Buffer | None] | None, in_transaction: bool
+) -> None:
     commands = statement.commands
     sets_mode = any(it.kind is Kind.BEGIN or b"transaction" in it.words[1:3] for it in commands)
     if any(it.words[0] == b"do" for it in commands):

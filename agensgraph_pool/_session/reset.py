@@ -2,6 +2,8 @@
 
 On a direct connection it is sent with no Sync and no wait. Its replies arrive with those of the
 next statement, and if it failed the server skips that statement, so nothing runs unclean.
+
+A PREPARE or a setseed() that a function runs is not seen, and outlasts the reset.
 """
 
 from random import SystemRandom
@@ -9,6 +11,7 @@ from random import SystemRandom
 from .._policy.settings import Settings
 from .baseline import NO_LIMIT, WIPE, Baseline, restore_command
 from .framing import DIRECT, Framing
+from .functions import DISCARD
 from .state import limit_for
 from .wire import Wire
 
@@ -24,8 +27,7 @@ class Reset:
 
     def distrust_prepared(self) -> None:
         """DDL, PREPARE and DEALLOCATE spoil prepared statements."""
-        self._wire.stop_preparing()
-        self.deallocates = True
+        self._wire.prepares, self.deallocates = False, True
 
     def distrust_seed(self) -> None:
         """setseed() would fix what random() gives the next borrower, and no RESET undoes it."""
@@ -45,7 +47,7 @@ class Reset:
     def send_for_pooler(self, discards_plans: bool) -> None:
         """Leave nothing of ours on a server connection that another client gets next."""
         if discards_plans or self.deallocates:
-            self._wire.send_once(b"DISCARD PLANS")
+            self._wire.send_once(DISCARD)
         if self.deallocates:
             self._deallocate()
         if self._reseeds:

@@ -25,15 +25,12 @@ def most_savepoints(statement: Statement) -> int:
 class Retries:
     """The failures of one piece of work."""
 
-    def __init__(self, deadline: Deadline, patience: float) -> None:
+    def __init__(self, deadline: Deadline, wait_limit: float) -> None:
         self.failures, self.began = 0, monotonic()
         unlimited = deadline.total == float("inf")
         margin = min(0.06, deadline.total / 4)
-        self._ends_at = self.began + patience if unlimited else deadline.expires_at - margin
+        self._ends_at = self.began + wait_limit if unlimited else deadline.expires_at - margin
         self._duplicates: set[str | None] = set()
-
-    def note_failure(self) -> None:
-        self.failures += 1
 
     def has_time(self) -> bool:
         return monotonic() < self._ends_at

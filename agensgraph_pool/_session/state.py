@@ -49,7 +49,7 @@ class SessionState:
         """The settings that a rollback would undo, and whether one to a savepoint could."""
         self._left_state = self._set_graph = self._set_limit = False
 
-    def prelude(self, graph: str, now: float, expires_at: float) -> list[bytes]:
+    def graph_and_limit(self, graph: str, now: float, expires_at: float) -> list[bytes]:
         """The commands that put the graph and the limit in force; in steady state, none."""
         commands = []
         if graph != self._graph and self._has_graphs:
@@ -116,9 +116,6 @@ class SessionState:
         """The borrower may have set another by hand."""
         self._graph = None
 
-    def forget_reports(self) -> None:
-        self.reports_stale = True
-
     def rolled_back(self, to_savepoint: bool = False) -> None:
         self._plans.transaction_ended(wholly=not to_savepoint)
         if self._set_graph:
@@ -143,11 +140,6 @@ class SessionState:
         self.local_settings, self.settings = settings, None
         self._ceiling = limit or self._ceiling
 
-    def rebase(self, baseline: Baseline) -> None:
-        """The baseline was just read from this session, so it is in force without a reset."""
-        self.baseline = baseline
-        self.restored(baseline.limit)
-
     def restored(self, limit: int) -> None:
         """The baseline's reset was sent."""
         self._plans.restored()
@@ -158,11 +150,6 @@ class SessionState:
             self._values, self._uncommitted, self.settings = {}, {}, ()
         if self.shared:
             self.local_settings = self.baseline.settings
-            self.handed_back()
-
-    def set_shared(self, shared: bool) -> None:
-        self.shared = shared
-        if shared:
             self.handed_back()
 
     def handed_back(self) -> None:

@@ -1,8 +1,6 @@
 """What the client knows of a borrower's transaction, and what it has yet to send of it."""
 
-from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 from msgspec import Struct
 from psycopg import pq
@@ -31,39 +29,24 @@ class TransactionState(Struct):
     """SAVEPOINT and RELEASE commands that will travel with the next statement."""
     savepoints: int = 0
     """How many statements have had one of the pool's, so that they could be tried again."""
-    two_phase: Any = None
+    two_phase: object = None
     """psycopg's record of a two-phase transaction."""
-    carries_stream: bool = False
-    """Whether it is open only to carry a stream."""
+    is_for_stream: bool = False
+    """Whether it is open only for a stream's cursor."""
     cursors: tuple[bytes, ...] = ()
     """Those of the unfinished streams."""
-    unreported: Exception | None = None
+    deferred_error: Exception | None = None
     """The failure of a write that the borrower was no longer watching, for the next commit."""
-
-    def set_autocommit(self, autocommit: bool) -> None:
-        self.autocommit = autocommit
-
-    def set_begin(self, begin: bytes) -> None:
-        self.begin = begin
 
     @property
     def read_only(self) -> bool:
         return b"READ ONLY" in self.begin
 
-    def set_two_phase(self, record: object) -> None:
-        self.two_phase = record
-
-    def take_opening(self, status: int) -> Sequence[bytes]:
+    def take_opening(self, status: int) -> list[bytes]:
         """The commands that must precede the next statement, which the caller is about to send."""
-        pending = self.pending
-        if pending:
-            self.pending = ()
-        if status == IDLE and (self.depth or not self.autocommit):
-            return self.begin, *pending
-        return pending
-
-    def defer(self, *commands: bytes) -> None:
-        self.pending += commands
+        pending, self.pending = self.pending, ()
+        begins = status == IDLE and (self.depth or not self.autocommit)
+        return [self.begin, *pending] if begins else [*pending]
 
     def take_savepoint(self, most: int) -> bool:
         """With one snapshot for the whole transaction, a retry would meet the same conflict."""
@@ -78,29 +61,10 @@ class TransactionState(Struct):
             self.pending = self.pending[:-1]
         return unsent
 
-    def set_carries_stream(self, carries: bool) -> None:
-        self.carries_stream = carries
-
-    def open_cursor(self, name: bytes) -> None:
-        self.cursors += (name,)
-
     def forget_cursor(self, name: bytes) -> bool:
         """Whether it was open."""
         was_open, self.cursors = name in self.cursors, tuple(c for c in self.cursors if c != name)
         return was_open
-
-    def report_at_commit(self, error: Exception) -> None:
-        self.unreported = error
-
-    def take_unreported(self) -> Exception | None:
-        error, self.unreported = self.unreported, None
-        return error
-
-    def enter_block(self) -> None:
-        self.depth += 1
-
-    def leave_block(self) -> None:
-        self.depth -= 1
 
     def note(self, footprint: Footprint) -> None:
         if footprint > self.footprint:

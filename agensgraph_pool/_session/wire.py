@@ -1,8 +1,9 @@
 """Batches of commands in a libpq pipeline, and the prepared statements behind them."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import blake2b
 from itertools import count
 from operator import attrgetter
@@ -14,19 +15,19 @@ from typing import Any
 import psycopg
 from msgspec import Struct
 from psycopg import generators, pq
-from psycopg.abc import PQGen
+from psycopg.abc import Buffer, PQGen
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Ready, Wait
 
 from .._query import Kind, Statement
-from .libpq_hooks import Calls, keeping_the_lock
+from .libpq_internals import Calls, keeping_the_lock
 
 
 class Execution(Struct, gc=False):
     """A statement with its parameters, and how to send it."""
 
     statement: Statement
-    values: Sequence[Any] | None = None
+    values: Sequence[Buffer | None] | None = None
     types: tuple[int, ...] = ()
     formats: Sequence[int] | None = None
     query: object = None
@@ -42,7 +43,7 @@ _QUERY = Kind.QUERY
 _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 _NOT_RUN = {_FAILED, int(pq.ExecStatus.PIPELINE_ABORTED)}
 _status = attrgetter("status")
-_BAD = int(pq.ConnStatus.BAD)
+BAD = int(pq.ConnStatus.BAD)
 _SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _READ, _READ_OR_WRITE = Wait.R, Wait.RW
 _LONGEST_PREPARED = 32_768
@@ -50,9 +51,11 @@ _MOST_PREPARED = 10_000
 _FULL_TENANTS = 4
 """A session keeps `prepared_max` statements for each tenant that it serves, up to so many."""
 
-Owner = frozenset[tuple[str, str | None]]
+Rows = list[list[str | None]]
+PlanKey = frozenset[tuple[str, str | None]]
 """The graph, role and settings that a prepared statement is for."""
-_Key = tuple[bytes, tuple[int, ...], Owner]
+_Key = tuple[bytes, tuple[int, ...], PlanKey]
+_Take = Callable[[PGresult], None]
 
 
 class _Prepared(Struct, gc=False):
@@ -62,6 +65,10 @@ class _Prepared(Struct, gc=False):
     rank: float = 0.0
     """Its cost, above the rank of the last to be dropped before its last use. The lowest goes."""
 
+    def time_since(self, sent_at: float, _: PGresult) -> None:
+        self.cost = monotonic() - sent_at
+        self.rank += self.cost
+
 
 OUT_OF_STEP = (
     "the replies of the server, or of a pooler or proxy in front of it, do not match what was "
@@ -70,7 +77,10 @@ OUT_OF_STEP = (
 
 
 class OutOfStep(psycopg.OperationalError):
-    """A reply is missing or one too many, so any result may be another command's."""
+    """A reply is missing or one too many, so any result may be another command's.
+
+    A lost or repeated row cannot be noticed, as in psycopg.
+    """
 
 
 def sever(pgconn: PGconn) -> None:
@@ -78,7 +88,7 @@ def sever(pgconn: PGconn) -> None:
     with suppress(OSError, psycopg.OperationalError):
         with socket.socket(fileno=dup(pgconn.socket)) as own:
             own.shutdown(socket.SHUT_RDWR)
-        while pgconn.status != _BAD:
+        while pgconn.status != BAD:
             pgconn.consume_input()
 
 
@@ -104,37 +114,40 @@ class Wire:
         self.failed_at = -1
         """Which result of the last batch was the first error."""
         self.prepares = self._may_prepare = True
-        self._syncs_late = self._is_pooled = False
+        self.syncs_late = False
+        """For a pooler that drops a client at a Sync in a failed transaction, error and all."""
+        self._is_pooled = False
         self._own: dict[bytes, bytes] = {}
         self._prepared: dict[_Key, _Prepared] = {}
         self._series: dict[tuple[bytes, ...], list[bytes]] = {}
         self._synced_after: int | None = None
         self._uses: dict[tuple[bytes, tuple[int, ...]], int] = {}
-        self._unconfirmed: list[tuple[int, _Key | bytes]] = []
+        self._expected: list[tuple[int, _Take | None, Callable[[], object] | None]] = []
         self._numbers = count()
-        self._prepared_at = self._floor = 0.0
+        self._floor = 0.0
 
     def set_prepares(self, prepares: bool, pooled: bool = False) -> None:
         self.prepares, self._may_prepare, self._is_pooled = prepares, prepares, pooled
 
-    def stop_preparing(self) -> None:
-        """Until `deallocate_all()`."""
-        self.prepares = False
-
-    def sync_late(self) -> None:
-        """For a pooler that drops a client at a Sync in a failed transaction, error and all."""
-        self._syncs_late = True
-
     def send_once(self, text: bytes, values: Sequence[bytes] | None = None) -> None:
         self.pgconn.send_query_params(text, values)
         self.unread += 1
+
+    def ask(self, query: bytes, take: _Take) -> None:
+        self.send_once(query)
+        self.expect(take)
+
+    def expect(self, take: _Take | None, if_not_run: Callable[[], object] | None = None) -> None:
+        """Have the result of the command just sent given to `take`, whoever reads it."""
+        self._expected.append((self.unread - 1, take, if_not_run))
 
     def send_own(self, text: bytes, values: Sequence[bytes] | None = None) -> None:
         """Send a command that the pool repeats, as a prepared statement."""
         if not self.prepares:
             return self.send_once(text, values)
         if not (name := self._own.get(text)):
-            name = self._own[text] = self._prepare(text, text, (), frozenset())
+            name = self._own[text] = self._prepare(text, (), frozenset())
+            self.expect(None, partial(self._forget_own, text))
         self._calls.send_query_prepared(name, values)
         self.unread += 1
         return None
@@ -149,12 +162,12 @@ class Wire:
         if self.prepares:
             self._series[series] = [self._own[text] for text in series]
 
-    def send(self, execution: Execution, owner: Owner) -> int:
+    def send(self, execution: Execution, plan_key: PlanKey) -> int:
         """Send a borrower's statement, prepared once it is used often enough. Gives its place."""
         statement, values, formats = execution.statement, execution.values, execution.formats
         is_preparable, name = statement.kind is _QUERY and statement.may_prepare, None
         if execution.prepare_threshold is not None and self.prepares and is_preparable:
-            key = (statement.text, execution.types, owner)
+            key = (statement.text, execution.types, plan_key)
             if prepared := self._prepared.get(key) or self._prepare_if_due(key, execution):
                 name, prepared.rank = prepared.name, self._floor + prepared.cost
         if name:
@@ -183,25 +196,23 @@ class Wire:
             return None
         cache = self._prepared
         if len(cache) >= most:
-            most *= min(len({key[2], *(owner for *_, owner in cache)}), _FULL_TENANTS)
+            most *= min(len({key[2], *(each for *_, each in cache)}), _FULL_TENANTS)
         while len(cache) >= most:
             dropped = cache.pop(min(cache, key=lambda it: cache[it].rank))
-            self.close_prepared(dropped.name)
+            self._close_prepared(dropped.name)
             self._floor = dropped.rank
-        cache[key], self._prepared_at = _Prepared(self._prepare(key, *key)), monotonic()
-        return cache[key]
+        prepared = cache[key] = _Prepared(self._prepare(*key))
+        self.expect(partial(prepared.time_since, monotonic()), partial(cache.pop, key, None))
+        return prepared
 
-    def _prepare(
-        self, key: _Key | bytes, text: bytes, types: tuple[int, ...], owner: Owner
-    ) -> bytes:
+    def _prepare(self, text: bytes, types: tuple[int, ...], plan_key: PlanKey) -> bytes:
         name = b"_agp%d" % next(self._numbers)
         if self._is_pooled:
             # The pooler shares statements by their text. If it stops, names must not collide.
-            meaning = repr((text, types, sorted(owner, key=repr), _edition)).encode()
+            meaning = repr((text, types, sorted(plan_key, key=repr), _edition)).encode()
             tag = blake2b(meaning, digest_size=16).hexdigest().encode()
             name, text = name + tag, text + b"\n-- " + tag
         self.pgconn.send_prepare(name, text, types)
-        self._unconfirmed.append((self.unread, key))
         self.unread += 1
         return name
 
@@ -210,9 +221,9 @@ class Wire:
         self.pgconn.send_prepare(name, text)
         self.pgconn.send_query_prepared(name, None)
         self.unread += 2
-        self.close_prepared(name)
+        self._close_prepared(name)
 
-    def close_prepared(self, name: bytes) -> None:
+    def _close_prepared(self, name: bytes) -> None:
         self.pgconn.send_close_prepared(name)
         self.unread += 1
 
@@ -220,6 +231,10 @@ class Wire:
         """Unlike CLOSE, this is no error when a rollback has already taken the cursor."""
         self.pgconn.send_close_portal(name)
         self.unread += 1
+
+    def _forget_own(self, text: bytes) -> None:
+        self._own.pop(text, None)
+        self._series.clear()
 
     def forget_prepared(self) -> None:
         self._own.clear()
@@ -245,7 +260,7 @@ class Wire:
         results: list[Any] = []
         try:
             if self._synced_after is None:
-                if self._syncs_late and self.unread:
+                if self.syncs_late and self.unread:
                     yield from self._read_before_sync(results)
                 pgconn.pipeline_sync()
                 self._synced_after = self.unread
@@ -274,7 +289,7 @@ class Wire:
             if not _NOT_RUN.isdisjoint(map(_status, results)):
                 self._check_failure(results)
         except psycopg.OperationalError as error:
-            if isinstance(error, OutOfStep) and pgconn.status != _BAD:
+            if isinstance(error, OutOfStep) and pgconn.status != BAD:
                 sever(pgconn)
                 raise psycopg.OperationalError(OUT_OF_STEP) from None
             # The server's last words say more than "the connection was lost".
@@ -287,8 +302,8 @@ class Wire:
         self._synced_after = None
         if not self.unread:
             pgconn.exit_pipeline_mode()
-        if self._unconfirmed:
-            self._confirm(count)
+        if self._expected:
+            self._hand_out(results, count)
         return results
 
     def _read_before_sync(self, results: list[Any]) -> PQGen[None]:
@@ -306,7 +321,7 @@ class Wire:
         """An error with no SQLSTATE is libpq's own: it could not make sense of a reply."""
         place = self._find_failure(results)
         has_code = place >= 0 and results[place].error_field(pq.DiagnosticField.SQLSTATE)
-        if not has_code and self.pgconn.status != _BAD:
+        if not has_code and self.pgconn.status != BAD:
             raise OutOfStep
 
     def _find_failure(self, results: list[PGresult | None]) -> int:
@@ -314,14 +329,25 @@ class Wire:
         self.failed_at = next(failures, -1)
         return self.failed_at
 
-    def _confirm(self, count: int) -> None:
-        """Forget the statements whose Parse the server skipped or refused, and time the others."""
-        for place, key in self._unconfirmed:
-            if 0 <= self.failed_at <= place < count:
-                cache: dict[Any, Any] = self._own if isinstance(key, bytes) else self._prepared
-                cache.pop(key, None)
-                self._series.clear()
-            elif not isinstance(key, bytes) and (prepared := self._prepared.get(key)):
-                prepared.cost = monotonic() - self._prepared_at
-                prepared.rank += prepared.cost
-        self._unconfirmed = [(n - count, key) for n, key in self._unconfirmed if n >= count]
+    def _hand_out(self, results: list[PGresult], count: int) -> None:
+        expected, self._expected = self._expected, []
+        for place, take, if_not_run in expected:
+            if place >= count:
+                self._expected.append((place - count, take, if_not_run))
+            elif 0 <= self.failed_at <= place:
+                if if_not_run:
+                    if_not_run()
+            elif take:
+                take(results[place])
+
+
+def rows_of(result: PGresult) -> Rows:
+    cells = (
+        [result.get_value(row, column) for column in range(result.nfields)]
+        for row in range(result.ntuples)
+    )
+    return [[None if it is None else it.decode(errors="replace") for it in row] for row in cells]
+
+
+def first_row(result: PGresult) -> list[str]:
+    return [cell or "" for row in rows_of(result)[:1] for cell in row]

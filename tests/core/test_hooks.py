@@ -78,6 +78,12 @@ def test_what_configure_set_survives_every_borrower(keeping, dsn):
     assert len(calls) == 1
 
 
+def test_a_setting_that_configure_names_outside_ascii_survives(keeping, dsn):
+    pool = keeping.open(dsn, configure=lambda conn: conn.execute("SET App.École = 'north'"))
+    for _ in range(2):
+        assert pool.execute_query("SELECT current_setting('app.École')").scalar() == "north"
+
+
 def test_objects_that_configure_made_are_there_unspoilt_for_every_borrower(keeping, dsn):
     script = "CREATE TEMP TABLE scratch (n int); PREPARE two AS SELECT 2; LISTEN news"
     pool = keeping.open(dsn, configure=lambda conn: conn.execute(script))

@@ -2,6 +2,7 @@
 
 import subprocess
 import uuid
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -9,7 +10,7 @@ from psycopg import IsolationLevel
 
 from agensgraph_pool.testing import PgBouncer, Proxy
 from agensgraph_pool.testing._programs import find_pgbouncer
-from tests.driving import ask, value
+from tests.driving import ask, eventually, value
 
 # `planned()` is worked out when a statement is planned, so its value tells one plan from another.
 # It is written in C, as far as the pool can see, and so cannot be said to read a setting.
@@ -17,7 +18,7 @@ PLANNED = """CREATE FUNCTION planned() RETURNS float8 IMMUTABLE LANGUAGE interna
 WHOSE_PLAN = "SELECT *, planned() FROM (MATCH (n:v) RETURN n.of) AS t"
 TRIGGER = """CREATE TABLE audit (n int); CREATE TABLE item (n int, changed timestamptz);
 CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    IF TG_OP = 'INSERT' AND NOT EXISTS (SELECT FROM audit WHERE n = NEW.n) THEN
+    IF TG_OP = 'INSERT' AND NOT EXISTS (SELECT FROM public.audit seen WHERE seen.n = NEW.n) THEN
         INSERT INTO audit (n) VALUES (NEW.n);
     END IF;
     NEW.changed = now(); RETURN NEW; END $$;
@@ -178,6 +179,41 @@ def test_an_immutable_function_gives_each_tenant_its_own_value(keeping, dsn, rou
     check_in_turn(pool, place(dsn, "SELECT tenant()"), expected)
 
 
+@pytest.mark.parametrize("literal", ["'1970-01-02'", "'Jan 2 1970'", "$d$19700102$d$", "'today'"])
+def test_a_new_function_keeps_no_time_zone_for_a_borrower_who_sets_none(
+    keeping, dsn, route, literal
+):
+    first, second = keeping.open(route), keeping.open(route)
+    query = in_function(dsn, f"SELECT extract(epoch FROM {literal}::timestamptz)::text")
+    with first.connection(settings={"timezone": "Asia/Kathmandu"}) as conn:
+        assert by_executemany(conn, query) != ask(dsn, query)
+    for pool in (second, first):
+        assert pool.execute_query(query).records == [(ask(dsn, query),)]
+
+
+@pytest.mark.parametrize("way", [by_executemany, by_script, by_query])
+@pytest.mark.parametrize("then", ["", " / 0"])
+def test_a_time_zone_that_the_pool_never_saw_reaches_no_other_borrower(
+    keeping, dsn, route, way, then
+):
+    ask(dsn, CHOOSE)
+    query = in_function(dsn, "SELECT extract(epoch FROM '1970-01-02'::timestamptz)::int::text")
+    pool = keeping.open(route)
+    with suppress(psycopg.DataError), pool.connection() as conn:
+        way(conn, f"SELECT choose('timezone', 'Asia/Kathmandu'), inside()::int{then}")
+    assert pool.execute_query(query).scalar() == ask(dsn, query)
+
+
+def test_a_schema_that_is_closed_later_is_checked_for_each_role(keeping, dsn, route, roles):
+    ask(dsn, f"CREATE SCHEMA vault; GRANT USAGE ON SCHEMA vault TO PUBLIC, {roles[0]}")
+    ask(dsn, "CREATE TABLE vault.t AS SELECT 'gold' AS x; GRANT SELECT ON vault.t TO PUBLIC")
+    query, pool = in_function(dsn, "SELECT x FROM vault.t"), keeping.open(route)
+    ask(dsn, "REVOKE USAGE ON SCHEMA vault FROM PUBLIC")
+    assert pool.execute_query(query, settings={"role": roles[0]}).scalar() == "gold"
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        pool.execute_query(query, settings={"role": roles[1]})
+
+
 @pytest.mark.cypher
 def test_allow_null_properties_is_each_borrowers_own(keeping, dsn, route, graph):
     ask(dsn, CHOOSE)
@@ -203,9 +239,13 @@ def test_a_parameter_takes_the_enum_of_each_tenants_schema(keeping, dsn, route):
 
 
 @pytest.mark.cypher
-def test_plans_outlast_other_tenants_triggers_and_errors(keeping, route, graphs, keeps_plans):
+def test_plans_outlast_other_tenants_triggers_and_errors(
+    keeping, dsn, route, graphs, keeps_plans, roles
+):
     def plan_of(graph, user):
-        with pool.connection(graph=graph, settings={"app.user": user}) as conn:
+        role, zone = (roles[0], "UTC") if graph == "a" else (roles[1], "Asia/Tokyo")
+        settings = {"app.user": user, "role": role, "timezone": zone}
+        with pool.connection(graph=graph, settings=settings) as conn:
             conn.execute("INSERT INTO item VALUES (%s)", [user])
             whose, plan = conn.execute_query(WHOSE_PLAN).records[0]
             if not conn.shares_server:
@@ -213,12 +253,28 @@ def test_plans_outlast_other_tenants_triggers_and_errors(keeping, route, graphs,
         assert whose == graph
         return plan
 
+    ask(dsn, "GRANT USAGE ON SCHEMA a, b TO PUBLIC; GRANT ALL ON a.v, b.v, item, audit TO PUBLIC")
     pool = keeping.open(route)
-    plan_of("a", 0)
+    plan_of("a", 0)  # A text with no parameters is prepared at its second use.
     first = {graph: plan_of(graph, 0) for graph in "ab"}
     for user in range(1, 6):
         pytest.raises(psycopg.DataError, pool.execute_query, "SELECT 1 / 0")
         assert {graph: plan_of(graph, user) for graph in "ab"} == first
+
+
+@pytest.mark.cypher
+def test_plans_are_kept_again_after_a_function_has_come_and_gone(
+    keeping, dsn, route, graphs, keeps_plans
+):
+    def are_kept():
+        plans = [pool.execute_query(WHOSE_PLAN, graph=graph).records[0] for graph in "ababab"]
+        return plans[2:4] == plans[4:]
+
+    pool = keeping.open(route)
+    ask(dsn, WHOSE % ("", MATCH))
+    assert not are_kept()
+    ask(dsn, WHOSE % ("", "x = 'true'"))
+    eventually(are_kept)
 
 
 @pytest.mark.cypher
@@ -289,8 +345,11 @@ def test_cypher_is_found_in_a_function_however_it_is_written(keeping, dsn, graph
 
 
 @pytest.mark.cypher
-def test_catalogs_that_cannot_be_read_leave_every_tenant_right(keeping, dsn, tenants):
-    ask(dsn, "REVOKE SELECT ON pg_proc, pg_foreign_table FROM PUBLIC")
+@pytest.mark.parametrize(
+    "right", ["SELECT ON pg_proc, pg_foreign_table", "USAGE ON LANGUAGE plpgsql"]
+)
+def test_a_database_that_withholds_rights_leaves_every_tenant_right(keeping, dsn, tenants, right):
+    ask(dsn, f"REVOKE {right} FROM PUBLIC")
     ask(dsn, "GRANT USAGE ON SCHEMA a, b TO PUBLIC; GRANT SELECT ON a.v, b.v TO PUBLIC")
     pool = keeping.open(dsn)
     for graph in "abab":
@@ -317,7 +376,7 @@ def test_a_new_connection_plans_a_traversal_six_times(keeping, route, graphs, ke
 
 
 def test_the_oldest_go_first_but_the_slow_last_and_all_tenants_share_a_bound(keeping, dsn):
-    prepared = "SELECT array_agg(statement) FROM pg_prepared_statements WHERE statement ~ 'as_'"
+    prepared = "SELECT array_agg(statement) FROM pg_prepared_statements WHERE statement ~ 'AS as_'"
     pool = keeping.open(dsn)
 
     def run(memory, *queries):

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from agensgraph_pool import ConnectionPool
-from agensgraph_pool._session.libpq_hooks import keeping_the_lock
+from agensgraph_pool._session.libpq_internals import keeping_the_lock
 
 
 def test_no_other_thread_runs_during_the_calls(dsn):

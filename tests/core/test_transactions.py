@@ -146,19 +146,19 @@ def test_a_begin_that_the_pool_would_commit_is_refused(keeping, bouncer, dsn, st
     assert stored() == []
 
 
-def test_a_script_may_roll_back_only_what_leaves_the_settings_in_force(keeping, dsn):
+def test_a_script_cannot_go_on_after_a_rollback_that_may_undo_the_settings(keeping, dsn):
     with keeping.open(dsn).connection(settings={"app.tenant": "north"}) as conn:
         conn.execute("SAVEPOINT early")
         conn.settings = {"app.tenant": "south"}
         for undo in (
             "ROLLBACK",
             "ROLLBACK TO early",
-            "SAVEPOINT early; RELEASE early; ROLLBACK TO early",
+            "SAVEPOINT own; ROLLBACK TO own",
         ):
             with pytest.raises(psycopg.ProgrammingError, match="ROLLBACK inside a script"):
                 conn.execute(f"{undo}; {TENANT}")
-        own = conn.execute_query(f"SAVEPOINT own; ROLLBACK TO SAVEPOINT own; {TENANT}")
-        assert own.records == [("south",)]
+        conn.execute("ROLLBACK TO early")
+        assert value(conn, TENANT) == "south"
 
 
 def test_another_tasks_statement_is_not_undone_by_a_transaction_block(dsn, stored):

@@ -33,8 +33,9 @@ from ..._runtime import Expired
 from ..._runtime import tasks as runtime
 from ..._session.failures import NeverRan
 from ..._session.health import Health
-from ..._session.session import BAD, NO_EXTRAS, Extras, Session
+from ..._session.session import Session
 from ..._session.transaction import IDLE, Footprint, TransactionState
+from ..._session.wire import BAD
 from ...errors import (
     CommitTimeout,
     CommitUnknown,
@@ -130,7 +131,8 @@ class AsyncBorrow(AsyncBorrowTenant):
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
     """While a pipeline is open, the function that syncs it."""
     may_have_state = has_state = was_detached = last_was_shared = _closed_by_borrower = False
-    extras = NO_EXTRAS
+    reset_for: float | None = None
+    """Set if it has only one statement: the budget for a reset that may trail it, or else 0."""
 
     def __init__(
         self,
@@ -190,11 +192,11 @@ class AsyncBorrow(AsyncBorrowTenant):
         if backend is None or self.client.is_custom:
             return
         if backend.session.status == IDLE and transaction.begin == b"BEGIN":
-            transaction.set_autocommit(True)
+            transaction.autocommit = True
         # The reset is held back if a waiter's statement can take it along, if reset= must run
         # before it, or if a retry after it would lack what a hook has set.
         trails = not (others_wait or options.reset or options.setup or backend.reconfigures)
-        self.extras = Extras(self.deadline.total if trails else 0.0)
+        self.reset_for = self.deadline.total if trails else 0.0
 
     # Its condition.
 
@@ -268,7 +270,7 @@ class AsyncBorrow(AsyncBorrowTenant):
 
     def check_between_transactions(self, attribute: str) -> None:
         self.check_live()
-        if self.transaction.depth or (self.status != IDLE and not self.transaction.carries_stream):
+        if self.transaction.depth or (self.status != IDLE and not self.transaction.is_for_stream):
             raise psycopg.ProgrammingError(
                 f"can't change {attribute!r} in a transaction: commit or roll back first"
             )
@@ -286,7 +288,7 @@ class AsyncBorrow(AsyncBorrowTenant):
                 self._deadline_scope = self._deadline_scope and (scope or _OUTSIDE)
                 is_all &= not (given or self.options.chosen_by_requests)
             # For a borrow's only statement, the scope's functions were asked a moment ago.
-            is_stale = given is not self._checked or (not is_all and self.extras is NO_EXTRAS)
+            is_stale = given is not self._checked or (not is_all and self.reset_for is None)
             if is_stale and self.phase in (ACTIVE, DETACHED) and not _only_undoes(query):
                 await self._check_tenant_for_statement(scope)
             if self.statement_budget:
@@ -497,7 +499,7 @@ class AsyncBorrow(AsyncBorrowTenant):
         if self.phase is not ENDED:
             self.phase = ACTIVE if self.has_state else DETACHED
             self.may_have_state, self.was_detached = self.has_state, True
-            self.transaction.set_autocommit(True)
+            self.transaction.autocommit = True
             if self.turns.try_acquire():
                 self.leave_turn()
 

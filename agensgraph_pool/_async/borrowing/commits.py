@@ -9,9 +9,10 @@ import psycopg
 from psycopg.abc import PQGen
 
 from ..._runtime import Expired
+from ..._session import ending
 from ..._session.health import Health
-from ..._session.session import BAD
 from ..._session.transaction import ABORTED, IDLE, Footprint
+from ..._session.wire import BAD
 from ...errors import DeadlineExceeded, ReleasedConnection, TransactionAborted
 from ..backend import AsyncBackend
 from . import session_state
@@ -34,9 +35,10 @@ def check_may_end(borrow: AsyncBorrow, action: str) -> None:
 
 
 async def end_transaction(borrow: AsyncBorrow, commit: bool) -> None:
-    if (unreported := borrow.transaction.take_unreported()) and commit:
+    error, borrow.transaction.deferred_error = borrow.transaction.deferred_error, None
+    if error and commit:
         await end_transaction(borrow, commit=False)
-        raise unreported
+        raise error
     await borrow.take_turn(past_blocks=False)
     try:
         if borrow.has_ended:
@@ -48,7 +50,7 @@ async def end_transaction(borrow: AsyncBorrow, commit: bool) -> None:
 
 
 async def end_in_turn(borrow: AsyncBorrow, backend: AsyncBackend, commit: bool) -> None:
-    if borrow.sync_pipeline or borrow.transaction.carries_stream:
+    if borrow.sync_pipeline or borrow.transaction.is_for_stream:
         try:
             await finish_other_work(borrow, backend)
         except psycopg.Error:
@@ -72,7 +74,7 @@ def _end_without_waiting(borrow: AsyncBorrow, backend: AsyncBackend, commit: boo
         return False  # A pooler drops what a client sent just before it hung up.
     if transaction.pending:
         transaction.end()
-    return borrow.pgconn.status != BAD and session.end_without_waiting(commit)
+    return borrow.pgconn.status != BAD and ending.end_without_waiting(session, commit)
 
 
 async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | None = None) -> None:
@@ -89,7 +91,7 @@ async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | N
     elif borrow.goes_on_elsewhere(session):
         seen = await session_state.read_settings(backend, carried, borrow.wind_up_by())
     if session.broken:
-        session.give_up_transaction()
+        session.status = IDLE  # The server has rolled back, or soon will.
         interrupted = session.health is Health.INTERRUPTED
         cause = "a statement was interrupted" if interrupted else "the connection was lost"
         is_late = interrupted and borrow.deadline.expired
@@ -100,7 +102,7 @@ async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | N
         raise DeadlineExceeded("nothing was committed: the deadline had passed")
     if backend.watcher.readable():
         await borrow.exchange(backend, session.ask(b""))  # A loss now is no unknown outcome.
-    await borrow.exchange(backend, session.end(True, text), commits=wrote)
+    await borrow.exchange(backend, ending.end(session, True, text), commits=wrote)
     if wrote:
         borrow.note_commit()
     if carried and borrow.goes_on_elsewhere(session):
@@ -112,9 +114,9 @@ async def roll_back(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | No
     session = backend.session
     borrow.transaction.end()
     if session.status != IDLE:
-        await undo(borrow, backend, session.end(False, text))
+        await undo(borrow, backend, ending.end(session, False, text))
     if session.broken:
-        session.give_up_transaction()
+        session.status = IDLE  # The server has rolled back, or soon will.
 
 
 async def undo(borrow: AsyncBorrow, backend: AsyncBackend, steps: PQGen[object]) -> None:
@@ -136,8 +138,8 @@ async def finish_other_work(borrow: AsyncBorrow, backend: AsyncBackend) -> None:
 
 
 async def end_stream_transaction(borrow: AsyncBorrow, backend: AsyncBackend) -> None:
-    if borrow.transaction.carries_stream:
-        borrow.transaction.set_carries_stream(False)
+    if borrow.transaction.is_for_stream:
+        borrow.transaction.is_for_stream = False
         await (roll_back if borrow.status == ABORTED else commit_now)(borrow, backend)
 
 
@@ -157,7 +159,7 @@ def try_finish(borrow: AsyncBorrow, commit: bool = True) -> bool:
     """End the transaction if that needs no waiting. The reset must follow, to flush it."""
     backend, transaction = borrow.backend, borrow.transaction
     if (
-        transaction.unreported
+        transaction.deferred_error
         or transaction.depth
         or transaction.two_phase
         or borrow.turns.locked()
@@ -173,11 +175,10 @@ def try_finish(borrow: AsyncBorrow, commit: bool = True) -> bool:
 
 async def finish(borrow: AsyncBorrow) -> None:
     """Commit at the end of a borrow's block."""
-    if not borrow.transaction.unreported:
+    if not borrow.transaction.deferred_error:
         if borrow.backend is None:
             return borrow.check_live()
-        for name in borrow.transaction.cursors:
-            borrow.backend.session.close_cursor_soon(name)
+        borrow.backend.session.dead_cursors += borrow.transaction.cursors
         check_may_end(borrow, "commit")
         borrow.check_commit()
     if borrow.status != IDLE and not borrow.claim.is_scopes_own:

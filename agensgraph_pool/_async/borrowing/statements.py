@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from time import monotonic
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psycopg
 from msgspec.structs import replace
 from psycopg import pq
+from psycopg.abc import Buffer
 from psycopg.pq.abc import PGresult
 
 from ..._policy import queries
@@ -14,16 +15,16 @@ from ..._policy.holders import name_of
 from ..._query import Kind, Statement, move_caret, settings_named
 from ..._runtime import Expired
 from ..._runtime import tasks as runtime
+from ..._session import running
 from ..._session.effects import effects_for
 from ..._session.failures import NeverRan
 from ..._session.framing import NESTED
-from ..._session.functions import NEW_FUNCTION
 from ..._session.health import Health
 from ..._session.read_only import check_read_only
 from ..._session.retries import Retries, as_retryable, most_savepoints
-from ..._session.session import NO_EXTRAS, Extras, Rows, Session, rows_of
-from ..._session.transaction import IDLE, Footprint, TransactionState
-from ..._session.wire import Execution
+from ..._session.session import Session
+from ..._session.transaction import IDLE, NO_OPENING, Footprint, TransactionState
+from ..._session.wire import Execution, Rows, rows_of
 from ...errors import PoolerLimit
 from ...http import is_connection_loss
 from ..backend import AsyncBackend
@@ -31,8 +32,6 @@ from . import commits, session_state
 from .borrow import DETACHED, HOOK, AsyncBorrow
 
 _QUERY, _END = Kind.QUERY, Kind.END
-_LOOKS_INTO_CALLS = Extras(looks_into_calls=True)
-_ONLY_OPENING = Execution(Statement(b"", Kind.BEGIN, reads_only=True))
 CHANGED_ENCODING = (
     "the statement ran, but it changed client_encoding, so its rows cannot be read: leave it UTF8"
 )
@@ -57,27 +56,27 @@ async def run(
     options = borrow.options
     if (options.on_query or options.tracer or options.slow_query) and execution.query:
         return await _run_observed(borrow, backend, execution, opening)
-    if borrow.sync_pipeline or borrow.transaction.carries_stream:
+    if borrow.sync_pipeline or borrow.transaction.is_for_stream:
         await commits.finish_other_work(borrow, backend)
     if statement.kind is _END:
         return await _run_end(borrow, backend, statement)
     is_plain = statement.kind is _QUERY and statement.reads_only and not statement.sets
-    retries, saves = None, False
+    retries, saves, finds = None, False, False
     while True:
         session = backend.session
         untouched, first, pending = not session.used, session.status == IDLE, transaction.pending
         alone = first and transaction.autocommit and not transaction.depth
-        extras = borrow.extras
         if not is_plain or borrow.phase is HOOK:
             if alone and not (untouched or session.state.shared) and backend.watcher.readable():
                 await borrow.exchange(backend, session.ask(b""))  # A loss now leaves no doubt.
             admit(borrow, session, statement, execution.values, not alone)
-            extras = _extras_for(borrow, session, statement)
-            if saves := not first and (saves or _gets_savepoint(borrow, statement)):
-                extras = extras._replace(savepoint=True)
+            finds = bool(statement.calls) and _finds_settings(borrow, session, statement)
+            saves = not first and (saves or _gets_savepoint(borrow, statement))
         tenant = borrow.tenant_in_force() if borrow.carried else borrow.tenant
         expires_at = borrow.deadline.expires_at
-        steps = session.run(execution, transaction, tenant, expires_at, extras)
+        steps = running.run(
+            session, execution, transaction, tenant, expires_at, borrow.reset_for, finds, saves
+        )
         try:
             result = await backend.drive(steps, expires_at)
             break
@@ -85,7 +84,7 @@ async def run(
             if alone and session.state.shared and getattr(error, "sqlstate", "") == "25001":
                 return await _run_unwrapped(borrow, backend, statement)
             retries = retries or Retries(borrow.deadline, borrow.options.wait_limit)
-            retries.note_failure()
+            retries.failures += 1
             undone = untouched and (not alone or session.stopped_before_commit)
             if first and _may_move(borrow, error, statement, retries, undone, untouched):
                 session.mark(Health.READ_ONLY if session.health else Health.FAILED)
@@ -97,13 +96,13 @@ async def run(
             else:
                 _fail_statement(borrow, error, statement, alone)
             borrow.transaction.end()
-            transaction.defer(*pending)
+            transaction.pending += pending
         except BaseException:
             if alone and not statement.reads_only:
                 borrow.note_commit()
             raise
     is_usual = is_plain and borrow.last_was_read and session.outlasted is not None
-    if session.footprint or session.plans.strays or not is_usual:
+    if session.footprint or session.plans.overrides or not is_usual:
         await _after_statement(borrow, backend, statement, is_plain)
     if session.rows_unreadable and result.ntuples:
         raise psycopg.NotSupportedError(CHANGED_ENCODING)
@@ -123,21 +122,25 @@ async def ask(borrow: AsyncBorrow, query: bytes, values: Sequence[bytes] | None 
 
 async def send_opening(borrow: AsyncBorrow, backend: AsyncBackend) -> None:
     """Send the BEGIN and savepoints that would have travelled with the next statement."""
-    await run(borrow, backend, _ONLY_OPENING)
+    await run(borrow, backend, running.ONLY_PREAMBLE)
 
 
 async def fetch(borrow: AsyncBorrow, backend: AsyncBackend, execution: Execution) -> PGresult:
     """Unlike any other statement, a stream's own leaves its transaction open."""
-    carries = borrow.transaction.carries_stream
-    borrow.transaction.set_carries_stream(False)
+    transaction = borrow.transaction
+    is_for_stream, transaction.is_for_stream = transaction.is_for_stream, False
     try:
-        return await run(borrow, backend, execution, TransactionState(True, b""))
+        return await run(borrow, backend, execution, NO_OPENING)
     finally:
-        borrow.transaction.set_carries_stream(carries)
+        transaction.is_for_stream = is_for_stream
 
 
 def admit(
-    borrow: AsyncBorrow, session: Session, statement: Statement, values: Any, lasts: bool
+    borrow: AsyncBorrow,
+    session: Session,
+    statement: Statement,
+    values: Sequence[Buffer | None] | None,
+    lasts: bool,
 ) -> None:
     """Note what a statement will leave behind, or refuse it if that cannot last."""
     if borrow.transaction.read_only and borrow.phase is not HOOK:
@@ -161,11 +164,10 @@ def admit(
         raise psycopg.ProgrammingError(_ENDS_WITH_STATEMENT)
 
 
-def _extras_for(borrow: AsyncBorrow, session: Session, statement: Statement) -> Extras:
+def _finds_settings(borrow: AsyncBorrow, session: Session, statement: Statement) -> bool:
     """What a function sets matters only to a borrow that will go on elsewhere."""
-    looks = statement.calls and borrow.extras is NO_EXTRAS and borrow.goes_on_elsewhere(session)
-    can_look = statement.kind is _QUERY and session.server.greeting.reads_functions
-    return _LOOKS_INTO_CALLS if looks and can_look else borrow.extras
+    matters = borrow.reset_for is None and borrow.goes_on_elsewhere(session)
+    return matters and statement.kind is _QUERY and session.server.greeting.reads_functions
 
 
 async def _after_statement(
@@ -180,7 +182,7 @@ async def _after_statement(
         borrow.note_write(session)
     elif session.status != IDLE and (session.footprint or not is_plain):
         borrow.transaction.note(Footprint.UNKNOWN)
-    if borrow.phase is not HOOK and session.strayed():
+    if borrow.phase is not HOOK and session.overridden():
         borrow.ensure_carried()
     seen = None
     if session.function_settings is None and statement.calls:
@@ -218,12 +220,9 @@ def _may_move(
 def _may_repeat(
     borrow: AsyncBorrow, error: Exception, statement: Statement, retries: Retries
 ) -> bool:
-    if not isinstance(error, psycopg.Error) or borrow.closed:
+    if not isinstance(error, psycopg.Error) or borrow.closed or borrow.sync_pipeline:
         return False
-    if NEW_FUNCTION in (error.diag.message_primary or ""):
-        return True
-    guards = borrow.options.guard_updates
-    return not borrow.sync_pipeline and retries.may_repeat(error, statement, guards)
+    return retries.may_repeat(error, statement, borrow.options.guard_updates)
 
 
 def _gets_savepoint(borrow: AsyncBorrow, statement: Statement) -> bool:
@@ -249,7 +248,7 @@ async def _undone_alone(
     await runtime.sleep(retries.pause())  # While aborted, so that a cancellation leaves it so.
     borrow.check_live()
     try:
-        await borrow.exchange(backend, backend.session.undo_statement())
+        await borrow.exchange(backend, running.undo_statement(backend.session))
     except psycopg.ProgrammingError:
         return False
     return True

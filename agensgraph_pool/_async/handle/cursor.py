@@ -101,7 +101,7 @@ async def _read_to_end(rows: AsyncIterator[Any], borrow: AsyncBorrow) -> None:
         async for _ in rows:
             pass
     except psycopg.Error as error:  # A generator's finalizer has nobody to raise to.
-        borrow.transaction.unreported = error
+        borrow.transaction.deferred_error = error
 
 
 class AsyncNamedCursor(psycopg_internals.CursorOverrides, psycopg.AsyncServerCursor[Any]):

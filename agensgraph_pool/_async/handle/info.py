@@ -32,7 +32,7 @@ class AsyncBorrowInfo(psycopg.ConnectionInfo):
             return pq.TransactionStatus.ACTIVE
         if borrow.status == IDLE and borrow.transaction.depth:  # Its BEGIN has yet to be sent.
             return pq.TransactionStatus.INTRANS
-        if borrow.transaction.carries_stream:
+        if borrow.transaction.is_for_stream:
             return pq.TransactionStatus.IDLE
         return pq.TransactionStatus(borrow.status)
 

@@ -109,8 +109,8 @@ class AsyncStream:
                 await commits.roll_back(borrow, borrow.backend)
             raise
         self._owns_transaction = owns
-        transaction.open_cursor(self._name)
-        transaction.set_carries_stream(owns)
+        transaction.cursors += (self._name,)
+        transaction.is_for_stream = owns
         borrow.pin()
 
     async def _fetch(self) -> list[Row]:
@@ -139,11 +139,7 @@ class AsyncStream:
         borrow = self._borrow
         _close_cursor(borrow, self._name)
         try:
-            if (
-                self._owns_transaction
-                and borrow.transaction.carries_stream
-                and not borrow.has_ended
-            ):
+            if self._owns_transaction and borrow.transaction.is_for_stream and not borrow.has_ended:
                 backend = await borrow.enter_turn("CLOSE")
                 try:
                     await commits.end_stream_transaction(borrow, backend)
@@ -159,4 +155,4 @@ class AsyncStream:
 def _close_cursor(borrow: AsyncBorrow, name: bytes) -> None:
     """It is closed on the server along with whatever is sent next."""
     if borrow.transaction.forget_cursor(name) and borrow.backend:
-        borrow.backend.session.close_cursor_soon(name)
+        borrow.backend.session.dead_cursors.append(name)

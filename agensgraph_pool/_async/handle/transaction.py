@@ -9,6 +9,7 @@ import psycopg
 from psycopg import sql
 
 from ..._runtime import tasks as runtime
+from ..._session.running import roll_back_to
 from ..._session.transaction import ABORTED, IDLE
 from ...errors import TransactionAborted
 from ..backend import AsyncBackend
@@ -63,7 +64,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         self._savepoint = sql.Identifier(self._name).as_bytes() if self._name else b""
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
-            transaction.defer(self._set_savepoint)
+            transaction.pending += (self._set_savepoint,)
         borrow.pin()
         transaction.depth += 1
         self._blocks = borrow.turns.open_block()
@@ -160,7 +161,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         elif backend.session.broken and borrow.status != IDLE:
             borrow.check_usable()
         elif not borrow.transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
-            borrow.transaction.defer(b"RELEASE " + self._savepoint)
+            borrow.transaction.pending += (b"RELEASE " + self._savepoint,)
 
     async def _roll_back(self, backend: AsyncBackend) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
@@ -169,7 +170,7 @@ class AsyncTransaction(psycopg.AsyncTransaction):
         elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
             pending = transaction.take_opening(borrow.status)
             await commits.undo(
-                borrow, backend, backend.session.roll_back_to(self._savepoint, pending)
+                borrow, backend, roll_back_to(backend.session, self._savepoint, pending)
             )
 
     def _give_up(self) -> None:

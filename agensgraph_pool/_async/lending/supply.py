@@ -22,6 +22,7 @@ from ..._policy.discards import Discard
 from ..._policy.options import Options
 from ..._policy.stats import Stats
 from ..._runtime import tasks as runtime
+from ..._session.ending import nest
 from ...errors import PoolClosed, PoolTimeout
 from ..backend import AsyncBackend, AsyncSlot
 from .connector import AsyncConnector
@@ -419,7 +420,7 @@ class AsyncSandboxSupply(AsyncNullSupply):
 
     async def _ready(self, backend: AsyncBackend) -> AsyncBackend | None:
         try:
-            await backend.drive_own(backend.session.nest(), monotonic() + 5)
+            await backend.drive_own(nest(backend.session), monotonic() + 5)
         except psycopg.Error:
             backend.slot.shut()
             return None

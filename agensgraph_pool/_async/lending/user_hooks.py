@@ -21,6 +21,7 @@ from ..._session.baseline import (
     limit_from,
 )
 from ..._session.carried import Carried
+from ..._session.ending import nest, send_reset, unnest
 from ..._session.transaction import IDLE
 from ...errors import DeadlineExceeded, PoolerLimit
 from ...scope import Scope
@@ -66,7 +67,7 @@ async def configure(conn: AsyncConnection, backend: AsyncBackend, hook: Hook) ->
         backend.set_client(backend.client.changed_by(conn, before), reconfigures)
     else:
         backend.set_client(backend.client._replace(needs_configure=True), reconfigures)
-        session.send_reset(inf)  # The hook is to find nothing of its first run.
+        send_reset(session, inf)  # The hook is to find nothing of its first run.
 
 
 async def set_up(conn: AsyncConnection, options: Options[Hook]) -> None:
@@ -133,7 +134,7 @@ async def _commit_and_keep(
     found.note_calls(name for each in sent for name in each.calls if name != "set_config")
     session = backend.session
     is_plain = all(each.sets and each.session_state for each in sent)
-    if not (found.functions or (not is_plain and (session.can_ask_more or session.strayed()))):
+    if not (found.functions or (not is_plain and (session.can_ask_more or session.overridden()))):
         return await conn.commit()
     before = await session_state.read_settings(backend, found, by)
     await conn.commit()
@@ -153,7 +154,7 @@ async def _record(
     shared = session.state.shared
     if shared:
         await conn.borrow.settled(backend)
-        await conn.borrow.exchange(backend, session.nest())  # Holds on to one server connection.
+        await conn.borrow.exchange(backend, nest(session))  # Holds on to one server connection.
     session.mark_used()
     sent = await run_and_commit(conn, hook, name)
     if shared and _LISTENS.search(b";".join(sent)):  # The server lists it only after a commit.
@@ -173,7 +174,7 @@ async def _finish_recording(
     """End what `_record()` began. Gives whether the hook left anything besides settings."""
     leftovers = await _ask(conn, LEFTOVERS_QUERY, None)
     if shared:
-        await conn.borrow.exchange(backend, backend.session.unnest())
+        await conn.borrow.exchange(backend, unnest(backend.session))
     if shared and leftovers:
         raise _cannot_last(name, leftovers[0][0])
     return bool(leftovers)

@@ -10,9 +10,10 @@ import psycopg
 from psycopg.abc import PQGen
 
 from ..._runtime import Expired
+from ..._session import ending
 from ..._session.health import Health
-from ..._session.session import BAD
 from ..._session.transaction import ABORTED, IDLE, Footprint
+from ..._session.wire import BAD
 from ...errors import DeadlineExceeded, ReleasedConnection, TransactionAborted
 from ..backend import Backend
 from . import session_state
@@ -35,9 +36,10 @@ def check_may_end(borrow: Borrow, action: str) -> None:
 
 
 def end_transaction(borrow: Borrow, commit: bool) -> None:
-    if (unreported := borrow.transaction.take_unreported()) and commit:
+    error, borrow.transaction.deferred_error = borrow.transaction.deferred_error, None
+    if error and commit:
         end_transaction(borrow, commit=False)
-        raise unreported
+        raise error
     borrow.take_turn(past_blocks=False)
     try:
         if borrow.has_ended:
@@ -49,7 +51,7 @@ def end_transaction(borrow: Borrow, commit: bool) -> None:
 
 
 def end_in_turn(borrow: Borrow, backend: Backend, commit: bool) -> None:
-    if borrow.sync_pipeline or borrow.transaction.carries_stream:
+    if borrow.sync_pipeline or borrow.transaction.is_for_stream:
         try:
             finish_other_work(borrow, backend)
         except psycopg.Error:
@@ -73,7 +75,7 @@ def _end_without_waiting(borrow: Borrow, backend: Backend, commit: bool) -> bool
         return False  # A pooler drops what a client sent just before it hung up.
     if transaction.pending:
         transaction.end()
-    return borrow.pgconn.status != BAD and session.end_without_waiting(commit)
+    return borrow.pgconn.status != BAD and ending.end_without_waiting(session, commit)
 
 
 def commit_now(borrow: Borrow, backend: Backend, text: bytes | None = None) -> None:
@@ -90,7 +92,7 @@ def commit_now(borrow: Borrow, backend: Backend, text: bytes | None = None) -> N
     elif borrow.goes_on_elsewhere(session):
         seen = session_state.read_settings(backend, carried, borrow.wind_up_by())
     if session.broken:
-        session.give_up_transaction()
+        session.status = IDLE  # The server has rolled back, or soon will.
         interrupted = session.health is Health.INTERRUPTED
         cause = "a statement was interrupted" if interrupted else "the connection was lost"
         is_late = interrupted and borrow.deadline.expired
@@ -101,7 +103,7 @@ def commit_now(borrow: Borrow, backend: Backend, text: bytes | None = None) -> N
         raise DeadlineExceeded("nothing was committed: the deadline had passed")
     if backend.watcher.readable():
         borrow.exchange(backend, session.ask(b""))  # A loss now is no unknown outcome.
-    borrow.exchange(backend, session.end(True, text), commits=wrote)
+    borrow.exchange(backend, ending.end(session, True, text), commits=wrote)
     if wrote:
         borrow.note_commit()
     if carried and borrow.goes_on_elsewhere(session):
@@ -113,9 +115,9 @@ def roll_back(borrow: Borrow, backend: Backend, text: bytes | None = None) -> No
     session = backend.session
     borrow.transaction.end()
     if session.status != IDLE:
-        undo(borrow, backend, session.end(False, text))
+        undo(borrow, backend, ending.end(session, False, text))
     if session.broken:
-        session.give_up_transaction()
+        session.status = IDLE  # The server has rolled back, or soon will.
 
 
 def undo(borrow: Borrow, backend: Backend, steps: PQGen[object]) -> None:
@@ -137,8 +139,8 @@ def finish_other_work(borrow: Borrow, backend: Backend) -> None:
 
 
 def end_stream_transaction(borrow: Borrow, backend: Backend) -> None:
-    if borrow.transaction.carries_stream:
-        borrow.transaction.set_carries_stream(False)
+    if borrow.transaction.is_for_stream:
+        borrow.transaction.is_for_stream = False
         (roll_back if borrow.status == ABORTED else commit_now)(borrow, backend)
 
 
@@ -158,7 +160,7 @@ def try_finish(borrow: Borrow, commit: bool = True) -> bool:
     """End the transaction if that needs no waiting. The reset must follow, to flush it."""
     backend, transaction = borrow.backend, borrow.transaction
     if (
-        transaction.unreported
+        transaction.deferred_error
         or transaction.depth
         or transaction.two_phase
         or borrow.turns.locked()
@@ -174,11 +176,10 @@ def try_finish(borrow: Borrow, commit: bool = True) -> bool:
 
 def finish(borrow: Borrow) -> None:
     """Commit at the end of a borrow's block."""
-    if not borrow.transaction.unreported:
+    if not borrow.transaction.deferred_error:
         if borrow.backend is None:
             return borrow.check_live()
-        for name in borrow.transaction.cursors:
-            borrow.backend.session.close_cursor_soon(name)
+        borrow.backend.session.dead_cursors += borrow.transaction.cursors
         check_may_end(borrow, "commit")
         borrow.check_commit()
     if borrow.status != IDLE and not borrow.claim.is_scopes_own:

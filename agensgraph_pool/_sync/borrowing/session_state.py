@@ -9,10 +9,11 @@ import psycopg
 from ..._policy.settings import Tenant
 from ..._runtime import Expired
 from ..._session.baseline import LEFTOVERS_QUERY
-from ..._session.carried import Carried, functions_query, name_array
+from ..._session.carried import FUNCTIONS_QUERY, Carried, name_list
 from ..._session.health import Health
-from ..._session.session import rows_of
+from ..._session.running import ask_watched
 from ..._session.transaction import ABORTED, IDLE
+from ..._session.wire import rows_of
 from ..backend import Backend
 from .borrow import DETACHED, Borrow
 from .tenant import SETTINGS_LOST
@@ -22,18 +23,17 @@ def read_settings(backend: Backend, carried: Carried, expires_at: float) -> dict
     """Their values, during a turn. None if they cannot be read."""
     session = backend.session
     if session.broken or session.status == ABORTED or not session.speaks_utf8():
-        return None if carried.names or carried.functions else session.strayed()
+        return None if carried.names or carried.functions else session.overridden()
     if carried.functions and not session.server.greeting.reads_functions:
         return None
     with suppress(Expired, psycopg.Error):
         if session.wire.unread:
             backend.drive(session.settle(), expires_at)
         if session.can_ask_more:
-            backend.drive(session.ask_strays(), expires_at)
-        carried.note_names(session.strayed(), lasts=False)
+            backend.drive(ask_watched(session), expires_at)
+        carried.note_names(session.overridden(), lasts=False)
         if carried.functions:
-            query = functions_query(session.pgconn.server_version)
-            asking = session.run_bare(query, [name_array(carried.functions)])
+            asking = session.run_bare(FUNCTIONS_QUERY, [name_list(carried.functions)])
             carried.note_functions(rows_of(backend.drive(asking, expires_at)))
         if not carried.names:
             return {}
@@ -73,7 +73,7 @@ def keep_lasting_parts(borrow: Borrow, backend: Backend) -> None:
     lasting: dict[str, str] | None = {}
     if session.state.shared:
         lasting, session.outlasted = session.outlasted, {}
-    elif borrow.phase is DETACHED and (session.can_ask_more or session.strayed()):
+    elif borrow.phase is DETACHED and (session.can_ask_more or session.overridden()):
         lasting = read_settings(backend, Carried(), borrow.wind_up_by())
     if lasting != {}:
         borrow.ensure_carried().keep(lasting)
@@ -81,8 +81,8 @@ def keep_lasting_parts(borrow: Borrow, backend: Backend) -> None:
 
 def has_unread_settings(borrow: Borrow) -> bool:
     carried, backend = borrow.carried, borrow.backend
-    has_strayed = backend and (backend.session.can_ask_more or backend.session.strayed())
-    return bool(has_strayed or (carried and (carried.names or carried.functions)))
+    has_overrides = backend and (backend.session.can_ask_more or backend.session.overridden())
+    return bool(has_overrides or (carried and (carried.names or carried.functions)))
 
 
 def keep_all_settings(borrow: Borrow, carried: Carried) -> None:

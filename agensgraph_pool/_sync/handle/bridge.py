@@ -24,7 +24,7 @@ from ..._session.effects import (
     ROLLBACK,
     TransactionEffects,
     effects_for,
-    goes_on_after_undoing,
+    goes_on_after_rollback,
     runs_query,
     starts_with_commit,
 )
@@ -32,6 +32,7 @@ from ..._session.failures import WRITABLE_CHECK, refused_write
 from ..._session.framing import NESTED
 from ..._session.health import Health
 from ..._session.retries import as_retryable
+from ..._session.running import preamble
 from ..._session.session import Session
 from ..._session.transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint
 from ...errors import CommitUnknown, PoolerLimit, TransactionAborted
@@ -52,7 +53,7 @@ _ENDS_ELSEWHERE = (
     'pool pooler="session"'
 )
 _UNDOES_TENANT = (
-    "a ROLLBACK inside a script would undo this borrow's graph or settings for the rest of the "
+    "a ROLLBACK inside a script could undo this borrow's graph or settings for the rest of the "
     "script: use conn.rollback(), or send the statements one by one"
 )
 _SWALLOWED = (
@@ -192,7 +193,7 @@ class Bridge:
         borrow, effects = self._borrow, self.effects
         if effects.spoils_prepared:
             session.reset.distrust_prepared()
-            session.state.forget_reports()
+            session.state.reports_stale = True
         if effects.rolls_back or not succeeded:
             session.state.rolled_back(to_savepoint=session.status != IDLE and not effects.ends)
         if effects.commits:
@@ -204,11 +205,9 @@ class Bridge:
             borrow.transaction.note(Footprint.UNKNOWN)
 
     @contextmanager
-    def pinned(self, looks: bool = False) -> Iterator[None]:
+    def pinned(self) -> Iterator[None]:
         """Keep one backend, ready for psycopg, across several turns."""
         with self:
-            if looks and (backend := self._borrow.backend):
-                self._borrow.exchange(backend, self.look_ahead())
             self._borrow.pin()
         try:
             yield
@@ -228,11 +227,6 @@ class Bridge:
         """Keep the query as written, since psycopg puts a COPY's parameters into its text."""
         self._operation, self._query = _Operation.COPY, query
 
-    def look_ahead(self) -> PQGen[None]:
-        """A pipeline has its look before it begins."""
-        if not self._borrow.pgconn.pipeline_status:
-            yield from self._session.look_ahead(self._borrow.tenant_in_force())
-
     def preamble(self) -> tuple[list[bytes], bool]:
         """The commands that must come first, and whether they begin a transaction."""
         borrow, session = self._borrow, self._session
@@ -246,7 +240,7 @@ class Bridge:
         opens = bool(transaction.pending) or (was_idle and (wrapped or not alone))
         # A session that has ended already must be found out before a write is sent.
         pings = alone and not (wrapped or self._pipeline) and self._has_news()
-        commands = session.preamble(transaction, borrow.tenant_in_force(), expires_at, wrapped)
+        commands = preamble(session, transaction, borrow.tenant_in_force(), expires_at, wrapped)
         if session.plans.is_due and session.status != ABORTED:
             commands += session.plans.discard()
         self._lone_transaction |= wrapped
@@ -303,8 +297,10 @@ class Bridge:
         if session.status == ABORTED and starts_with_commit(statement):
             raise TransactionAborted
         # An aborted transaction takes no preamble.
-        is_unsent = session.status == ABORTED and not session.was_last_sent(tenant)
-        if (is_unsent or session.state.rollback_undoes_tenant) and goes_on_after_undoing(statement):
+        is_unsent = session.status == ABORTED and tenant != session.tenant
+        if (is_unsent or session.state.rollback_undoes_tenant) and goes_on_after_rollback(
+            statement
+        ):
             raise psycopg.ProgrammingError(_UNDOES_TENANT)
 
     def check_psycopg_may_end(self) -> None:
@@ -371,7 +367,7 @@ class Bridge:
     @contextmanager
     def around_pipeline(self, theirs: Any) -> Iterator[Any]:
         borrow = self._borrow
-        with self.pinned(looks=True):
+        with self.pinned():
             blocks = borrow.turns.open_block()
             try:
                 with theirs if self._pipeline else self._outermost(theirs) as pipeline:

@@ -84,8 +84,8 @@ class Connection(psycopg_internals.ConnectionOverrides, psycopg.Connection[Tuple
                 if result.ntuples and borrow.pgconn.parameter_status(b"client_encoding") != b"UTF8":
                     borrow.check_live()
                     raise psycopg.NotSupportedError(statements.CHANGED_ENCODING)
-                unreported = borrow.backend and borrow.backend.session.unreported
-                context = reading_under(unreported, self) if unreported else self
+                dates = borrow.backend and borrow.backend.session.date_settings
+                context = reading_under(dates, self) if dates else self
                 if result.ntuples > _DECODED_AT_ONCE:
                     return _load_in_steps(borrow, result, context)
                 return load(result, context)
@@ -256,7 +256,7 @@ class Connection(psycopg_internals.ConnectionOverrides, psycopg.Connection[Tuple
 
     def set_autocommit(self, value: bool) -> None:
         self.borrow.check_between_transactions("autocommit")
-        self.borrow.transaction.set_autocommit(bool(value))
+        self.borrow.transaction.autocommit = bool(value)
 
     def set_isolation_level(self, value: psycopg.IsolationLevel | None) -> None:
         psycopg_internals.set_characteristic(self, "isolation_level", value)

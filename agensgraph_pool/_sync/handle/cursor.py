@@ -100,7 +100,7 @@ def _read_to_end(rows: Iterator[Any], borrow: Borrow) -> None:
         for _ in rows:
             pass
     except psycopg.Error as error:  # A generator's finalizer has nobody to raise to.
-        borrow.transaction.unreported = error
+        borrow.transaction.deferred_error = error
 
 
 class NamedCursor(psycopg_internals.CursorOverrides, psycopg.ServerCursor[Any]):

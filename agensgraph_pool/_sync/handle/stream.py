@@ -110,8 +110,8 @@ class Stream:
                 commits.roll_back(borrow, borrow.backend)
             raise
         self._owns_transaction = owns
-        transaction.open_cursor(self._name)
-        transaction.set_carries_stream(owns)
+        transaction.cursors += (self._name,)
+        transaction.is_for_stream = owns
         borrow.pin()
 
     def _fetch(self) -> list[Row]:
@@ -140,11 +140,7 @@ class Stream:
         borrow = self._borrow
         _close_cursor(borrow, self._name)
         try:
-            if (
-                self._owns_transaction
-                and borrow.transaction.carries_stream
-                and not borrow.has_ended
-            ):
+            if self._owns_transaction and borrow.transaction.is_for_stream and not borrow.has_ended:
                 backend = borrow.enter_turn("CLOSE")
                 try:
                     commits.end_stream_transaction(borrow, backend)
@@ -160,4 +156,4 @@ class Stream:
 def _close_cursor(borrow: Borrow, name: bytes) -> None:
     """It is closed on the server along with whatever is sent next."""
     if borrow.transaction.forget_cursor(name) and borrow.backend:
-        borrow.backend.session.close_cursor_soon(name)
+        borrow.backend.session.dead_cursors.append(name)

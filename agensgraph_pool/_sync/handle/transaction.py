@@ -10,6 +10,7 @@ import psycopg
 from psycopg import sql
 
 from ..._runtime import threads as runtime
+from ..._session.running import roll_back_to
 from ..._session.transaction import ABORTED, IDLE
 from ...errors import TransactionAborted
 from ..backend import Backend
@@ -64,7 +65,7 @@ class Transaction(psycopg.Transaction):
         self._savepoint = sql.Identifier(self._name).as_bytes() if self._name else b""
         self._set_savepoint = b"SAVEPOINT " + self._savepoint
         if self._savepoint:
-            transaction.defer(self._set_savepoint)
+            transaction.pending += (self._set_savepoint,)
         borrow.pin()
         transaction.depth += 1
         self._blocks = borrow.turns.open_block()
@@ -161,7 +162,7 @@ class Transaction(psycopg.Transaction):
         elif backend.session.broken and borrow.status != IDLE:
             borrow.check_usable()
         elif not borrow.transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
-            borrow.transaction.defer(b"RELEASE " + self._savepoint)
+            borrow.transaction.pending += (b"RELEASE " + self._savepoint,)
 
     def _roll_back(self, backend: Backend) -> None:
         borrow, transaction = self._borrow, self._borrow.transaction
@@ -169,7 +170,7 @@ class Transaction(psycopg.Transaction):
             commits.roll_back(borrow, backend)
         elif not transaction.withdraw(self._set_savepoint) and borrow.status != IDLE:
             pending = transaction.take_opening(borrow.status)
-            commits.undo(borrow, backend, backend.session.roll_back_to(self._savepoint, pending))
+            commits.undo(borrow, backend, roll_back_to(backend.session, self._savepoint, pending))
 
     def _give_up(self) -> None:
         """The block cannot be ended properly, so nothing of its transaction may be committed."""

@@ -22,9 +22,10 @@ from ..._policy.holders import describe_holders
 from ..._policy.options import Options
 from ..._policy.stats import Stats
 from ..._runtime import threads as runtime
+from ..._session.ending import send_reset
 from ..._session.health import Health
 from ..._session.restarts import ServerHistory
-from ..._session.session import BAD
+from ..._session.wire import BAD
 from ...errors import BorrowTimeout, PoolTimeout, TooManyRequests
 from ...http import describe
 from ...scope import Scope
@@ -276,7 +277,7 @@ class Lender:
         """
         began = monotonic()
         if began - backend.heard_at > _PING_AFTER:
-            backend.session.ask_identity_soon()
+            backend.session.asks_identity = True
         try:
             backend.ping(expires_at)
         except psycopg.Error as error:
@@ -350,7 +351,7 @@ class Lender:
         if session.used and not reason:
             backend.note_return(now)
             try:
-                session.send_reset(budget)
+                send_reset(session, budget)
                 if not rides_along:
                     backend.pgconn.flush()
             except psycopg.Error:
@@ -369,7 +370,7 @@ class Lender:
             self.connector.meet(backend)
         if now - self._identified_at > _PING_AFTER:
             self._identified_at = now
-            backend.session.ask_identity_soon()
+            backend.session.asks_identity = True
 
     def _reset(
         self, hook: user_hooks.Hook, backend: Backend, budget: float, done: runtime.Signal

@@ -23,6 +23,7 @@ from ..._policy.discards import Discard
 from ..._policy.options import Options
 from ..._policy.stats import Stats
 from ..._runtime import threads as runtime
+from ..._session.ending import nest
 from ...errors import PoolClosed, PoolTimeout
 from ..backend import Backend, Slot
 from .connector import Connector
@@ -418,7 +419,7 @@ class SandboxSupply(NullSupply):
 
     def _ready(self, backend: Backend) -> Backend | None:
         try:
-            backend.drive_own(backend.session.nest(), monotonic() + 5)
+            backend.drive_own(nest(backend.session), monotonic() + 5)
         except psycopg.Error:
             backend.slot.shut()
             return None

@@ -22,6 +22,7 @@ from ..._session.baseline import (
     limit_from,
 )
 from ..._session.carried import Carried
+from ..._session.ending import nest, send_reset, unnest
 from ..._session.transaction import IDLE
 from ...errors import DeadlineExceeded, PoolerLimit
 from ...scope import Scope
@@ -65,7 +66,7 @@ def configure(conn: Connection, backend: Backend, hook: Hook) -> None:
         backend.set_client(backend.client.changed_by(conn, before), reconfigures)
     else:
         backend.set_client(backend.client._replace(needs_configure=True), reconfigures)
-        session.send_reset(inf)  # The hook is to find nothing of its first run.
+        send_reset(session, inf)  # The hook is to find nothing of its first run.
 
 
 def set_up(conn: Connection, options: Options[Hook]) -> None:
@@ -130,7 +131,7 @@ def _commit_and_keep(conn: Connection, backend: Backend, sent: list[Statement]) 
     found.note_calls(name for each in sent for name in each.calls if name != "set_config")
     session = backend.session
     is_plain = all(each.sets and each.session_state for each in sent)
-    if not (found.functions or (not is_plain and (session.can_ask_more or session.strayed()))):
+    if not (found.functions or (not is_plain and (session.can_ask_more or session.overridden()))):
         return conn.commit()
     before = session_state.read_settings(backend, found, by)
     conn.commit()
@@ -148,7 +149,7 @@ def _record(conn: Connection, backend: Backend, hook: Hook, name: str) -> dict[s
     shared = session.state.shared
     if shared:
         conn.borrow.settled(backend)
-        conn.borrow.exchange(backend, session.nest())  # Holds on to one server connection.
+        conn.borrow.exchange(backend, nest(session))  # Holds on to one server connection.
     session.mark_used()
     sent = run_and_commit(conn, hook, name)
     if shared and _LISTENS.search(b";".join(sent)):  # The server lists it only after a commit.
@@ -164,7 +165,7 @@ def _finish_recording(conn: Connection, backend: Backend, shared: bool, name: st
     """End what `_record()` began. Gives whether the hook left anything besides settings."""
     leftovers = _ask(conn, LEFTOVERS_QUERY, None)
     if shared:
-        conn.borrow.exchange(backend, backend.session.unnest())
+        conn.borrow.exchange(backend, unnest(backend.session))
     if shared and leftovers:
         raise _cannot_last(name, leftovers[0][0])
     return bool(leftovers)
