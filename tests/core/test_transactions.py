@@ -158,7 +158,7 @@ def test_a_script_cannot_go_on_after_a_rollback_that_may_undo_the_settings(keepi
             with pytest.raises(psycopg.ProgrammingError, match="ROLLBACK inside a script"):
                 conn.execute(f"{undo}; {TENANT}")
         conn.execute("ROLLBACK TO early")
-        assert value(conn, TENANT) == "south"
+        assert conn.execute_query(TENANT).scalar() == "south"
 
 
 def test_another_tasks_statement_is_not_undone_by_a_transaction_block(dsn, stored):
