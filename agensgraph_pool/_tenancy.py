@@ -122,7 +122,7 @@ class Tenancy:
         return {name: each.value for name, each in gained.items()}
 
     def check_lapsed(self, given: Inherited) -> None:
-        """A route that asks again for its connection must not get a block's tenant unawares."""
+        """A route that asks again for its connection must not get an ended scope's tenant."""
         ended = [it for it in self._parts() if self._inherited[it].scope.phase is Phase.ENDED]
         if lapsed := [name for name in ended if name not in given]:
             _refuse(_LAPSED, lapsed)

@@ -68,7 +68,7 @@ class Source(Protocol):
 
     def borrow(self, holder: Scope) -> Awaitable[AnyConnection]: ...
 
-    def give_back(self, conn: Any) -> Awaitable[None]: ...
+    def give_back(self, conn: AnyConnection) -> Awaitable[None]: ...
 
     def call(self, method: Callable[..., Any], /, **options: Any) -> Awaitable[Any]:
         """Run a method of one of its connections."""
@@ -83,7 +83,8 @@ class BlockingSource:
     async def borrow(self, holder: Scope) -> Connection:
         return self.pool.getconn(holder=holder)
 
-    async def give_back(self, conn: Connection) -> None:
+    async def give_back(self, conn: AnyConnection) -> None:
+        assert isinstance(conn, Connection)
         self.pool.putconn(conn)
 
     async def call(self, method: Callable[..., Any], /, **options: Any) -> Any:
@@ -137,7 +138,10 @@ class RequestTransaction:
     # While the route runs.
 
     async def conn(self, source: Source, base: Scope) -> AnyConnection:
-        """`base` is the scope with the source's tenant. The caller lets one ask at a time."""
+        """The request's connection from `source`, whose tenant is in the scope `base`.
+
+        The adapter must let only one task or thread call this at a time.
+        """
         if self.stage is _CLOSED:
             raise ReleasedConnection("this request has ended: borrow from the pool itself")
         scope, was_open = current_scope() or base, self.is_open
@@ -299,7 +303,7 @@ async def _tenant_of(source: Source, conn: AnyConnection) -> Tenant | str:
 
 
 async def _give_back(conns: dict[Source, AnyConnection]) -> None:
-    """Every one of them, also if the task is cancelled meanwhile."""
+    """Return every connection, also if the task is cancelled meanwhile."""
     interruption = None
     for source, conn in conns.items():
         try:

@@ -30,7 +30,7 @@ _current: ContextVar["Scope | None"] = ContextVar("agensgraph_pool_scope", defau
 current_scope: Callable[[], "Scope | None"] = _current.get
 """The innermost scope of the running task or thread."""
 make_current: Callable[["Scope | None"], object] = _current.set
-"""For an adapter whose framework does not pass a context on."""
+"""Set the running scope, for an adapter whose framework does not pass a context on."""
 
 exemptions: list[Callable[[], bool]] = []
 leave_alone = exemptions.append
@@ -87,7 +87,7 @@ class Given(Struct, frozen=True):
 
 
 Inherited = Mapping[str, Given]
-"""By name. It is never changed in place, so its identity tells that it is the same."""
+"""The graph and settings by name. A mapping is never changed, so `is` tells that two are equal."""
 
 NOTHING: Inherited = MappingProxyType({})
 
@@ -182,7 +182,7 @@ class Scope:
 
     def __enter__(self) -> Self:
         if self._outer or self.phase is _ENDED or _current.get() is self:
-            raise RuntimeError("a scope is used once: call pool.scope() for each block")
+            raise RuntimeError("a scope is used once: call pool.scope() for each `with`")
         self.open()
         return self
 
@@ -200,18 +200,19 @@ class Scope:
         self.__exit__(error_type)
 
     def overtaken_by(self, left: "Scope") -> bool:
-        """`left` ends before blocks inside it, as when a generator is paused in one.
+        """Whether `left` has ended before this scope inside it, as when a generator is paused here.
 
-        What runs next may be in those blocks or outside `left`, so they end too, and refuse.
+        The code that runs next may be in this scope or outside `left`. So the scopes in between end
+        too, and a borrow that would take a tenant from them is refused.
         """
         inside: list[Scope] = []
         for scope in self._chain():
             inside.append(scope)
             if scope._previous is left:
                 scope._previous = left._previous
-                for block in inside:
-                    block.phase = _ENDED
-                if all(block._is_closed for block in inside):  # From another task.
+                for each in inside:
+                    each.phase = _ENDED
+                if all(each._is_closed for each in inside):  # Another task closed them.
                     left.activate()
                 return True
         return False
@@ -223,7 +224,7 @@ class Scope:
             scope = scope._outer
 
     def _merge_ended(self) -> None:
-        """Or a job that starts its successor would make the chain ever longer."""
+        """Merge ended scopes, or a job that starts its successor makes the chain ever longer."""
         for scope in self._chain():
             while scope.phase is _ENDED and (outer := scope._outer) and outer.phase is _ENDED:
                 choices = dict(scope._choices)
@@ -246,7 +247,7 @@ class Scope:
 
     @property
     def deadline(self) -> Deadline:
-        """The budget for what starts now. Borrows that inherit it follow a replacement."""
+        """The budget for what starts now. Replacing it also changes that of open borrows."""
         if self._deadline is None or self.phase is _ENDED:
             return self._outer.deadline if self._inherits and self._outer else UNLIMITED
         return self._deadline if self.phase is _OPEN else Deadline(self._deadline.total)
@@ -286,7 +287,7 @@ class Scope:
             request._work[subject] = kind, task
 
     def enlisted(self) -> list[Work]:
-        """Without that of other tasks which are still running: their work is half done."""
+        """The request's work, but for that of other running tasks, which is only half done."""
         return [
             kind(subject)
             for subject, (kind, task) in list((self._work or {}).items())
@@ -336,7 +337,7 @@ class Scope:
 
     @property
     def starts_clean(self) -> bool:
-        """Whether it is in a request or an `inherit=False` block."""
+        """Whether this is, or is inside, a request or a scope with `inherit=False`."""
         return any(scope._is_request or not scope._shows_tenant for scope in self.lineage())
 
     def known(self, options: Options[Any], has_graph: bool = False) -> tuple[Inherited, bool]:
@@ -391,7 +392,7 @@ class Scope:
         return self.phase is not _ENDED or not is_strict
 
     def _without_tenant(self) -> "Scope":
-        """For a function's own borrows, which spend the request's time."""
+        """The scope in which a tenant function runs: the request's deadline, and no tenant."""
         scope = Scope(None if _current.get() is self else self.deadline)
         scope._shows_tenant = False
         return scope
@@ -399,7 +400,7 @@ class Scope:
     def _take_answer(
         self, options: Options[Any], kind: str, chooser: Chooser, answer: object
     ) -> None:
-        """An empty one is not kept: before a request has signed in, it may know no tenant."""
+        """An empty answer is not kept: before its user has signed in, a request has no tenant."""
         chooser.was_asked, choice = True, self._choices[options.scope_key]
         if kind in choice.choosers and answer is not None and (news := self._checked(kind, answer)):
             choice.given = {**choice.given, **news}
@@ -426,7 +427,7 @@ class Scope:
 
 
 def _end_inherited_scopes() -> None:
-    """A forked child, such as a process pool's worker, will never see them end."""
+    """A forked child, such as a process pool's worker, never sees its parent's scopes end."""
     scope = _current.get()
     for each in scope._chain() if scope else ():
         each.phase = _ENDED

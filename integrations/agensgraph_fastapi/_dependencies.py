@@ -1,7 +1,7 @@
 """The dependencies. All are coroutines without `yield`, the cheapest kind that FastAPI has."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, TypeAlias, overload
+from typing import Annotated, TypeAlias, overload
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
@@ -14,6 +14,7 @@ from agensgraph_pool import (
     ConnectionPool,
     Deadline,
 )
+from agensgraph_pool.request import AnyConnection
 
 
 async def get_conn(request: HTTPConnection) -> AsyncConnection:
@@ -41,12 +42,13 @@ def conn_from(
 ) -> Callable[[HTTPConnection], Awaitable[AsyncConnection]]: ...
 @overload
 def conn_from(pool: ConnectionPool) -> Callable[[HTTPConnection], Awaitable[Connection]]: ...
-def conn_from(pool: asgi.Pool) -> Callable[[HTTPConnection], Awaitable[Any]]:
+def conn_from(pool: asgi.Pool) -> Callable[[HTTPConnection], Awaitable[AnyConnection]]:
     """Make the dependency for one of the app's several pools."""
-    borrow: Any = asgi.get_sync_conn if isinstance(pool, ConnectionPool) else asgi.get_conn
 
-    async def get_pool_conn(request: HTTPConnection) -> Any:
-        return await borrow(request, pool)
+    async def get_pool_conn(request: HTTPConnection) -> AnyConnection:
+        if isinstance(pool, ConnectionPool):
+            return await asgi.get_sync_conn(request, pool)
+        return await asgi.get_conn(request, pool)
 
     return get_pool_conn
 

@@ -39,9 +39,9 @@ class Body:
         while (left := self._due - monotonic()) > 0:
             if closed.wait(min(left, self._request.scope.deadline.total, TIMEOUT_MAX)):
                 return
-        for source, conn in [*self._request.transaction.conns.items()]:
+        for conn in [*self._request.transaction.conns.values()]:
             with suppress(ReleasedConnection):
-                run(source.give_back(conn))
+                run(self._request.source.give_back(conn))
 
     def close(self) -> None:
         if self._closed:

@@ -52,7 +52,7 @@ class PoolMiddleware:
         if not pools:
             raise ValueError("pool= is empty: give at least one pool")
         self.app = app
-        answers_itself = isinstance(app, Starlette | ServerErrorMiddleware)  # Through the hooks.
+        answers_itself = isinstance(app, Starlette | ServerErrorMiddleware)  # See starlette_hooks.
         self._answering = app if answers_itself else AnswerErrors(app, Place.OUTERMOST)
         self._choosers = Choosers(graph, settings)
         self._chooses = graph is not None or settings is not None
@@ -91,7 +91,10 @@ class PoolMiddleware:
         return source, scope
 
     async def _serve_within(self, asgi: ASGIScope, receive: Receive, send: Send) -> None:
-        """Inside another of these. Our pools go in a copy of `asgi`, for no one outside it."""
+        """Serve a request that an outer PoolMiddleware has begun.
+
+        Our pools go in a copy of `asgi`, so that middleware outside this one does not get them.
+        """
         request: RequestState = asgi[REQUEST_KEY]
         request.set_budget(self._budget)
         asgi.setdefault("state", {})
@@ -118,7 +121,7 @@ class PoolMiddleware:
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        """Keep the pools open for a block."""
+        """Keep the pools open until the `async with` ends."""
         _in_lifespan.set(True)
         async with AsyncExitStack() as stack:
             for source in self._sources:
@@ -129,8 +132,8 @@ class PoolMiddleware:
 
     async def drain(self) -> None:
         """Wait for the HTTP requests in flight and their background tasks, for 30 s at most."""
-        patience = Deadline(DEFAULT_TIMEOUT)
-        while self._in_flight and self._in_flight.clients and not patience.expired:
+        grace = Deadline(DEFAULT_TIMEOUT)
+        while self._in_flight and self._in_flight.clients and not grace.expired:
             await asyncio.sleep(0.01)
 
 

@@ -47,7 +47,7 @@ class RequestState:
     behind_500: Exception | None = None
     """The database's error, for which a framework that raises none to us is about to answer 500."""
     _route: ASGIScope | None = None
-    """That of the route which is running, and has yet to answer."""
+    """The ASGI scope of the route that is running, and has yet to answer."""
     _is_repeatable = True
     _has_begun = _is_sent = False
 

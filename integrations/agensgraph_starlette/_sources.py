@@ -44,8 +44,7 @@ class Source:
     is_sync = False
 
     def __init__(self, pool: Pool, choosers: Choosers) -> None:
-        self.pool: Any = pool
-        self.choosers = choosers
+        self.pool, self.choosers = pool, choosers
 
     def defers_to(self, outer: "Source") -> bool:
         """Whether an outer middleware's borrow serves this one too, and so keeps its tenant."""
@@ -60,14 +59,15 @@ class Source:
             await self.call(self.pool.close)
 
     def borrow(self, holder: Scope) -> Awaitable[AnyConnection]:
-        return self.pool.getconn(holder=holder)  # type: ignore[no-any-return]
+        return self.call(self.pool.getconn, holder=holder)
 
-    def give_back(self, conn: Any) -> Awaitable[None]:
-        return self.pool.putconn(conn)  # type: ignore[no-any-return]
+    def give_back(self, conn: AnyConnection) -> Awaitable[None]:
+        return self.call(self.pool.putconn, conn)
 
 
 class SyncSource(Source):
     is_sync = True
+    pool: ConnectionPool
     _gate: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
@@ -76,8 +76,7 @@ class SyncSource(Source):
     async def borrow(self, holder: Scope) -> Connection:
         if not holder.known(self.pool.options)[1]:
             await holder.ainherited(self.pool.options)
-        conn: Connection | None = self.pool.try_getconn(holder=holder)
-        return conn or await self._wait_for_conn(holder)
+        return self.pool.try_getconn(holder=holder) or await self._wait_for_conn(holder)
 
     def _current_gate(self) -> asyncio.Semaphore:
         loop, gate = asyncio.get_running_loop(), self._gate
@@ -93,24 +92,24 @@ class SyncSource(Source):
             async with gate:
                 return await self._receive(_submit(self.pool.getconn, holder=holder))
         seconds = min(holder.deadline.remaining(), self.pool.timeout or inf)
-        patience = Deadline(DEFAULT_TIMEOUT if seconds == inf else max(seconds, _LAST_CHANCE))
+        wait = Deadline(DEFAULT_TIMEOUT if seconds == inf else max(seconds, _LAST_CHANCE))
         admitted = False
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience.total):
+            async with asyncio.timeout(wait.total):
                 admitted = await gate.acquire()
         try:
             # Even a request that ran out of time asks the pool, which knows why it is busy.
-            seconds = max(patience.remaining(), _LAST_CHANCE)
+            seconds = max(wait.remaining(), _LAST_CHANCE)
             return await self._receive(_submit(self._getconn_within, seconds, holder))
         finally:
             if admitted:
                 gate.release()
 
     def _getconn_within(self, seconds: float, holder: Scope) -> Connection:
-        """Once the inner scope has ended, the borrow follows the holder's deadline."""
+        """Once the inner scope has ended, the borrow has the holder's deadline."""
         holder.activate()
-        with Scope(seconds) as wait:
-            return self.pool.getconn(holder=wait)  # type: ignore[no-any-return]
+        with Scope(seconds) as waiting:
+            return self.pool.getconn(holder=waiting)
 
     async def _receive(self, lending: Future[Connection]) -> Connection:
         try:
@@ -123,7 +122,8 @@ class SyncSource(Source):
         if not lending.cancelled() and lending.exception() is None:
             _submit(self.pool.putconn, lending.result())
 
-    async def give_back(self, conn: Connection) -> None:
+    async def give_back(self, conn: AnyConnection) -> None:
+        assert isinstance(conn, Connection)
         if self.pool.reset:
             await asyncio.shield(in_thread(self.pool.putconn, conn))
         else:

@@ -16,6 +16,7 @@ from starlette import responses, routing
 from starlette.applications import Starlette
 from starlette.middleware import exceptions
 from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.requests import HTTPConnection
 from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Send
 from starlette.types import Scope as ASGIScope
@@ -49,9 +50,9 @@ _catch_all = ServerErrorMiddleware.__call__
 _stream, _iterate = StreamingResponse.__call__, require(responses, _ITERATE)
 
 
-def _wrap_answering(place: Place, app: ASGIApp, connection: Any, *args: Any, **kwargs: Any) -> Any:
-    inner = AnswerErrors(app, place) if REQUEST_KEY in connection.scope else app
-    return _wrap(inner, connection, *args, **kwargs)
+def _wrap_answering(place: Place, app: ASGIApp, request: HTTPConnection, *args: Any) -> Any:
+    inner = AnswerErrors(app, place) if REQUEST_KEY in request.scope else app
+    return _wrap(inner, request, *args)
 
 
 async def _catch_all_answering(
