@@ -134,7 +134,7 @@ def test_a_thread_keeps_its_connection_only_after_a_write_that_may_leave_state()
     connection.close()
     for query in [
         "CREATE (:film {title: 'Low Tide'})",
-        "MERGE (f:film {title: toUpper('Low Tide')}) SET f.seen = size([1]) RETURN id(f)",
+        "MERGE (f:film {title: toUpper('Low Tide')}) SET f.seen = abs(-1) RETURN id(f)",
         "MATCH (f:film) DETACH DELETE f RETURN count(*)",
     ]:
         connection.execute_query(query)
