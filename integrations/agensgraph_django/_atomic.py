@@ -8,10 +8,10 @@ from agensgraph_pool.errors import TransactionAborted
 from agensgraph_pool.scope import Phase, Scope, current_scope
 
 from . import _scopes, _testing
-from .django_hooks import PooledBackend
+from .django_internals import PooledBackend
 
 if TYPE_CHECKING:
-    from ._borrow import Borrow
+    from ._checkout import Checkout
 
 _LOST_WRITE = (
     "an error was caught inside atomic(), and has undone the block's earlier writes. To carry on "
@@ -23,12 +23,12 @@ _LOST_WRITE = (
 class Transactions(PooledBackend):
     """Django marks a block for rollback when a `save()` fails, and at its end tells nobody."""
 
-    borrow: "Borrow | None" = None
-    _needs_rollback = _rollback_is_wanted = False
+    checkout: "Checkout | None" = None
+    _needs_rollback = _rollback_is_wanted = _had_state = False
     _marked_by: BaseException | None = None
     _lost_write: BaseException | None = None
     _begun: dict[str | None, tuple[int, BaseException | None]]
-    """By savepoint, or None: the count of writes at its start, and the error being handled then."""
+    """For the transaction (None) and each savepoint: the writes before it, and the error then."""
 
     @property
     def needs_rollback(self) -> bool:
@@ -43,19 +43,19 @@ class Transactions(PooledBackend):
     def set_rollback(self, rollback: bool) -> None:
         super().set_rollback(rollback)
         self._rollback_is_wanted, self._marked_by = rollback, None
-        _testing.end_block(self)
+        _testing.after_set_rollback(self)
 
     def _begin(self, savepoint: str | None) -> None:
-        if self.borrow:
-            self._begun[savepoint] = self.borrow.conn.borrow.writes, sys.exception()
+        if self.checkout:
+            self._begun[savepoint] = self.checkout.borrow.writes, sys.exception()
 
     def _undo(self, savepoint: str | None) -> None:
         error, is_wanted = self._marked_by, self._rollback_is_wanted
         self._marked_by, self._rollback_is_wanted = None, False
-        if not (self.borrow and savepoint in self._begun):
+        if not (self.checkout and savepoint in self._begun):
             return
-        borrow, (writes, handled) = self.borrow.conn.borrow, self._begun[savepoint]
-        # While it is still marked, the program itself is rolling back to a savepoint.
+        borrow, (writes, handled) = self.checkout.borrow, self._begun[savepoint]
+        # While the block is still marked, the program itself is rolling back to a savepoint.
         is_quiet = is_wanted or self._needs_rollback or sys.exception() is not handled
         if borrow.forget_writes_since(writes) and not is_quiet:
             self._lost_write = error
@@ -72,10 +72,13 @@ class Transactions(PooledBackend):
 
     def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
         super().set_autocommit(autocommit, *args, **kwargs)
-        if not autocommit:
+        if not autocommit and (checkout := self.checkout):
             self._begun, self._marked_by, self._rollback_is_wanted = {}, None, False
+            self._had_state = checkout.borrow.may_have_state or bool(checkout.borrow.carried)
             self._begin(None)
-        elif self._lost_write:
+        elif self.checkout and self.checkout.conn.closed and not self._had_state:
+            self.return_connection()  # Only the transaction was lost, so another can take over.
+        if autocommit and self._lost_write:
             with self.wrap_database_errors:
                 self._report_lost_write()
 
@@ -99,16 +102,16 @@ class Transactions(PooledBackend):
 
     def commit(self) -> None:
         """The commit ends a view's local role and settings, and its streamed body is yet to run."""
-        borrow = self.borrow
-        if borrow and (request := borrow.request) and request.body_tenant is not None:
+        checkout = self.checkout
+        if checkout and (request := checkout.request) and request.body_tenant is not None:
             self.validate_no_atomic_block()
-            if request.phase is Phase.OPEN and borrow.conn.changed_settings:
+            if request.phase is Phase.OPEN and checkout.conn.changed_settings:
                 with self.wrap_database_errors:
-                    borrow.detach()
+                    checkout.detach()
         super().commit()
 
     def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
-        # With no tenant it stays as it is for now, for tests that look at it.
+        # A callback with no tenant is wrapped only when it runs, since tests may look at it.
         if self.in_atomic_block and callable(func) and (tenant := _scopes.present_tenant()):
             func = _Callback(func, tenant)
         super().on_commit(func, robust)
@@ -122,7 +125,7 @@ class Transactions(PooledBackend):
 
 
 class _Callback:
-    """It equals the callback and has its attributes, for `captureOnCommitCallbacks()`."""
+    """A callback with its tenant. It passes for the callback in `captureOnCommitCallbacks()`."""
 
     def __init__(self, callback: Callable[[], object], tenant: _scopes.Values) -> None:
         self.__wrapped__, self._tenant = callback, tenant
@@ -131,7 +134,7 @@ class _Callback:
         if _scopes.present_tenant() == self._tenant:
             return self.__wrapped__()
         with Scope(outer.deadline if (outer := current_scope()) else None, inherit=False) as scope:
-            _scopes.give(scope, self._tenant, {alias for alias, _ in self._tenant})
+            _scopes.give(scope, self._tenant, self._tenant)
             return self.__wrapped__()
 
     def __getattr__(self, name: str) -> Any:

@@ -5,7 +5,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from ._sources import Source
-from .django_hooks import PooledBackend
+from .django_internals import PooledBackend
 
 
 @checks.register("agensgraph")

@@ -43,8 +43,8 @@ class ErrorWrapper(DatabaseErrorWrapper):
     wrapper: "DatabaseWrapper"
 
     def __enter__(self) -> None:
-        if (borrow := self.wrapper.borrow) and borrow.has_own_deadline:
-            borrow.conn.deadline = deadline_of(self.wrapper.alias)
+        if (checkout := self.wrapper.checkout) and checkout.has_own_deadline:
+            checkout.conn.deadline = deadline_of(self.wrapper.alias)
 
     def __exit__(
         self,
@@ -52,8 +52,8 @@ class ErrorWrapper(DatabaseErrorWrapper):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if borrow := self.wrapper.borrow:
-            borrow.after_operation()
+        if (it := self.wrapper.checkout) and it.asks_for_state and it.conn.autocommit:
+            it.detach_if_idle()
         if error is None or not isinstance(error, psycopg.Error) or isinstance(error, db.Error):
             return
         ours = error

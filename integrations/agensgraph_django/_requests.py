@@ -1,13 +1,16 @@
-"""Opens a scope when a request starts and closes it when it finishes, with no middleware."""
+"""Opens a scope when a request starts and closes it when it finishes, with no middleware.
+
+Django's signals come too early, too late or not at all, so the last lines replace four methods.
+"""
 
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import IO, Any
 
 import psycopg
 from asgiref.sync import sync_to_async
@@ -21,10 +24,8 @@ from django.urls import Resolver404, get_urlconf, resolve
 
 from agensgraph_pool.scope import Phase, current_scope, make_current
 
-from . import _scopes, django_hooks
-from ._scopes import Request, current_request
-
-T = TypeVar("T")
+from ._scopes import Request, current_request, main_alias, present_tenant
+from .django_internals import keep_connections_per_greenlet, replace
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -32,7 +33,7 @@ _REQUEST_KEY = "agensgraph.request"
 _TASK_KEY = "agensgraph.task"
 _LOADED_LATE = apps.ready
 _found_running: dict[int, Request] = {}
-"""By thread, since under ASGI their last signal comes in another context."""
+"""Requests by thread, since under ASGI their last signal comes in another context."""
 
 
 class _Route:
@@ -52,16 +53,18 @@ class _Route:
 
 
 class _File:
-    """A file whose reads go through `call`."""
+    """A file that is read inside `around()`."""
 
-    def __init__(self, file: Any, call: Callable[..., Any]) -> None:
-        self._file, self._call = file, call
+    def __init__(self, file: IO[bytes], around: Callable[[], AbstractContextManager[None]]) -> None:
+        self._file, self._around = file, around
 
-    def read(self, *size: int) -> Any:
-        return self._call(self._file.read, *size)
+    def read(self, *size: int) -> bytes:
+        with self._around():
+            return self._file.read(*size)
 
-    def readline(self, *size: int) -> Any:
-        return self._call(self._file.readline, *size)
+    def readline(self, *size: int) -> bytes:
+        with self._around():
+            return self._file.readline(*size)
 
     def __iter__(self) -> Iterator[bytes]:
         return iter(self.readline, b"")
@@ -73,20 +76,14 @@ class _File:
 # The start.
 
 
-def _open(name: object) -> Request | None:
-    if not (alias := _scopes.main_alias()):
-        return None
-    request = Request(alias, name)
-    request.open()
-    return request
-
-
 def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
     if threading.local.__module__ != "_thread":
-        django_hooks.keep_connections_per_greenlet()
+        keep_connections_per_greenlet()
     if scope and (request := current_request()) and request.thread is None:
-        request.begin_here()
-    elif request := _open(_Route(environ or scope or {})):
+        request.thread = threading.get_ident()
+        request.refund(request.began)  # Under ASGI the body has arrived by now.
+    elif alias := main_alias():
+        request = Request(alias, _Route(environ or scope or {}))
         request.thread = threading.get_ident()
         if scope:
             scope[_REQUEST_KEY] = request  # Django 5.2 drops what a signal does to the context.
@@ -94,39 +91,40 @@ def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
             environ["wsgi.input"] = _File(environ["wsgi.input"], partial(_refunded, request))
 
 
-def _refunded(request: Request, read: Callable[..., T], *size: int) -> T:
+@contextmanager
+def _refunded(request: Request) -> Iterator[None]:
     """WSGI reads the body when a view asks for it, which may be after the first query."""
     began = monotonic()
     try:
-        return read(*size)
+        yield
     finally:
-        request.refund(monotonic() - began)
+        request.refund(began)
 
 
 def notice_running_request() -> None:
     """A project with no models loads its backend in the first request, after that one's signal."""
     is_running = _LOADED_LATE and get_urlconf() is not None and current_request() is None
-    if is_running and (request := _open("a request")):
+    if is_running and (alias := main_alias()):
+        request = _found_running[threading.get_ident()] = Request(alias, "a request")
         request.thread = threading.get_ident()
-        _found_running[request.thread] = request
 
 
-async def _handle(handle: Callable[[], Awaitable[None]], scope: dict[str, Any]) -> None:
+async def _handle(handler: ASGIHandler, scope: dict[str, Any], receive: Any, send: Any) -> None:
     """When its handler is cancelled or fails, Django sends no signal, and 5.2 lets the view run on.
 
     That view would keep its connection, or go on in another thread without what it had set there.
     """
-    if not (request := _open(_Route(scope))):
-        return await handle()
-    outside = request.outside
+    if not (alias := main_alias()):
+        return await _stock_handle(handler, scope, receive, send)
+    outside, request = current_scope(), Request(alias, _Route(scope))
     try:
-        await handle()
+        await _stock_handle(handler, scope, receive, send)
     finally:
         task = scope.pop(_TASK_KEY, None)
         if task and task is not asyncio.current_task() and task.cancel():
             await asyncio.wait([task])
-        if request.borrows:
-            await sync_to_async(request.close_connections)()
+        for wrapper, checkout in list(request.checkouts.items()):
+            await sync_to_async(wrapper.close if wrapper.checkout is checkout else checkout.end)()
         request.finish()
         make_current(outside)
 
@@ -134,132 +132,135 @@ async def _handle(handle: Callable[[], Awaitable[None]], scope: dict[str, Any]) 
 # The view, with its middleware.
 
 
-def _respond(respond: Callable[[], HttpResponseBase], http_request: HttpRequest) -> Any:
-    request = current_request()
-    if request is None or request.has_view:  # A view may call a handler by itself, for a preview.
-        return respond()
-    request.has_view, outside = True, request.outside
+def _respond(handler: BaseHandler, request: HttpRequest) -> HttpResponseBase:
+    served = current_request()
+    if served is None or served.has_view:  # A view may call a handler by itself, for a preview.
+        return _stock_respond(handler, request)
+    served.has_view, outside = True, served.outside
     try:
-        return _paused(request, _answered(request, http_request, respond()))
+        return _paused(served, _answered(served, request, _stock_respond(handler, request)))
     except BaseException:
-        request.finish()
+        served.finish()
         raise
     finally:
         make_current(outside)
 
 
-async def _respond_async(
-    respond: Callable[[], Awaitable[HttpResponseBase]], http_request: Any, handler: BaseHandler
-) -> Any:
-    scope = getattr(http_request, "scope", {})
+async def _respond_async(handler: BaseHandler, request: HttpRequest) -> HttpResponseBase:
+    scope = getattr(request, "scope", {})
     if _REQUEST_KEY in scope:
         make_current(scope.pop(_REQUEST_KEY))
-    request = current_request()
-    if request is None or request.has_view:
-        return await respond()
-    request.has_view, outside = True, request.outside
+    served = current_request()
+    if served is None or served.has_view:
+        return await _stock_respond_async(handler, request)
+    served.has_view, outside = True, served.outside
     if isinstance(handler, ASGIHandler):  # It sends the response before `_handle` goes on.
         scope[_TASK_KEY] = asyncio.current_task()
-        return await _aanswered(request, http_request, await respond())
+        return await _answer_async(served, handler, request)
     try:
-        return _paused(request, await _aanswered(request, http_request, await respond()))
+        return _paused(served, await _answer_async(served, handler, request))
     except BaseException:
-        request.finish()
+        served.finish()
         raise
     finally:
         make_current(outside)
 
 
-def _expect_streamed_body(response: StreamingHttpResponse) -> None:
+async def _answer_async(
+    served: Request, handler: BaseHandler, request: HttpRequest
+) -> HttpResponseBase:
+    response = await _stock_respond_async(handler, request)
+    if served.lost_write or (response.streaming and served.checkouts):
+        return await sync_to_async(_answered)(served, request, response)
+    return _answered(served, request, response)
+
+
+def _set_body(response: StreamingHttpResponse, content: object) -> None:
+    """Only while a streamed response is made can we see the `with` block that it is made in."""
     request = current_request()
     if request and request.phase is Phase.OPEN and "close" not in vars(response):
-        request.body_tenant = {**_scopes.present_tenant(), **(request.body_tenant or {})}
+        request.body_tenant = {**present_tenant(), **(request.body_tenant or {})}
         if not request.has_view:  # Nothing will tell us when its middleware is done.
             request.start_streaming()
+    _stock_set_body(response, content)
 
 
-def _answered(request: Request, http_request: HttpRequest, response: Any) -> HttpResponseBase:
-    if request.lost_write and response.status_code < 400:
+def _answered(
+    served: Request, request: HttpRequest, response: HttpResponseBase
+) -> HttpResponseBase:
+    if served.lost_write and response.status_code < 400:
         try:
-            raise request.lost_write
+            raise served.lost_write
         except Exception as error:
-            response = response_for_exception(http_request, error)
-    if response.status_code >= 500 and request.may_have_committed:
-        logger.error("%s answered %d after a write was committed", request, response.status_code)
-    request.start_streaming()
-    for borrow in list(request.borrows.values()) if response.streaming else ():
-        with suppress(psycopg.Error):  # Its next statement finds out.
-            borrow.detach_if_idle()
-    return response  # type: ignore[no-any-return]
-
-
-async def _aanswered(request: Request, http_request: HttpRequest, response: Any) -> Any:
-    if request.lost_write or (response.streaming and request.borrows):
-        return await sync_to_async(_answered)(request, http_request, response)
-    return _answered(request, http_request, response)
+            response = response_for_exception(request, error)
+    if response.status_code >= 500 and served.may_have_committed:
+        logger.error("%s answered %d after a write was committed", served, response.status_code)
+    served.start_streaming()
+    for checkout in list(served.checkouts.values()) if response.streaming else ():
+        with suppress(psycopg.Error):  # The body's next statement finds out.
+            checkout.detach_if_idle()
+    return response
 
 
 # The response.
 
 
 class _Response:
-    """It may be read long after its view, and in the middle of another request."""
+    """A response may be read long after its view, and in the middle of another request."""
 
     def __init__(self, request: Request) -> None:
         self._request, self._scope = request, current_scope()
 
-    def call(self, function: Callable[..., T], *args: object) -> T:
+    @contextmanager
+    def entered(self) -> Iterator[None]:
         reader = current_scope()
-        if reader and reader.request is self._request:
-            return function(*args)
-        make_current(self._scope)
+        if not (reader and reader.request is self._request):
+            make_current(self._scope)
         try:
-            return function(*args)
+            yield
         finally:
             self._scope = current_scope()  # The body may be paused inside a block of its own.
             make_current(reader)
 
     def read(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        while (chunk := self.call(next, chunks, None)) is not None:
+        while True:
+            with self.entered():
+                if (chunk := next(chunks, None)) is None:
+                    return
             yield chunk
 
     async def read_async(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         while True:
-            reader = current_scope()
-            make_current(self._scope)
-            try:
-                chunk = await anext(chunks, None)
-            finally:
-                self._scope = current_scope()
-                make_current(reader)
-            if chunk is None:
-                return
+            with self.entered():
+                if (chunk := await anext(chunks, None)) is None:
+                    return
             yield chunk
 
     def close(self, response: HttpResponseBase, close: Callable[[], None]) -> None:
         """Every receiver of `request_finished` is still inside the request."""
         vars(response).pop("close", None)
         try:
-            self.call(close)
+            with self.entered():
+                close()
         finally:
             self._request.finish()
 
 
-def _paused(request: Request, response: Any) -> Any:
+def _paused(request: Request, response: Any) -> HttpResponseBase:
     """The request is entered again only to read the response or to close it."""
     paused = _Response(request)
-    vars(response)["close"] = partial(paused.close, response, response.close)
+    response.close = partial(paused.close, response, response.close)
     if response.streaming:
         file = getattr(response, "file_to_stream", None)
         read = paused.read_async if response.is_async else paused.read
         response.streaming_content = read(response.streaming_content)
         if file is not None:  # A WSGI server reads it by itself, and a storage may query for it.
-            response.file_to_stream = _File(file, paused.call)
-    return response
+            response.file_to_stream = _File(file, paused.entered)
+    return response  # type: ignore[no-any-return]
 
 
 def _finish(**_: object) -> None:
-    """For a request that never came to `_respond`, such as one for a static file."""
+    """End a request that never came to `_respond`, such as one for a static file."""
     request = _found_running.pop(threading.get_ident(), None) or current_request()
     if request and not request.has_view and request.phase is not Phase.ENDED:
         make_current(request.outside)
@@ -268,5 +269,7 @@ def _finish(**_: object) -> None:
 
 request_started.connect(_start, weak=False)
 request_finished.connect(_finish, weak=False)
-django_hooks.around_handlers(_respond, _respond_async, _handle)
-django_hooks.on_streamed_body(_expect_streamed_body)
+_stock_handle = replace(ASGIHandler, "handle", _handle)
+_stock_respond = replace(BaseHandler, "get_response", _respond)
+_stock_respond_async = replace(BaseHandler, "get_response_async", _respond_async)
+_stock_set_body = replace(StreamingHttpResponse, "streaming_content", _set_body)

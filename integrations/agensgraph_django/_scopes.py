@@ -1,4 +1,4 @@
-"""What `set_graph`, `set_settings` and `set_deadline` do to the core's scopes.
+"""What the three calls, `set_graph`, `set_settings` and `set_deadline`, do to the core's scopes.
 
 A call opens a scope in the running context, so that tasks which share a thread do not see each
 other's choices. In a request's own thread it also goes on the request's scope, for the request's
@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from functools import cache
 from time import monotonic
 from typing import Any
-from weakref import WeakSet
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
@@ -18,11 +17,11 @@ from agensgraph_pool import ConnectionPool, Deadline
 from agensgraph_pool.scope import GRAPH, Phase, Scope, current_scope, leave_alone, make_current
 
 from . import _settings, _sources
-from ._threads import Owner
-from .django_hooks import PooledBackend, runs_for_a_task
+from ._owners import Owner
+from .django_internals import PooledBackend, runs_for_a_task
 
 Values = Mapping[tuple[str, str], Any]
-"""By alias and name: a setting's, `GRAPH` or `DEADLINE`. None gives one up."""
+"""By alias and name: a setting's, `GRAPH` or `DEADLINE`. None gives a value up."""
 
 DEADLINE = "statement_timeout"
 """No `settings=` can hold this name."""
@@ -54,7 +53,7 @@ class AliasScope(Scope):
         values = {key: it for key, it in {**self.values(), **news}.items() if it is not None}
         self.deadlines = {alias: it for (alias, name), it in values.items() if name == DEADLINE}
         self.deadline = self.deadlines.get(main_alias() or DEFAULT_DB_ALIAS)
-        give(self, values, {alias for alias, name in news if name != DEADLINE})
+        give(self, values, news)
 
 
 class Request(AliasScope, Owner):
@@ -63,92 +62,97 @@ class Request(AliasScope, Owner):
     thread: int | None = None
     has_view = False
     lost_write: BaseException | None = None
-    """The error that it swallowed, and that undid a write."""
+    """The error that the view swallowed, and that undid a write."""
     body_tenant: Values | None = None
-    """What its streamed response was made under, if it has one."""
-    _choices_made: "WeakSet[Choices] | tuple[()]" = ()
+    """The tenant that the streamed response was made under, if there is one."""
 
     def __init__(self, alias: str, name: object) -> None:
-        self._began, self.borrows = monotonic(), {}
+        self.began, self.checkouts, self.outside = monotonic(), {}, current_scope()
         self.deadlines = {alias: Deadline(_settings.deadline_of(alias))}
-        self.outside = outside = current_scope()
         # It has the tenant of a test that makes it, and never that of another request.
-        inherits = outside is not None and outside.request is None
+        inherits = self.outside is not None and self.outside.request is None
         super().__init__(self.deadlines[alias], name=name, inherit=inherits, request=True)
+        self.open()
 
     def deadline_of(self, alias: str) -> Deadline:
         """Every alias counts from the request's arrival."""
         if alias not in self.deadlines:
             deadline = self.deadlines[alias] = Deadline(_settings.deadline_of(alias))
-            deadline.extend(self._began - monotonic())
+            deadline.extend(self.began - monotonic())
         return self.deadlines[alias]
 
-    def refund(self, seconds: float) -> None:
-        self._began += seconds
-        for it in {it for scope in (self, *self._choices_made) for it in scope.deadlines.values()}:
-            it.extend(seconds)
-
-    def begin_here(self) -> None:
-        """Its body has arrived, and this is its thread."""
-        self.thread = threading.get_ident()
-        self.refund(monotonic() - self._began)
-
-    def adopt(self, choices: "Choices") -> None:
-        """They stream and end when the request does."""
-        self._choices_made = self._choices_made or WeakSet()
-        self._choices_made.add(choices)
-        choices.phase = self.phase
+    def refund(self, since: float) -> None:
+        """The time spent receiving the body does not count."""
+        seconds, scopes = monotonic() - since, [self, *(current_scope() or self).lineage()]
+        self.began += seconds
+        ours = (it for it in scopes if isinstance(it, AliasScope) and it.request is self)
+        for deadline in {each for it in ours for each in it.deadlines.values()}:
+            deadline.extend(seconds)
 
     def start_streaming(self) -> None:
         """A middleware's `with` block ends before the body runs, which must not lose its tenant."""
         if self.body_tenant:
             self.amend({**self.body_tenant, **self.values()})
         super().start_streaming()
-        for choices in self._choices_made:
-            choices.start_streaming()
+        for checkout in self.checkouts.values():
+            checkout.asks_for_state = True
 
     def finish(self) -> None:
-        for choices in self._choices_made:
-            choices.phase = Phase.ENDED
+        """A checkout that is inside a transaction stays, until Django's connection is closed."""
         self.close()
         self.outside = None
-        self.return_borrows()
+        while self.checkouts:
+            wrapper, checkout = self.checkouts.popitem()
+            if wrapper.checkout is not checkout:
+                checkout.end()
+            elif not checkout.in_transaction:
+                wrapper.return_connection()
 
 
-class Choices(AliasScope):
-    """Tasks may share one, so a change replaces it. That also keeps the chain of scopes short."""
+class CallScope(AliasScope):
+    """What calls have chosen. Tasks may share one, so the next call replaces it."""
 
     def __init__(self, values: Values) -> None:
+        request = current_request()
+        self._ends_with = request if request and request.phase is not Phase.ENDED else None
         super().__init__()
         self.deadlines, self.outside = {}, current_scope()
         self.amend(values)
         self.open()
-        if (request := current_request()) and request.phase is not Phase.ENDED:
-            request.adopt(self)
+
+    @property
+    def phase(self) -> Phase:
+        """Unless it ends sooner, it streams and ends when its request does."""
+        follows = self._phase is not Phase.ENDED and self._ends_with
+        return follows.phase if follows else self._phase
+
+    @phase.setter
+    def phase(self, phase: Phase) -> None:
+        self._phase = phase
 
     def overtaken_by(self, left: Scope) -> bool:
-        """What was chosen inside a block stays after it, but for the block's own choices."""
-        if isinstance(self, Block) or left is not self.outside:
+        """A call inside a `with` block outlasts the block, but for what the block itself chose."""
+        if isinstance(self, WithScope) or left is not self.outside:
             return super().overtaken_by(left)
         make_current(left)
         left.close()
-        if isinstance(left, Block):
+        if isinstance(left, WithScope):
             choose({key: it for key, it in self.values().items() if key not in left.values()})
         elif self.request:
             choose(self.values())
         return True
 
 
-class Block(Choices):
-    """A call under `with`, which nothing replaces."""
+class WithScope(CallScope):
+    """What a call under `with` has chosen, which no later call replaces."""
 
 
-class Change:
-    """A call holds at once. Under `with`, it is taken back and becomes a block."""
+class Call:
+    """A call holds at once. Under `with`, it is taken back and holds for the block alone."""
 
     def __init__(self, alias: str, pool: ConnectionPool, **choice: Any) -> None:
         deadline = choice.pop("deadline", None)
-        checked = Scope(request=current_request() is not None)  # Which switches on rule 2.
+        checked = Scope(request=current_request() is not None)  # A request's switches on rule 2.
         checked.assign(pool, **choice)
         news = {DEADLINE: deadline} if deadline else checked.own(pool)
         self._values = {(alias, name): it for name, it in news.items()}
@@ -156,37 +160,37 @@ class Change:
 
     def __enter__(self) -> None:
         choose(*self._replaced)
-        self._block = Block(self._values)
+        self._scope = WithScope(self._values)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._block.__exit__(error_type)
+        self._scope.__exit__(error_type)
 
 
 def choose(news: Values, for_request: Values | None = None) -> tuple[Values, Values]:
-    """Gives the arguments that undo it."""
+    """Put `news` in force, and give the arguments that undo that."""
     had: Values = {}
     request_had: Values = {}
     outside = current_scope()
-    if type(outside) is Choices and outside.phase is not Phase.ENDED:
+    if type(outside) is CallScope and outside.phase is not Phase.ENDED:
         had, outside = outside.values(), outside.outside
         make_current(outside)
     if (request := served_here()) and request is outside:
         request_had = request.values()
         request.amend(news if for_request is None else for_request)
     if values := {key: it for key, it in {**had, **news}.items() if it is not None}:
-        Choices(values)
+        CallScope(values)
     return {key: had.get(key) for key in news}, {key: request_had.get(key) for key in news}
 
 
 def end_job(alias: str) -> None:
-    """Task queues close the connection between jobs, and one's tenant must not reach the next.
+    """Task queues close the connection between jobs, and one job's tenant must not reach the next.
 
-    Channels closes it between a consumer's messages too, so a task keeps its tenant.
+    Channels closes it between a consumer's messages too, so an async task keeps its tenant.
     """
     scope = current_scope()
-    if type(scope) is not Choices or scope.request:
+    if type(scope) is not CallScope or scope.request:
         return
-    if not any(isinstance(each, Block) for each in scope.lineage()):
+    if not any(isinstance(each, WithScope) for each in scope.lineage()):
         keys = [(alias, DEADLINE)] if runs_for_a_task() else scope.values()
         choose({key: None for key in keys if key[0] == alias})
 
@@ -200,21 +204,20 @@ def present_tenant() -> Values:
 
 
 def without_graph(alias: str, pool: ConnectionPool) -> Scope:
-    """In which to look for a graph. The present one may be gone, or a thread have no tenant yet."""
+    """A scope in which to look for a graph: the present one may be gone, or not yet chosen."""
     scope, outside = Scope(deadline_of(alias), inherit=False), current_scope()
     scope.assign(pool, None, dict(outside.tenant(pool).settings) if outside else None)
     return scope
 
 
-def give(scope: Scope, values: Values, aliases: set[str]) -> None:
-    for alias in aliases:
-        settings = {name: it for (of, name), it in values.items() if of == alias}
-        settings.pop(DEADLINE, None)
-        scope.assign(_sources.pools()[alias], settings.pop(GRAPH, None), settings)
+def give(scope: Scope, values: Values, changed: Values) -> None:
+    for alias in {alias for alias, name in changed if name != DEADLINE}:
+        settings = {n: it for (of, n), it in values.items() if of == alias and n != DEADLINE}
+        scope.assign(_sources.newest()[alias], settings.pop(GRAPH, None), settings)
 
 
 def _given_by(scope: Scope) -> dict[tuple[str, str], Any]:
-    pools = _sources.pools().items()
+    pools = _sources.newest().items()
     return {(alias, name): it for alias, pool in pools for name, it in scope.own(pool).items()}
 
 

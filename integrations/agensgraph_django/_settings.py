@@ -1,7 +1,6 @@
 """Reading and checking one entry of DATABASES."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
 from inspect import signature
 from typing import Any
@@ -15,8 +14,7 @@ from agensgraph_pool.pool import DEFAULT_TIMEOUT, LIBPQ_KEYS
 
 Settings = dict[str, Any]
 
-OWN_OPTIONS = ("graph", "deadline", "pool")
-_DEFAULT_PREPARE_THRESHOLD = 5
+_OWN_OPTIONS = ("graph", "deadline", "pool")
 
 _TYPED_SETTINGS: Settings = {
     "ATOMIC_REQUESTS": bool,
@@ -31,7 +29,7 @@ _TYPED_OPTIONS: Settings = {
     "server_side_binding": bool,
 }
 _OPTIONS = {
-    *OWN_OPTIONS,
+    *_OWN_OPTIONS,
     *_TYPED_OPTIONS,
     *("assume_role", "cursor_factory", "row_factory"),
     *LIBPQ_KEYS,
@@ -40,18 +38,8 @@ _POOL_OPTIONS = set(signature(ConnectionPool).parameters)
 _POOL_OPTIONS -= {"conninfo", "kwargs", "graph", "close_returns", "open"}
 
 
-@dataclass(frozen=True)
-class Options:
-    graph: str | None
-    pool: Settings | None
-    """None when no connection is to be kept."""
-    isolation_level: psycopg.IsolationLevel | None
-    prepare_threshold: int | None
-    """For `execute_query()`. The ORM keeps Django's default."""
-
-
 def convert_strings(settings: Settings) -> None:
-    """In place, since Django reads these itself. What cannot be converted is left to `read`."""
+    """In place, since Django reads these itself. What cannot be converted is left to `check`."""
     for values, types in ((settings, _TYPED_SETTINGS), (settings["OPTIONS"], _TYPED_OPTIONS)):
         for name, kind in types.items():
             if type(values.get(name)) is str:
@@ -59,7 +47,7 @@ def convert_strings(settings: Settings) -> None:
                     values[name] = msgspec.convert(values[name], kind, strict=False)
 
 
-def read(settings: Settings) -> Options:
+def check(settings: Settings) -> None:
     """Raises ValueError or TypeError, naming the setting."""
     options = settings["OPTIONS"]
     _refuse_unknown(options, _OPTIONS, "OPTIONS")
@@ -70,13 +58,15 @@ def read(settings: Settings) -> Options:
             "CONN_MAX_AGE must be 0, since each request returns its connection to the pool. "
             'Remove it; OPTIONS["pool"]["max_lifetime"] says how long the pool keeps one'
         )
+    _check_graph(options.get("graph"))
     _check_deadline(options.get("deadline"))
-    return Options(
-        graph=_graph(options.get("graph")),
-        pool=_pool_options(options.get("pool")),
-        isolation_level=_isolation_level(options.get("isolation_level")),
-        prepare_threshold=options.get("prepare_threshold", _DEFAULT_PREPARE_THRESHOLD),
-    )
+    _check_pool(options.get("pool"))
+    if (level := options.get("isolation_level")) not in (None, *psycopg.IsolationLevel):
+        raise ValueError(f"isolation_level must be a psycopg.IsolationLevel, got {level!r}")
+
+
+def without_own(options: Settings) -> Settings:
+    return {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
 
 
 def deadline_of(alias: str) -> Any:
@@ -108,14 +98,13 @@ def _refuse_strings(given: Settings, types: Settings) -> None:
             raise ValueError(f"{name} must be {expected}, got {value!r}")
 
 
-def _graph(name: Any) -> Any:
+def _check_graph(name: object) -> None:
     """The server would take such a name, and `migrate` would make a second, empty graph of it."""
     if isinstance(name, str) and (name.strip().strip("'\"") != name or not name.isprintable()):
         raise ValueError(
             f'OPTIONS["graph"] is {name!r}: remove the quotes, spaces or control characters, '
             "which an environment file may have left there"
         )
-    return name or None
 
 
 def _check_deadline(seconds: Any) -> None:
@@ -127,7 +116,7 @@ def _check_deadline(seconds: Any) -> None:
         ) from None
 
 
-def _pool_options(given: object) -> Settings | None:
+def _check_pool(given: object) -> None:
     if isinstance(given, dict):
         _refuse_unknown(given, _POOL_OPTIONS, 'OPTIONS["pool"]')
         adapters = getattr(given.get("connection_class"), "adapters", None)
@@ -136,16 +125,5 @@ def _pool_options(given: object) -> Settings | None:
                 "this connection_class replaces the adapters that Django's ORM needs: give it a "
                 "pool of its own"
             )
-        return given
-    if given not in (None, True, False):
+    elif given not in (None, True, False):
         raise TypeError(f"pool must be a dict, True or False, got {type(given).__name__}")
-    return {} if given or given is None else None
-
-
-def _isolation_level(given: Any) -> psycopg.IsolationLevel | None:
-    try:
-        return None if given is None else psycopg.IsolationLevel(given)
-    except ValueError:
-        raise ValueError(
-            f"isolation_level must be a psycopg.IsolationLevel, got {given!r}"
-        ) from None

@@ -8,24 +8,25 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from psycopg import sql
+from psycopg import IsolationLevel, sql
 
 from agensgraph_pool import Connection, ConnectionPool, Deadline, NullConnectionPool
 from agensgraph_pool.errors import BorrowTimeout, GraphNotFound
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 
 from . import _settings, _time_zones
-from .django_hooks import PooledBackend
+from .django_internals import PooledBackend
 
 _MOST_PER_ALIAS = 4
 # Other keys do not count: django-tenants, for one, keeps the present tenant among them.
 _connects_with = itemgetter("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
 
-_sources: dict[str, tuple["Source", ...]] = {}
+_known: dict[str, tuple["Source", ...]] = {}
 _chosen_by_requests: dict[str, set[str]] = {}
 _locks: dict[object, "threading.Lock"] = {}
 
@@ -43,23 +44,26 @@ class Source:
         self._template.check_settings()
         self.params = self._template.get_connection_params()
         self.found_graph_late = False
-        """Whether some of its connections may have been made before the graph was."""
-        self.graph: str | None = None
-        """The configured graph, once it is known to exist."""
+        """Whether some of the pool's connections may have been made before the graph was."""
+        options = self.settings["OPTIONS"]
+        self.graph: str | None = options.get("graph") or None
+        self.prepare_threshold: int | None = options.get("prepare_threshold", 5)
+        """That of `execute_query()`. The ORM keeps Django's default."""
         try:
-            self.options = _settings.read(self.settings)
-            self.pool = self._make_pool(wrapper.alias)
+            _settings.check(self.settings)
+            level = options.get("isolation_level")
+            self.isolation_level = level and IsolationLevel(level)
+            self.pool = self._make_pool(wrapper.alias, options.get("pool"))
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"DATABASES[{wrapper.alias!r}]: {error}") from None
 
-    def _make_pool(self, alias: str) -> ConnectionPool:
-        given = self.options.pool
+    def _make_pool(self, alias: str, given: _settings.Settings | bool | None) -> ConnectionPool:
         # Most of Django's processes, such as a sync worker or a command, use one at a time.
         options: dict[str, Any] = {"name": alias, "min_size": 1}
-        options |= {"max_size": 0} if given is None else given
+        options |= given if isinstance(given, dict) else {}
         self._their_configure = options.get("configure")
-        kind = NullConnectionPool if given is None else ConnectionPool
-        pool = kind(graph=self.options.graph, kwargs=self._params, close_returns=True, **options)
+        kind = partial(NullConnectionPool, max_size=0) if given == 0 else ConnectionPool
+        pool = kind(graph=self.graph, kwargs=self._params, close_returns=True, **options)
         pool.configure = self._configure  # Only now, so that the pool has checked theirs.
         # An alias keeps its tenant when a change of settings gives it another pool.
         mirrored = self.settings["TEST"].get("MIRROR")
@@ -78,7 +82,7 @@ class Source:
         # Django's own way to set the role would borrow, from the pool that is being filled.
         if role := self.settings["OPTIONS"].get("assume_role"):
             conn.execute(sql.SQL("SET ROLE {}").format(role))
-        conn.isolation_level = self.options.isolation_level
+        conn.isolation_level = self.isolation_level
         self._template.configure_connection(conn)
         if self._their_configure:
             self._their_configure(conn)
@@ -87,12 +91,10 @@ class Source:
         """Open on the configured graph, or on none while `migrate` has yet to make it."""
         opening, open_pool = _lock(self.alias), self.pool.start if at_startup else self.pool.open
         if not opening.acquire(timeout=min(deadline.remaining(), DEFAULT_TIMEOUT)):
-            raise BorrowTimeout(
-                "the deadline passed while the pool was making its first connection"
-            )
+            raise BorrowTimeout("the deadline passed while the pool made its first connection")
         try:
-            for graph in (self.options.graph, None) if self.pool.closed else ():
-                self.pool.graph = self.graph = graph
+            for graph in (self.graph, None) if self.pool.closed else ():
+                self.pool.graph = graph
                 with suppress(GraphNotFound):
                     open_pool(timeout=max(min(deadline.remaining(), DEFAULT_TIMEOUT), 0.001))
                     return
@@ -101,47 +103,45 @@ class Source:
 
     @property
     def lacks_graph(self) -> bool:
-        return self.graph != self.options.graph
+        return self.pool.graph != self.graph
 
     def found_graph(self) -> None:
         """New connections start on the graph from now on, which saves setting it each time."""
         if self.lacks_graph:
             self.found_graph_late = True
-            self.pool.graph = self.graph = self.options.graph
+            self.pool.graph = self.graph
             self.pool.invalidate()
 
 
 def find(wrapper: PooledBackend) -> Source:
-    return _known(wrapper) or _add(wrapper)
-
-
-def _known(wrapper: PooledBackend) -> Source | None:
-    key = (_connects_with(wrapper.settings_dict), wrapper.timezone, wrapper.timezone_name)
-    for source in _sources.get(wrapper.alias, ()):
-        if source.key == key:
-            return source
-    return None
-
-
-def _add(wrapper: PooledBackend) -> Source:
+    if source := _look_up(wrapper):
+        return source
     with _lock(None):
-        if source := _known(wrapper):
+        if source := _look_up(wrapper):
             return source
-        sources = (Source(wrapper), *_sources.get(wrapper.alias, ()))
-        _sources[wrapper.alias] = sources[:_MOST_PER_ALIAS]
+        sources = (Source(wrapper), *_known.get(wrapper.alias, ()))
+        _known[wrapper.alias] = sources[:_MOST_PER_ALIAS]
     for oldest in sources[_MOST_PER_ALIAS:]:
         oldest.pool.close()
     return sources[0]
 
 
-def pools() -> dict[str, ConnectionPool]:
+def _look_up(wrapper: PooledBackend) -> Source | None:
+    key = (_connects_with(wrapper.settings_dict), wrapper.timezone, wrapper.timezone_name)
+    for source in _known.get(wrapper.alias, ()):
+        if source.key == key:
+            return source
+    return None
+
+
+def newest() -> dict[str, ConnectionPool]:
     """The newest pool of each alias that has one."""
-    return {alias: sources[0].pool for alias, sources in list(_sources.items())}
+    return {alias: sources[0].pool for alias, sources in list(_known.items())}
 
 
 def close(matches: Callable[[str, _settings.Settings], bool]) -> None:
     """Close the pools whose alias and settings match. The next query opens them again."""
-    for alias, sources in list(_sources.items()):
+    for alias, sources in list(_known.items()):
         for source in sources:
             if matches(alias, source.settings):
                 source.pool.close()

@@ -8,37 +8,38 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from agensgraph_pool.scope import Scope, current_scope, make_current
 
-from . import django_hooks
-from ._scopes import Choices
+from ._scopes import CallScope
+from .django_internals import atomic_of_test, replace
 
-_saved: list[tuple[object, Scope | None]] = []
-"""The scope before the first choice in each `atomic()` of a test or its class, or in none."""
-
-
-def before_choice(wrapper: BaseDatabaseWrapper) -> None:
-    if "django.test.testcases" in sys.modules:
-        _hook_tests()
-        block = django_hooks.block_of_test(wrapper)
-        if not any(it is block for it, _ in _saved):
-            _saved.append((block, current_scope()))
+_saved: dict[object, Scope | None] = {}
+"""The scope before the first call in each `atomic()` of a test or its class, or under None."""
 
 
-def end_block(wrapper: BaseDatabaseWrapper) -> None:
-    """`TestCase` ends its blocks by `set_rollback()`."""
-    if _saved and django_hooks.block_of_test(wrapper) is wrapper.atomic_blocks[-1]:
-        _restore([wrapper.atomic_blocks[-1]])
+def before_call(wrapper: BaseDatabaseWrapper) -> None:
+    if tests := sys.modules.get("django.test.testcases"):
+        _restore_before_teardown(tests.TransactionTestCase)
+        _saved.setdefault(atomic_of_test(wrapper), current_scope())
 
 
-def _restore(blocks: list[object]) -> None:
-    while _saved and _saved[-1][0] in blocks:
-        scope = _saved.pop()[1]
-        if type(current_scope()) is Choices:
+def after_set_rollback(wrapper: BaseDatabaseWrapper) -> None:
+    """`TestCase` ends each of its `atomic()` blocks by `set_rollback()`."""
+    if _saved:
+        _restore(wrapper.atomic_blocks[-1])
+
+
+def _restore(*blocks: object) -> None:
+    while _saved and next(reversed(_saved)) in blocks:
+        _, scope = _saved.popitem()
+        if type(current_scope()) is CallScope:
             make_current(scope)
 
 
 @cache
-def _hook_tests() -> None:
-    """Cleaning up must not meet the test's deadline."""
-    django_hooks.before_teardown(
-        lambda: _restore([None, *map(django_hooks.block_of_test, connections.all())])
-    )
+def _restore_before_teardown(test_class: type) -> None:
+    """Django's clean-up must not meet the test's deadline."""
+
+    def tear_down(test: object) -> None:
+        _restore(None, *map(atomic_of_test, connections.all()))
+        stock(test)
+
+    stock = replace(test_class, "_post_teardown", tear_down)

@@ -3,11 +3,10 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
-from operator import methodcaller
-from typing import Any
+from typing import Any, Self, TypeVar, cast
 
 import psycopg
 from asgiref.sync import sync_to_async
@@ -26,25 +25,24 @@ from . import (
     _checks,  # noqa: F401 (it registers them)
     _cursors,
     _graphs,
+    _owners,
     _requests,
     _scopes,
     _settings,
     _sources,
     _testing,
-    _threads,
     _time_zones,
 )
 from ._atomic import Transactions
-from ._borrow import Borrow
+from ._checkout import Checkout
 from ._creation import DatabaseCreation
 from ._database_operations import DatabaseIntrospection, DatabaseOperations
 from ._errors import ErrorWrapper
 
 __all__ = ["DatabaseWrapper"]
 
+T = TypeVar("T")
 Query = str | sql.Composable
-
-_READ_COMMITTED = psycopg.IsolationLevel.READ_COMMITTED
 
 
 class DatabaseWrapper(Transactions):
@@ -72,33 +70,34 @@ class DatabaseWrapper(Transactions):
     async def aexecute_query(
         self, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
     ) -> Result:
-        return await self._in_thread("execute_query", query, params, skip_guards=skip_guards)  # type: ignore[no-any-return]
+        return await self._in_thread(
+            lambda it: it.execute_query(query, params, skip_guards=skip_guards)
+        )
 
     def as_sent(
         self, query: Query, params: Params | None = None, *, skip_guards: Iterable[str] = ()
     ) -> SentStatement:
         """What `execute_query()` would send, and the guards that changed it."""
         with self.cursor(), self.wrap_database_errors:
-            assert self.borrow
-            return self.borrow.conn.as_sent(query, params, skip_guards=skip_guards)
+            conn: Connection = self.connection
+            return conn.as_sent(query, params, skip_guards=skip_guards)
 
     def _run(self, skip_guards: Iterable[str], query: Query, params: Any = None) -> Result:
-        borrow = self.borrow
-        assert borrow
-        conn = borrow.conn
-        if borrow.lacks_graph:
-            borrow.refuse_other_graph()
+        checkout = self.checkout
+        assert checkout
+        conn = checkout.conn
+        if checkout.lacks_graph:
+            checkout.refuse_other_graph()
         for_the_orm = conn.prepare_threshold
-        conn.prepare_threshold = borrow.source.options.prepare_threshold
+        conn.prepare_threshold = checkout.source.prepare_threshold
         try:
             return conn.execute_query(query, params, skip_guards=skip_guards)
         finally:
             conn.prepare_threshold = for_the_orm
 
-    async def _in_thread(self, method: str, *args: object, **kwargs: object) -> Any:
+    async def _in_thread(self, call: Callable[[Self], T]) -> T:
         """Async code sees a wrapper of its own. The ORM's is in the thread of `sync_to_async`."""
-        call = methodcaller(method, *args, **kwargs)
-        return await sync_to_async(lambda: call(connections[self.alias]))()
+        return await sync_to_async(lambda: call(cast(Self, connections[self.alias])))()
 
     # A graph, settings or a deadline of one's own. Under `with`, each holds for the block.
 
@@ -107,35 +106,35 @@ class DatabaseWrapper(Transactions):
         """Another graph, for the rest of the request, the task or the job."""
         self._owner()
         with _scopes.without_graph(self.alias, self.pool), self.cursor(), self.wrap_database_errors:
-            assert self.borrow
-            self.borrow.conn.require_graph(name)
-        return self._change(graph=name)
+            conn: Connection = self.connection
+            conn.require_graph(name)
+        return self._call(graph=name)
 
     @async_unsafe("In async code, use `await connection.aset_settings(...)`.")
     def set_settings(self, settings: Mapping[str, object]) -> AbstractContextManager[object]:
         """Settings such as a tenant's `role`, merged by name with those set before."""
         if not isinstance(settings, Mapping):
             raise TypeError(f"set_settings() takes a dict, got {type(settings).__name__}")
-        return self._change(settings=settings)
+        return self._call(settings=settings)
 
     @async_unsafe("In async code, use `await connection.aset_deadline(...)`.")
     def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:
         """A new budget, counted from now."""
-        return self._change(deadline=Deadline(seconds))
+        return self._call(deadline=Deadline(seconds))
 
     async def aset_graph(self, name: str) -> None:
-        await self._in_thread("set_graph", name)
+        await self._in_thread(lambda it: it.set_graph(name))
 
     async def aset_settings(self, settings: Mapping[str, object]) -> None:
-        await self._in_thread("set_settings", settings)
+        await self._in_thread(lambda it: it.set_settings(settings))
 
     async def aset_deadline(self, seconds: float | str | None) -> None:
-        await self._in_thread("set_deadline", seconds)
+        await self._in_thread(lambda it: it.set_deadline(seconds))
 
-    def _change(self, **choice: object) -> AbstractContextManager[object]:
-        if isinstance(self._owner(), _threads.Thread):
-            _testing.before_choice(self)
-        return _scopes.Change(self.alias, self.pool, **choice)
+    def _call(self, **choice: object) -> AbstractContextManager[object]:
+        if isinstance(self._owner(), _owners.Thread):
+            _testing.before_call(self)
+        return _scopes.Call(self.alias, self.pool, **choice)
 
     @cached_property
     def wrap_database_errors(self) -> ErrorWrapper:
@@ -150,9 +149,8 @@ class DatabaseWrapper(Transactions):
 
     def open_pool(self) -> None:
         """Connect now, so that a wrong setting fails here."""
-        source = _sources.find(self)
         with self.wrap_database_errors:
-            source.open(_scopes.UNLIMITED)
+            _sources.find(self).open(_scopes.UNLIMITED)
 
     def close_pool(self) -> None:
         # Celery asks for this around each task, for fear of a pool that came through its fork.
@@ -160,8 +158,7 @@ class DatabaseWrapper(Transactions):
             _sources.close(lambda alias, _: alias == self.alias)
 
     def get_connection_params(self) -> dict[str, Any]:
-        params = super().get_connection_params()
-        return {key: value for key, value in params.items() if key not in _settings.OWN_OPTIONS}
+        return _settings.without_own(super().get_connection_params())
 
     # Borrowing.
 
@@ -169,74 +166,71 @@ class DatabaseWrapper(Transactions):
         """The pool checks health."""
 
     def ensure_connection(self) -> None:
-        if (borrow := self.borrow) and borrow.process != os.getpid():
+        if (checkout := self.checkout) and checkout.process != os.getpid():
             self._abandon()
         elif not self.in_atomic_block:
-            self._find_borrow()
+            self._find_checkout()
         if self.connection is None:
             super().ensure_connection()
-        if (borrow := self.borrow) and borrow.lacks_graph:
+        if (checkout := self.checkout) and checkout.lacks_graph:
             with self.wrap_database_errors:
-                borrow.look_for_graph()
+                checkout.look_for_graph()
 
-    def _owner(self) -> _threads.Owner:
+    def _owner(self) -> _owners.Owner:
         if self._is_new:
             self._is_new = False
             _requests.notice_running_request()
         if request := _scopes.served_here():
             return request
         if _scopes.current_request():
-            return _threads.current_job()
+            return _owners.current_executor_call()
         if self._thread_local is None:
-            self._thread_local = threading.local()
+            self._thread_local = threading.local()  # Not sooner, since gevent replaces the class.
         local = vars(self._thread_local)
-        return local.get("owner") or local.setdefault("owner", _threads.Thread())  # type: ignore[no-any-return]
+        return local.get("owner") or local.setdefault("owner", _owners.Thread())  # type: ignore[no-any-return]
 
-    def _find_borrow(self) -> None:
-        """One thread may work for several in turn, and what one has set must not reach another."""
-        borrow = self.borrow
-        if borrow and borrow.request and borrow.request.phase is Phase.OPEN:
+    def _find_checkout(self) -> None:
+        checkout = self.checkout
+        if checkout and checkout.request and checkout.request.phase is Phase.OPEN:
             return
         owner = self._owner()
-        if not borrow or (borrow.owner() is not owner and not borrow.serves(owner)):
-            if borrow and self not in getattr(borrow.owner(), "borrows", ()):
-                borrow.end()  # Its owner has ended.
-            self.borrow = borrow = owner.borrows.get(self)
-            self.connection = borrow and borrow.conn
-        if borrow and (borrow.is_over or self._has_moved(borrow)):
+        if not checkout or not checkout.serves(owner):
+            if checkout and self not in getattr(checkout.owner(), "checkouts", ()):
+                checkout.end()  # Its owner has ended.
+            self.checkout = checkout = owner.checkouts.get(self)
+            self.connection = checkout and checkout.conn
+        if checkout and (checkout.is_over or self._has_moved(checkout)):
             self.return_connection()
 
-    def _has_moved(self, borrow: Borrow) -> bool:
+    def _has_moved(self, checkout: Checkout) -> bool:
         """The test runner changes NAME in place, and then no borrow may stay, whatever it holds."""
-        if borrow.conn.borrow.is_detached and not borrow.in_transaction:
-            return _sources.find(self) is not borrow.source
-        return bool(borrow.source.settings["NAME"] != self.settings_dict["NAME"])
+        if checkout.borrow.is_detached and not checkout.in_transaction:
+            return _sources.find(self) is not checkout.source
+        return bool(checkout.source.settings["NAME"] != self.settings_dict["NAME"])
 
     def connect(self) -> None:
         """Django's own, less the work that the pool has done once for all borrows."""
         self.in_atomic_block = self.needs_rollback = False
         self.closed_in_transaction = self.errors_occurred = False
         self.savepoint_ids, self.atomic_blocks, self.run_on_commit = [], [], []
-        if self.borrow:
+        if self.checkout:
             self.return_connection()
         source, owner = _sources.find(self), self._owner()
-        self.borrow = owner.borrows[self] = borrow = Borrow(source, owner)
-        self.connection, self.autocommit = borrow.conn, True
-        self.isolation_level = source.options.isolation_level or _READ_COMMITTED
+        self.checkout = owner.checkouts[self] = checkout = Checkout(source, owner)
+        self.connection, self.autocommit = checkout.conn, True
+        self.isolation_level = source.isolation_level or psycopg.IsolationLevel.READ_COMMITTED
         if not self.settings_dict["AUTOCOMMIT"]:
             self.set_autocommit(False)
         self.init_connection_state()
         if connection_created.receivers:
             connection_created.send(sender=type(self), connection=self)
-        if not borrow.request:
-            borrow.detach_if_idle()
+        if not checkout.request:
+            checkout.detach_if_idle()
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Connection:
         """For callers that want a connection besides Django's. Its `close()` returns it."""
-        source = _sources.find(self)
-        if source.pool.closed:
-            source.open(_scopes.UNLIMITED)
-        return source.pool.getconn()
+        self.open_pool()
+        return self.pool.getconn()
 
     def init_connection_state(self) -> None:
         BaseDatabaseWrapper.init_connection_state(self)
@@ -244,18 +238,18 @@ class DatabaseWrapper(Transactions):
     # Returning.
 
     def return_connection(self) -> None:
-        borrow, self.borrow, self.connection = self.borrow, None, None
-        if borrow:
-            if owner := borrow.owner():
-                owner.borrows.pop(self, None)
-            borrow.end()
+        checkout, self.checkout, self.connection = self.checkout, None, None
+        if checkout:
+            if owner := checkout.owner():
+                owner.checkouts.pop(self, None)
+            checkout.end()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        if (borrow := self.borrow) and borrow.process != os.getpid():
+        if (checkout := self.checkout) and checkout.process != os.getpid():
             self._abandon()
-        if not (borrow := self.borrow):
+        if not (checkout := self.checkout):
             _scopes.end_job(self.alias)
-        elif not borrow.is_needed_to_the_end:
+        elif not checkout.is_needed_to_the_end:
             self.close()
 
     def close(self) -> None:
@@ -267,27 +261,23 @@ class DatabaseWrapper(Transactions):
         self.closed_in_transaction = self.needs_rollback = self.in_atomic_block
 
     def get_autocommit(self) -> bool:
-        if self.borrow and self.borrow.process == os.getpid():
+        if self.checkout and self.checkout.process == os.getpid():
             return bool(self.autocommit)
-        if self.settings_dict["AUTOCOMMIT"] and not (self.borrow or self.in_atomic_block):
+        if self.settings_dict["AUTOCOMMIT"] and not (self.checkout or self.in_atomic_block):
             return True
         return super().get_autocommit()
 
     # Cursors.
 
     def create_cursor(self, name: str | None = None) -> Any:
-        borrow = self.borrow
-        assert borrow
-        conn = borrow.conn
+        conn: Connection = self.connection
         # Outside a transaction, a pooler may send the next FETCH to another server connection.
         if not name or (conn.autocommit and conn.shares_server):
-            cursor: psycopg.Cursor[Any] = conn.cursor()
-        else:
-            on_server = self.settings_dict["OPTIONS"].get("server_side_binding") is True
-            factory: Any = psycopg.ServerCursor if on_server else postgresql.ServerSideCursor
-            conn.server_cursor_factory = _cursors.pinning(factory)
-            cursor = conn.cursor(name, scrollable=False, withhold=conn.autocommit)
-        return cursor
+            return conn.cursor()
+        on_server = self.settings_dict["OPTIONS"].get("server_side_binding") is True
+        factory = psycopg.ServerCursor if on_server else postgresql.ServerSideCursor
+        conn.server_cursor_factory = _cursors.pinning(factory)
+        return conn.cursor(name, scrollable=False, withhold=conn.autocommit)
 
     @contextmanager
     def temporary_connection(self) -> Iterator[Any]:
@@ -298,15 +288,15 @@ class DatabaseWrapper(Transactions):
     # Where the stock backend assumes a connection of its own.
 
     def ensure_timezone(self) -> bool:
-        if not (borrow := self.borrow):
+        if not (checkout := self.checkout):
             return False
-        _time_zones.register_loader(borrow.conn, self.timezone, self.timezone_name)
-        return _time_zones.set_on_session(borrow.conn, self.timezone_name)
+        _time_zones.register_loader(checkout.conn, self.timezone, self.timezone_name)
+        return _time_zones.set_on_session(checkout.conn, self.timezone_name)
 
     def prepare_database(self) -> None:
         """`migrate` calls this first."""
         super().prepare_database()
-        graph = _sources.find(self).options.graph
+        graph = _sources.find(self).graph
         if graph and not _graphs.graph_exists(self, graph):
             _graphs.create_graph(self, graph)
             self.cursor().close()  # The next cursor finds the graph.

@@ -75,7 +75,7 @@ def _open_pools() -> None:
             with wrapper.wrap_database_errors:
                 source.open(Deadline(_STARTUP_SECONDS), at_startup=True)
             if source.lacks_graph:
-                logger.warning("%s", graph_is_missing(wrapper.alias, source.options.graph))
+                logger.warning("%s", graph_is_missing(wrapper.alias, source.graph))
 
 
 def _remember_error(request: HttpRequest | None = None, **_: object) -> None:

@@ -42,6 +42,11 @@ def test_sql_works_before_migrate_and_the_graph_is_picked_up_after_it(project):
 
 
 @pytest.mark.cypher
+def test_a_server_that_starts_after_migrate_does_not_ask_for_it(project):
+    project.run_scenario()
+
+
+@pytest.mark.cypher
 def test_a_missing_graph_is_not_replaced_by_the_database_s_default(project):
     name = ask(project.dsn, "SELECT current_database()")
     ask(project.dsn, f'CREATE GRAPH other; ALTER DATABASE "{name}" SET graph_path = other')

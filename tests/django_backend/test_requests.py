@@ -30,7 +30,7 @@ def test_with_the_engine_alone_a_request_is_one_borrow_with_one_deadline(project
 
 def test_the_first_request_has_its_deadline_though_it_loads_the_backend(project):
     project.settings = ENGINE_ALONE
-    project.run_scenario()
+    project.python("first_request.py")
 
 
 @each_server

@@ -93,3 +93,32 @@ def test_a_view_that_lost_a_write_answers_no_success(monkeypatch, given, sent):
     options = {"raise_request_exception": False}
     for post in Client(**options).post, async_to_sync(AsyncClient(**options).post):
         assert (post(f"/sell/{given}").status_code, seats()) == (sent, [1])
+
+
+def lose_the_connection():
+    with pytest.raises(db.OperationalError), transaction.atomic():
+        connection.execute_query("SELECT pg_terminate_backend(pg_backend_pid())")
+
+
+def try_again(request):
+    lose_the_connection()
+    Ticket.objects.create(seat=2)
+    return HttpResponse()
+
+
+urlpatterns.append(path("try_again", try_again))
+
+
+def test_another_connection_takes_over_from_one_that_a_block_lost():
+    connection.close()
+    assert Client().post("/try_again").status_code == 200
+    lose_the_connection()
+    assert seats() == [1, 2]
+
+
+def test_none_takes_over_in_silence_from_one_that_had_a_tenant():
+    connection.execute_query("SET app.tenant = north")
+    lose_the_connection()
+    with pytest.raises(db.OperationalError):
+        seats()
+    connection.close()

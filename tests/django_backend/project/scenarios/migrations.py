@@ -5,6 +5,8 @@ import sys
 
 import pytest
 from cases.helpers import fetch
+from django.core.management import call_command
+from django.core.wsgi import get_wsgi_application
 from django.db import OperationalError, connection
 from django.db.migrations.writer import OperationWriter
 
@@ -56,3 +58,9 @@ def test_with_no_graph_configured_a_chosen_one_ends_with_its_block():
         connection.execute_query("CREATE (:film)")
     with pytest.raises(errors.GraphNotFound, match="name one in DATABASES"):
         connection.execute_query("MATCH (n) RETURN n")
+
+
+def test_a_server_that_starts_after_migrate_does_not_ask_for_it(caplog):
+    call_command("migrate")
+    get_wsgi_application()
+    assert "migrate" not in caplog.text

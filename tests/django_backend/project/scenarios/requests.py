@@ -1,7 +1,6 @@
 """What `../../test_requests.py` runs inside the project."""
 
 import asyncio
-import sys
 import threading
 import time
 
@@ -9,7 +8,7 @@ import httpx
 import serving
 from asgiref.sync import async_to_sync
 from box.views import path, urlpatterns
-from cases.helpers import fetch, value
+from cases.helpers import value
 from django.db import connection
 from django.http import StreamingHttpResponse
 from django.test import AsyncClient
@@ -55,9 +54,3 @@ def test_a_cancelled_asgi_request_ends_its_view_and_returns_its_connection():
         assert not streamed
 
     asyncio.run(main(serving.asgi()))
-
-
-def test_the_first_request_has_its_deadline_though_it_loads_the_backend():
-    assert "agensgraph_django.base" not in sys.modules
-    [[limit]] = fetch("/run", q="SHOW statement_timeout").json()
-    assert 20_000 < int(limit.removesuffix("ms")) < 30_000

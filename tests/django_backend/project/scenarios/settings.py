@@ -12,7 +12,7 @@ from tests.driving import backends, eventually
 
 def test_settings_from_the_environment_work(given):
     assert fetch("/run", q="SELECT 1").json() == [[1]]
-    assert (connection.pool.min_size, connection.pool.max_size) == given["sizes"]
+    assert [connection.pool.min_size, connection.pool.max_size] == given["sizes"]
     assert connection.settings_dict["ATOMIC_REQUESTS"] is False
 
 
