@@ -10,7 +10,7 @@ from .scope import NOTHING, Inherited, Scope, tenant_of
 
 class Claim(Struct, frozen=True):
     deadline: Deadline | None
-    """None follows the scope's."""
+    """None stands for the scope's."""
     tenant: Tenant = NO_TENANT
     holder: Holder = None
     has_context: bool = False

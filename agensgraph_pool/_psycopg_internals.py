@@ -163,8 +163,6 @@ class ConnectionOverrides:
     _read_only: bool | None = None
     _deferrable: bool | None = None
     _begin_statement = b""
-    _notice_handlers: Any = ()
-    _notify_handlers: Any = ()
 
     pgconn: Any = property(attrgetter("borrow.pgconn"))
     _num_transactions = _of_transaction("depth")
@@ -181,13 +179,10 @@ class ConnectionOverrides:
     def adapters(self) -> AdaptersMap:
         return AdaptersMap(self.borrow.client.adapters)
 
-    @cached_property
-    def _notifies_backlog(self) -> Any:
-        return deque()
-
-    @cached_property
-    def _prepared(self) -> Any:
-        return _UnnamedStatements()
+    _notice_handlers: Any = cached_property(lambda _: [])
+    _notify_handlers: Any = cached_property(lambda _: [])
+    _notifies_backlog: Any = cached_property(lambda _: deque())
+    _prepared: Any = cached_property(lambda _: _UnnamedStatements())
 
     def _check_connection_ok(self) -> None:
         self.borrow.check_usable()
@@ -211,22 +206,6 @@ class ConnectionOverrides:
             yield from self._exec_command(command)  # type: ignore[attr-defined]
         if begins and self._pipeline:
             yield from self._pipeline._sync_gen()
-
-    # Handlers are replaced, not appended to, since every handle starts with those of configure=.
-
-    def add_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
-        self._notice_handlers = [*self._notice_handlers, callback]
-
-    def remove_notice_handler(self, callback: Callable[[psycopg.errors.Diagnostic], None]) -> None:
-        self._notice_handlers = [*self._notice_handlers]
-        self._notice_handlers.remove(callback)
-
-    def add_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
-        self._notify_handlers = [*self._notify_handlers, callback]
-
-    def remove_notify_handler(self, callback: Callable[[psycopg.Notify], None]) -> None:
-        self._notify_handlers = [*self._notify_handlers]
-        self._notify_handlers.remove(callback)
 
 
 def set_characteristic(conn: ConnectionOverrides, name: str, value: object) -> None:
@@ -284,6 +263,7 @@ _OF_ONE_HANDLE = (
     *("borrow", "first_dialect", "lock", "adapters"),
     *("_prepared", "_notifies_backlog", "_pipeline"),
 )
+_HANDLERS = ("_notice_handlers", "_notify_handlers")
 _OF_PSYCOPG = {*vars(ConnectionOverrides), "cursor_factory", "server_cursor_factory"}
 
 
@@ -316,7 +296,9 @@ class ClientState(NamedTuple):
         if self.is_custom:
             conn.__init__(conn.pgconn)
         for name, value in self.attributes:
-            setattr(conn, name, AdaptersMap(value) if isinstance(value, AdaptersMap) else value)
+            # What psycopg changes in place is copied, so that the change dies with the handle.
+            is_mutable = isinstance(value, AdaptersMap) or name in _HANDLERS
+            setattr(conn, name, type(value)(value) if is_mutable else value)
 
     def changed_by(self, conn: ConnectionOverrides, before: dict[str, Any]) -> "ClientState":
         """A copy with what configure= did to a handle whose attributes were `before`."""

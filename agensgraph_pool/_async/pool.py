@@ -401,7 +401,9 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         return self._current_lender() or await self._start(None)
 
     async def _fill(self, deadline: Deadline) -> None:
-        while (supply := (lender := await self._open_lender()).supply).ready < supply.least:
+        while (supply := (lender := await self._open_lender()).supply).ready < self.min_size:
+            if not isinstance(supply, AsyncKeepingSupply):
+                return
             if deadline.expired:
                 raise PoolTimeout(
                     f"the pool {self.name!r} had {len(supply.slots)} of {self.min_size} "

@@ -402,7 +402,9 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         return self._current_lender() or self._start(None)
 
     def _fill(self, deadline: Deadline) -> None:
-        while (supply := (lender := self._open_lender()).supply).ready < supply.least:
+        while (supply := (lender := self._open_lender()).supply).ready < self.min_size:
+            if not isinstance(supply, KeepingSupply):
+                return
             if deadline.expired:
                 raise PoolTimeout(
                     f"the pool {self.name!r} had {len(supply.slots)} of {self.min_size} "

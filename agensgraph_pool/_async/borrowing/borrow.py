@@ -74,7 +74,7 @@ class Owner(Protocol):
         """Take one back without suspending. Gives what to wait on for `reset=` to finish."""
 
 
-class Participant(Protocol):
+class Follower(Protocol):
     """Work that is held in memory, as by an ORM, and has to share the transaction's fate."""
 
     def flush(self) -> runtime.Outcome[None]:
@@ -101,11 +101,11 @@ _NO_ANSWER = "the deadline passed with no answer from the server"
 
 
 class AsyncBorrow(AsyncBorrowTenant):
-    # Most borrows never change the fields that have a default, which so cost nothing to make.
+    # Defaults are on the class, where they add nothing to the cost of a borrow.
 
     # Chosen by the borrower or its adapter.
     statement_budget: float | None = None
-    follower: Participant | None = None
+    follower: Follower | None = None
     is_managed = False
     """Whether a framework ends the transaction."""
     exit_taker: Callable[[ContextExit], None] | None = None
@@ -130,7 +130,9 @@ class AsyncBorrow(AsyncBorrowTenant):
     """How many transaction blocks and streams need the backend to stay."""
     sync_pipeline: Callable[[], runtime.Outcome[None]] | None = None
     """While a pipeline is open, the function that syncs it."""
-    may_have_state = has_state = was_detached = last_was_shared = _closed_by_borrower = False
+    may_have_state = has_state = False
+    """Under `keep_state()`: a statement may have left a lock or such; the server says it has."""
+    was_detached = last_was_shared = _closed_by_borrower = False
     reset_for: float | None = None
     """Set if it has only one statement: the budget for a reset that may trail it, or else 0."""
 

@@ -30,7 +30,7 @@ from ...errors import DeadlineExceeded, GraphNotFound
 from ...scope import GRAPH
 from ..backend import AsyncBackend
 from ..borrowing import commits, session_state, statements
-from ..borrowing.borrow import AsyncBorrow, Owner
+from ..borrowing.borrow import AsyncBorrow, Follower, Owner
 from .bridge import AsyncBridge
 from .cursor import cursor_class
 from .info import AsyncBorrowInfo
@@ -238,6 +238,15 @@ class AsyncConnection(psycopg_internals.ConnectionOverrides, psycopg.AsyncConnec
     async def rollback(self) -> None:
         commits.check_may_end(self.borrow, "rollback")
         await _end(self.borrow, commits.end_transaction, commit=False)
+
+    @property
+    def follower(self) -> Follower | None:
+        """An adapter's object that hears of each block, commit, rollback and `detach()`."""
+        return self.borrow.follower
+
+    @follower.setter
+    def follower(self, follower: Follower | None) -> None:
+        self.borrow.follower = follower
 
     @property
     def is_in_others_block(self) -> bool:

@@ -54,6 +54,7 @@ class AsyncSupply(ABC):
         self._options, self._stats, self._queue, self._connector = options, stats, queue, connector
         self._taken: set[AsyncSlot] = set()
         """The slots that have to be freed once they are closed."""
+        self._resting: dict[AsyncSlot, AsyncBackend] = {}
         self._chores = runtime.Inbox[Chore | None]()
 
     @property
@@ -62,17 +63,13 @@ class AsyncSupply(ABC):
         """The connections that exist or are being made."""
 
     @property
-    @abstractmethod
-    def most(self) -> float: ...
-
-    @property
-    def least(self) -> int:
-        return 0
+    def most(self) -> float:
+        return self._options.max_size or inf
 
     @property
     def resting(self) -> int:
-        """The idle connections that are not in the queue."""
-        return 0
+        """The idle connections that psycopg-pool has, and the queue has not."""
+        return len(self._resting)
 
     @property
     def ready(self) -> int:
@@ -89,11 +86,13 @@ class AsyncSupply(ABC):
         """Get connections on their way to the waiters, if there is room for them."""
 
     async def _free(self, slot: AsyncSlot) -> None:
-        """A closed slot can be filled again."""
+        """Give up a slot, so that it can be filled again."""
         await self._serve()
 
     def trim(self) -> bool:
         """Take from the queue what is not needed there. Gives whether to look again later."""
+        for backend in () if self.lends_again else self._queue.take_idle():
+            self.discard(backend, discards.NOT_KEPT)
         return False
 
     async def start(self, first: AsyncBackend | None, seconds: float) -> None:
@@ -107,7 +106,7 @@ class AsyncSupply(ABC):
             await chore()
 
     def demand(self) -> None:
-        """Someone waits."""
+        """Called when a borrower joins the line."""
         self._chores.put(self._serve)
 
     def hand_over(self) -> list[AsyncBackend]:
@@ -166,7 +165,7 @@ class AsyncSupply(ABC):
             self._discard_slot(slot, discards.DROPPED)
 
     async def _free_once(self, slot: AsyncSlot) -> None:
-        """The backend's finalizer reports the slot too, in case the discard was cut short."""
+        """A slot is reported twice: by its discard, and by its backend's finalizer."""
         if slot in self._taken:
             self._taken.remove(slot)
             await self._free(slot)
@@ -188,7 +187,7 @@ logging.getLogger("psycopg.pool").addFilter(_is_news)
 class AsyncKeepingSupply(AsyncSupply):
     """psycopg-pool opens the connections, and closes the spare ones that are handed back to it.
 
-    Only the worker borrows from it: it serves first-in-first-out, which wastes a hot connection,
+    Only the worker borrows from it: it serves first-in-first-out, which leaves the warmest idle,
     and a KeyboardInterrupt inside it would lose a slot. Expiry and drain are the lender's alone.
     """
 
@@ -196,7 +195,6 @@ class AsyncKeepingSupply(AsyncSupply):
 
     async def start(self, first: AsyncBackend | None, seconds: float) -> None:
         options = self._options
-        self._resting: dict[AsyncSlot, AsyncBackend] = {}
         self._first = [first] if first and options.min_size else []
         self._store = psycopg_pool.AsyncConnectionPool(
             connection_class=AsyncSlot,
@@ -212,7 +210,7 @@ class AsyncKeepingSupply(AsyncSupply):
         if self._first:
             self._connector.count(seconds)
         await super().start(None if self._first else first, seconds)
-        await runtime.without_context(self._store.open)  # Its workers would keep a request's.
+        await runtime.without_context(self._store.open)  # Its workers would keep our scope.
 
     async def _work(self) -> None:
         try:
@@ -226,18 +224,6 @@ class AsyncKeepingSupply(AsyncSupply):
     @property
     def size(self) -> int:
         return self._store.get_stats()["pool_size"]
-
-    @property
-    def most(self) -> float:
-        return self._options.max_size
-
-    @property
-    def least(self) -> int:
-        return self._options.min_size
-
-    @property
-    def resting(self) -> int:
-        return len(self._resting)
 
     async def _make(self) -> AsyncSlot:
         try:
@@ -282,11 +268,10 @@ class AsyncKeepingSupply(AsyncSupply):
             await store.resize(options.min_size, options.max_size)
 
     async def _wake_one(self) -> bool:
-        """False once the pool is closed."""
+        """Move a resting connection into the queue. False once the pool is closed."""
         if not self._store.get_stats()["pool_available"]:
-            await runtime.sleep(
-                0.0005
-            )  # It is just arriving, and waiting there would grow the pool.
+            # A connection is about to arrive. Waiting for it in getconn() would grow the pool.
+            await runtime.sleep(0.0005)
             return self._is_open()
         with suppress(PoolTimeout, PoolClosed):
             slot = await self._store.getconn(0.01)
@@ -363,10 +348,6 @@ class AsyncNullSupply(AsyncSupply):
         await super().start(first, seconds)
 
     @property
-    def most(self) -> float:
-        return self._options.max_size or inf
-
-    @property
     def size(self) -> int:
         with self._counting:  # A new connection is in both counts for a moment.
             return len(self.slots) + self._connecting
@@ -403,20 +384,11 @@ class AsyncNullSupply(AsyncSupply):
     def _has_waiters(self) -> bool:
         return bool(self._queue.waiters)
 
-    def trim(self) -> bool:
-        for backend in self._queue.take_idle():
-            self.discard(backend, discards.NOT_KEPT)
-        return False
-
 
 class AsyncSandboxSupply(AsyncNullSupply):
     """One connection for every borrow, in a transaction that is never committed."""
 
-    lends_again, replaces = True, False
-
-    @property
-    def most(self) -> float:
-        return 1
+    lends_again, replaces, most = True, False, 1
 
     async def _ready(self, backend: AsyncBackend) -> AsyncBackend | None:
         try:
@@ -425,9 +397,6 @@ class AsyncSandboxSupply(AsyncNullSupply):
             backend.slot.shut()
             return None
         return backend
-
-    def trim(self) -> bool:
-        return False
 
     def hand_over(self) -> list[AsyncBackend]:
         """A test seeds rows on one event loop, and its client reads them on another."""

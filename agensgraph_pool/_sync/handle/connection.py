@@ -31,7 +31,7 @@ from ...errors import DeadlineExceeded, GraphNotFound
 from ...scope import GRAPH
 from ..backend import Backend
 from ..borrowing import commits, session_state, statements
-from ..borrowing.borrow import Borrow, Owner
+from ..borrowing.borrow import Borrow, Follower, Owner
 from .bridge import Bridge
 from .cursor import cursor_class
 from .info import BorrowInfo
@@ -239,6 +239,15 @@ class Connection(psycopg_internals.ConnectionOverrides, psycopg.Connection[Tuple
     def rollback(self) -> None:
         commits.check_may_end(self.borrow, "rollback")
         _end(self.borrow, commits.end_transaction, commit=False)
+
+    @property
+    def follower(self) -> Follower | None:
+        """An adapter's object that hears of each block, commit, rollback and `detach()`."""
+        return self.borrow.follower
+
+    @follower.setter
+    def follower(self, follower: Follower | None) -> None:
+        self.borrow.follower = follower
 
     @property
     def is_in_others_block(self) -> bool:

@@ -40,7 +40,7 @@ def _settling_first(method: Any) -> Any:
 
 
 # The official driver's bulk loads and schema helpers go to the graph of its label table, so that
-# table has to follow the borrow's graph.
+# table has to change with the borrow's graph.
 
 
 class _DriverConnection(Connection):

@@ -55,6 +55,7 @@ class Supply(ABC):
         self._options, self._stats, self._queue, self._connector = options, stats, queue, connector
         self._taken: set[Slot] = set()
         """The slots that have to be freed once they are closed."""
+        self._resting: dict[Slot, Backend] = {}
         self._chores = runtime.Inbox[Chore | None]()
 
     @property
@@ -63,17 +64,13 @@ class Supply(ABC):
         """The connections that exist or are being made."""
 
     @property
-    @abstractmethod
-    def most(self) -> float: ...
-
-    @property
-    def least(self) -> int:
-        return 0
+    def most(self) -> float:
+        return self._options.max_size or inf
 
     @property
     def resting(self) -> int:
-        """The idle connections that are not in the queue."""
-        return 0
+        """The idle connections that psycopg-pool has, and the queue has not."""
+        return len(self._resting)
 
     @property
     def ready(self) -> int:
@@ -90,11 +87,13 @@ class Supply(ABC):
         """Get connections on their way to the waiters, if there is room for them."""
 
     def _free(self, slot: Slot) -> None:
-        """A closed slot can be filled again."""
+        """Give up a slot, so that it can be filled again."""
         self._serve()
 
     def trim(self) -> bool:
         """Take from the queue what is not needed there. Gives whether to look again later."""
+        for backend in () if self.lends_again else self._queue.take_idle():
+            self.discard(backend, discards.NOT_KEPT)
         return False
 
     def start(self, first: Backend | None, seconds: float) -> None:
@@ -108,7 +107,7 @@ class Supply(ABC):
             chore()
 
     def demand(self) -> None:
-        """Someone waits."""
+        """Called when a borrower joins the line."""
         self._chores.put(self._serve)
 
     def hand_over(self) -> list[Backend]:
@@ -167,7 +166,7 @@ class Supply(ABC):
             self._discard_slot(slot, discards.DROPPED)
 
     def _free_once(self, slot: Slot) -> None:
-        """The backend's finalizer reports the slot too, in case the discard was cut short."""
+        """A slot is reported twice: by its discard, and by its backend's finalizer."""
         if slot in self._taken:
             self._taken.remove(slot)
             self._free(slot)
@@ -189,7 +188,7 @@ logging.getLogger("psycopg.pool").addFilter(_is_news)
 class KeepingSupply(Supply):
     """psycopg-pool opens the connections, and closes the spare ones that are handed back to it.
 
-    Only the worker borrows from it: it serves first-in-first-out, which wastes a hot connection,
+    Only the worker borrows from it: it serves first-in-first-out, which leaves the warmest idle,
     and a KeyboardInterrupt inside it would lose a slot. Expiry and drain are the lender's alone.
     """
 
@@ -197,7 +196,6 @@ class KeepingSupply(Supply):
 
     def start(self, first: Backend | None, seconds: float) -> None:
         options = self._options
-        self._resting: dict[Slot, Backend] = {}
         self._first = [first] if first and options.min_size else []
         self._store = psycopg_pool.ConnectionPool(
             connection_class=Slot,
@@ -213,7 +211,7 @@ class KeepingSupply(Supply):
         if self._first:
             self._connector.count(seconds)
         super().start(None if self._first else first, seconds)
-        runtime.without_context(self._store.open)  # Its workers would keep a request's.
+        runtime.without_context(self._store.open)  # Its workers would keep our scope.
 
     def _work(self) -> None:
         try:
@@ -227,18 +225,6 @@ class KeepingSupply(Supply):
     @property
     def size(self) -> int:
         return self._store.get_stats()["pool_size"]
-
-    @property
-    def most(self) -> float:
-        return self._options.max_size
-
-    @property
-    def least(self) -> int:
-        return self._options.min_size
-
-    @property
-    def resting(self) -> int:
-        return len(self._resting)
 
     def _make(self) -> Slot:
         try:
@@ -283,9 +269,10 @@ class KeepingSupply(Supply):
             store.resize(options.min_size, options.max_size)
 
     def _wake_one(self) -> bool:
-        """False once the pool is closed."""
+        """Move a resting connection into the queue. False once the pool is closed."""
         if not self._store.get_stats()["pool_available"]:
-            runtime.sleep(0.0005)  # It is just arriving, and waiting there would grow the pool.
+            # A connection is about to arrive. Waiting for it in getconn() would grow the pool.
+            runtime.sleep(0.0005)
             return self._is_open()
         with suppress(PoolTimeout, PoolClosed):
             slot = self._store.getconn(0.01)
@@ -362,10 +349,6 @@ class NullSupply(Supply):
         super().start(first, seconds)
 
     @property
-    def most(self) -> float:
-        return self._options.max_size or inf
-
-    @property
     def size(self) -> int:
         with self._counting:  # A new connection is in both counts for a moment.
             return len(self.slots) + self._connecting
@@ -402,20 +385,11 @@ class NullSupply(Supply):
     def _has_waiters(self) -> bool:
         return bool(self._queue.waiters)
 
-    def trim(self) -> bool:
-        for backend in self._queue.take_idle():
-            self.discard(backend, discards.NOT_KEPT)
-        return False
-
 
 class SandboxSupply(NullSupply):
     """One connection for every borrow, in a transaction that is never committed."""
 
-    lends_again, replaces = True, False
-
-    @property
-    def most(self) -> float:
-        return 1
+    lends_again, replaces, most = True, False, 1
 
     def _ready(self, backend: Backend) -> Backend | None:
         try:
@@ -424,9 +398,6 @@ class SandboxSupply(NullSupply):
             backend.slot.shut()
             return None
         return backend
-
-    def trim(self) -> bool:
-        return False
 
     def hand_over(self) -> list[Backend]:
         """A test seeds rows on one event loop, and its client reads them on another."""
