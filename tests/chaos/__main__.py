@@ -45,7 +45,8 @@ def main(arguments=None):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # The pools and psycopg warn of every fault.
-    logging.getLogger("agensgraph_pool").disabled = True  # Each 503 or refusal is an error there.
+    # Each 503 or refusal is an error there, and Django enables a disabled logger again.
+    logging.getLogger("agensgraph_pool").addFilter(lambda record: False)
     try:
         sys.exit(main())
     except ServerError as error:

@@ -50,7 +50,8 @@ class Load:
             while not healed.is_set():
                 await pause(0.05)
             await self.entrance.rest()
-            await self._count_slots()
+            with self.pool.scope(inherit=False):
+                await self._count_slots()
 
     def _job(self, method, random):
         # Its own generator, so that a job which fails early does not change those after it.
