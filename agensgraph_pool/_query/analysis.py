@@ -26,14 +26,13 @@ from .server_faults import (
     Version,
 )
 from .settings import settings_in
-from .skimming import CHUNK
 from .statement import Checks, Command, Kind, Statement
 from .tokens import Tokens
 from .tree import Query
 
 MAX_CYPHER_BYTES = 2**20
 
-_SKIM_FROM = 8 * CHUNK
+_SKIM_FROM = 2**15
 _DOLLAR_NAME = re.compile(rb"\$[A-Za-z_\x80-\xff]")
 _TOO_LONG = (
     f"a text with Cypher in it can be at most {MAX_CYPHER_BYTES >> 20} MiB. Pass the data to "
@@ -105,7 +104,7 @@ class Analyser:
     def read(self, text: bytes, binds: bool, written: bytes | None = None) -> Draft:
         has_cypher, is_long = self.version is not None, len(text) > _SKIM_FROM
         is_too_long = has_cypher and len(text) > MAX_CYPHER_BYTES
-        if is_too_long and is_cypher(Tokens(text[:CHUNK], self.standard_strings), 0):
+        if is_too_long and is_cypher(Tokens(text[:_SKIM_FROM], self.standard_strings), 0):
             raise UnsafeStatement(_TOO_LONG)
         tokens = Tokens(text, self.standard_strings, skim=is_long)
         commands = commands_in(tokens, has_cypher)

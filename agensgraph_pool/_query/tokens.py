@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from .skimming import CHUNK, Skimmer
-
 STRING = b"'"
 OPENERS = frozenset([b"(", b"[", b"{"])
 CLOSERS = frozenset([b")", b"]", b"}"])
@@ -20,7 +18,7 @@ _TOKEN = (
     rb"""
       [(),;\[\]{}]
     | (?P<line> --[^\n\r]*+ )
-    | (?P<block> /\* )
+    | (?P<comment> /\* )
     | (?P<string>
           ESCAPING ' (?: [^'\\]++ | \\. | '' | %(gap)b )*+ '?
         | (?: [uU]& | [bxnBXN] )? ' (?: [^']++ | '' | %(gap)b )*+ '?
@@ -44,6 +42,19 @@ _LEXERS = {
     standard: re.compile(_TOKEN.replace(b"ESCAPING", prefix), re.VERBOSE | re.DOTALL).search
     for standard, prefix in [(True, b"[eE]"), (False, b"[eEnN]?")]
 }
+# The strings here end at the same quote whether or not a backslash escapes, and hold no `$1`.
+_LITERAL = rb"""\s*+ (?: e?' (?: [^'\\$]++ | \\[^'$] | '' )*+ ' | -?\d[\d.]*+ | null | true | false
+                         | default ) (?: ::\w++ )?"""
+_ROW = rb"\s*+ \( %b (?: , %b )*+ \)" % (_LITERAL, _LITERAL)
+_PLAIN_NAME = rb'(?: \w++ | "\w++" )'
+# Literals or rows in the middle of a list, or INSERTs of a row that another INSERT follows.
+_SKIMMED = re.compile(
+    rb"""(?: , (?: %b | %b ) (?=,) ){4,500}
+       | (?: ; \s*+ insert \s++ into \s++ (?: %b \.? ){1,2} \s*+ (?: \( (?: %b [,\s]*+ )++ \) \s*+ )?
+             values %b (?= ; \s*+ insert \s ) ){1,500}"""
+    % (_ROW, _LITERAL, _PLAIN_NAME, _PLAIN_NAME, _ROW),
+    re.VERBOSE | re.IGNORECASE,
+).match
 _COMMENT_MARK = re.compile(rb"/\*|\*/")
 _NAME = re.compile(rb'[a-z_"\x80-\xff]')
 
@@ -51,8 +62,8 @@ _NAME = re.compile(rb'[a-z_"\x80-\xff]')
 class Tokens:
     """`words` are in lower case, without comments, and with `STRING` for each string.
 
-    With `skim`, stretches of a long text that only repeat earlier ones with other literals are
-    left out. That is enough to tell what SQL does, and never enough to rewrite it.
+    With `skim`, runs of literals are left out, such as the rows of a huge INSERT. That is enough to
+    tell what SQL does, and never enough to rewrite Cypher.
     """
 
     __slots__ = ("comments", "partners", "spans", "standard_strings", "text", "words")
@@ -63,32 +74,19 @@ class Tokens:
         self.spans: list[tuple[int, int]] = []
         self.comments: list[tuple[int, bytes]] = []
         """Each `--` comment, after the index of the token before it."""
-        if skim:
-            self._skim(standard_strings)
-        else:
-            self._read(0, len(text), standard_strings)
+        self._read(skim)
         self.partners = _pair_brackets(self.words)
 
-    def _skim(self, standard_strings: bool) -> None:
-        skimmer = Skimmer(self.text)
-        position = 0
-        while position < len(self.text):
-            end, parentheses = skimmer.skip(position, self.words[-1:] == [b";"])
-            self.words += parentheses
-            self.spans += [(position, position)] * len(parentheses)
-            position = end if end > position else self._read(end, end + CHUNK, standard_strings)
-
-    def _read(self, end: int, enough: int, standard_strings: bool) -> int:
-        """Read from `end` to a separator past `enough`, and give the position after it."""
-        text, words, spans, search = self.text, self.words, self.spans, _LEXERS[standard_strings]
+    def _read(self, skim: bool) -> None:
+        text, words, spans, end = self.text, self.words, self.spans, 0
+        search = _LEXERS[self.standard_strings]
         while token := search(text, end):
             start, end = span = token.span()
-            if (group := token.lastgroup) is None:
+            if skim and token[0] in b",;" and (skimmed := _SKIMMED(text, start)):
+                end = skimmed.end()
+            elif (group := token.lastgroup) is None:
                 words.append(token[0].lower())
                 spans.append(span)
-                # A script is best cut between its commands.
-                if end > enough and token[0] in (b";", b"," if end > enough + 512 else b";"):
-                    return end
             elif group == "string":
                 if tag := token["tag"]:
                     closing = text.find(tag, end)
@@ -99,7 +97,6 @@ class Tokens:
                 self.comments.append((len(words) - 1, token[0]))
             else:
                 end = _comment_end(text, start)
-        return len(text)
 
     def __getitem__(self, index: int) -> bytes:
         """The word at `index`, or nothing when that is outside the text."""
