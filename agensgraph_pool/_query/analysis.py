@@ -10,14 +10,13 @@ from msgspec.structs import replace
 from psycopg import ProgrammingError
 
 from ..errors import ParameterError, UnsafeStatement
-from .carets import describe_unreadable
+from .carets import describe_unreadable, offset_as_written
 from .draft import Draft
 from .effects import Effects, commands_in
 from .literals import misread_strings
-from .parameters import MAP_MARK, Parameters, check_cursor_parameters
+from .parameters import MapKeys, Parameters, check_cursor_parameters
 from .parser import is_cypher
-from .pattern_maps import offset_before_spelling, with_pattern_maps
-from .placeholders import Use, locate, mark, named_uses, offset_before_marking
+from .placeholders import locate, mark, named_uses
 from .server_faults import (
     ARROW_COMMENT,
     FAULTS,
@@ -59,49 +58,44 @@ class Analyser:
     faults: tuple[str, ...]
     standard_strings: bool
 
-    def for_execute_query(self, query: object, has_params: bool) -> Statement:
+    def for_execute_query(self, query: object, has_params: bool, keys: MapKeys) -> Statement:
         if not isinstance(query, str):
             raise TypeError(f"the query must be a str, not {type(query).__name__}")
         if "\0" in query:
             raise ProgrammingError(
                 "the query contains a NUL character, where the server would end it"
             )
-        return self._with_parameters(*self._read_placeholders(query.encode(), has_params))
+        return _with_origin(partial(self._bound, query.encode(), has_params, keys))[0]
 
-    def _read_placeholders(
-        self, written: bytes, has_params: bool
-    ) -> tuple[Draft, dict[int, Use], int | None]:
-        if self.version and b"$" in written and _DOLLAR_NAME.search(written):
-            draft = self.read(written, binds=True)
-            if uses := named_uses(draft.tokens):
-                return draft, uses, None
-        text, marked = mark(written) if has_params else (written, {})
-        draft = self.read(text, binds=True, written=written)
-        count = None if any(isinstance(use.key, str) for use in marked.values()) else len(marked)
-        return draft, locate(draft.tokens, marked), count
+    def for_cursor(self, sql: bytes) -> tuple[Statement, Draft]:
+        return _with_origin(partial(self._unbound, sql))
 
-    def _origin(
-        self, written: bytes, binds: bool, is_marked: bool, sent: bytes, offset: int
-    ) -> tuple[bytes, int]:
-        """Makes the edits again: they are too large to keep for an error that may not come."""
-        if binds:
-            draft, uses, count = self._read_placeholders(written, is_marked)
-            self._with_parameters(draft, uses, count)
-        else:
-            self.for_cursor(draft := self.read(written, binds=False))
-        offset = draft.edits.origin(offset_before_spelling(draft.edits.apply(), sent, offset))
-        return written, offset_before_marking(written, offset) if is_marked else offset
+    def _bound(self, written: bytes, has_params: bool, keys: MapKeys) -> tuple[Statement, Draft]:
+        """For a text whose parameters the pool encodes."""
+        uses, count = {}, None
+        if self.version and _DOLLAR_NAME.search(written):
+            uses = named_uses((draft := self._read(written, written, binds=True)).tokens)
+        if not uses:
+            text, marked = mark(written) if has_params else (written, {})
+            uses = locate((draft := self._read(text, written, binds=True)).tokens, marked)
+            count = None if any(type(use.key) is str for use in marked.values()) else len(marked)
+        if self.version and _begins_with_cypher_with(draft.tokens):
+            raise ProgrammingError(_LEADING_WITH)
+        parameters = Parameters(draft, uses, keys, NO_PARAMETER_AFTER_IN in self.faults)
+        statement = self._finish(draft, parameters.positions.get)
+        return replace(statement, placeholders=parameters.placeholders(count)), draft
 
-    def for_cursor(self, draft: Draft) -> Statement:
-        position_of = draft.tokens.parameter
-        as_json = {position_of(index) for index in check_cursor_parameters(draft)}
-        statement = self._finish(draft, position_of)
+    def _unbound(self, sql: bytes) -> tuple[Statement, Draft]:
+        """For a text whose parameters a cursor has encoded."""
+        draft = self._read(sql, sql, binds=False)
+        as_json = {draft.tokens.parameter(index) for index in check_cursor_parameters(draft)}
+        statement = self._finish(draft, draft.tokens.parameter)
         checks = statement.checks
         if positions := sorted(each for each in as_json if each is not None and each >= 0):
             checks = (checks or Checks())._replace(read_as_json=tuple(positions))
-        return replace(statement, checks=checks)
+        return replace(statement, checks=checks), draft
 
-    def read(self, text: bytes, binds: bool, written: bytes | None = None) -> Draft:
+    def _read(self, text: bytes, written: bytes, binds: bool) -> Draft:
         has_cypher, is_long = self.version is not None, len(text) > _SKIM_FROM
         is_too_long = has_cypher and len(text) > MAX_CYPHER_BYTES
         if is_too_long and is_cypher(Tokens(text[:_SKIM_FROM], self.standard_strings), 0):
@@ -113,15 +107,7 @@ class Analyser:
                 raise UnsafeStatement(_TOO_LONG)
             tokens = Tokens(text, self.standard_strings)
             commands = commands_in(tokens, has_cypher)
-        return Draft(tokens, commands, binds, written or text)
-
-    def _with_parameters(self, draft: Draft, uses: dict[int, Use], count: int | None) -> Statement:
-        if self.version and draft.commands and _begins_with_cypher_with(draft.tokens):
-            raise ProgrammingError(_LEADING_WITH)
-        parameters = Parameters(draft, uses, NO_PARAMETER_AFTER_IN in self.faults)
-        statement = self._finish(draft, parameters.positions.get)
-        statement = replace(statement, placeholders=parameters.placeholders(count))
-        return with_pattern_maps(statement) if uses and MAP_MARK in statement.text else statement
+        return Draft(tokens, commands, binds, written)
 
     def _finish(self, draft: Draft, position_of: _Positions) -> Statement:
         """Apply the rules, and describe the result."""
@@ -136,12 +122,10 @@ class Analyser:
             return Statement(text, Kind.OTHER, reads_only=True)
         kind = commands[0].kind if len(commands) == 1 else Kind.SCRIPT
         names = (tokens.name(index) for command in commands for index in command.calls)
-        origin = partial(self._origin, draft.written, draft.binds, tokens.text != draft.written)
         return Statement(
             text,
             kind,
             guards=tuple(draft.guards),
-            origin=None if text == draft.written else origin,
             cypher=any(command.cypher for command in commands),
             reads_only=all(command.reads_only for command in commands),
             writes=any(command.writes for command in commands),
@@ -190,6 +174,16 @@ class Analyser:
         return (self.version or (0, 0)) < (2, 18) or set(_ROW_CHOICES).isdisjoint(keywords)
 
 
+def _with_origin(analyse: Callable[[], tuple[Statement, Draft]]) -> tuple[Statement, Draft]:
+    def origin(offset: int) -> tuple[bytes, int]:
+        """Makes the edits again: they are too large to keep for an error that may not come."""
+        again = analyse()[1]
+        return again.written, offset_as_written(again, again.edits.origin(offset))
+
+    statement, draft = analyse()
+    return replace(statement, origin=None if statement.text == draft.written else origin), draft
+
+
 def _begins_with_cypher_with(tokens: Tokens) -> bool:
     if tokens[0] != b"with":
         return False
@@ -220,7 +214,7 @@ def _command(tokens: Tokens, command: Effects) -> Command:
 def _merges(draft: Draft) -> bool:
     if any(command.tree.problem for command in draft.commands):
         return b"merge" in draft.tokens.words
-    return any(clause.keyword == b"merge" for clause in draft.clauses())
+    return any(clause.keyword == b"merge" for clause in draft.clauses)
 
 
 def _cursor_source(tokens: Tokens, command: Effects) -> slice | None:

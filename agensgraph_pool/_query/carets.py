@@ -30,7 +30,7 @@ def move_caret(error: Exception, statement: Statement, sent: bytes | None = None
     if sent:
         source = statement.cursor_source or slice(0, None)
         offset = max(0, offset - sent.rindex(statement.text[source])) + source.start
-    written, offset = statement.origin(statement.text, offset)
+    written, offset = statement.origin(offset)
     shown = _line_and_caret(written[:offset], written[offset:])
     error.args = (message[: line.start()] + shown + message[line.end() :],)
 
@@ -40,8 +40,7 @@ def describe_unreadable(draft: Draft, tree: Tree) -> str:
     tokens, written = draft.tokens, draft.written
     at_end = tree.problem_at >= len(tokens.spans)
     offset = tokens.spans[-1][1] if at_end else tokens.spans[tree.problem_at][0]
-    if written != tokens.text:
-        offset = offset_before_marking(written, offset)
+    offset = offset_as_written(draft, offset)
     halves = (
         Tokens(half, tokens.standard_strings) for half in (written[:offset], written[offset:])
     )
@@ -50,6 +49,12 @@ def describe_unreadable(draft: Draft, tree: Tree) -> str:
         f"sent, because it could not be checked for the server's faults{slash_comment_hint(tokens)}"
         f"\n{_line_and_caret(*map(_without_literals, halves))}"
     )
+
+
+def offset_as_written(draft: Draft, offset: int) -> int:
+    """The tokens have `$1` for each of psycopg's placeholders."""
+    is_marked = draft.written != draft.tokens.text
+    return offset_before_marking(draft.written, offset) if is_marked else offset
 
 
 def _without_literals(tokens: Tokens) -> bytes:

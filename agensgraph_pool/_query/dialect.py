@@ -4,10 +4,12 @@ import re
 from collections.abc import Hashable, Iterable
 from difflib import get_close_matches
 from functools import cache
+from typing import Any
 
 from msgspec.structs import replace
 from psycopg.sql import Composable
 
+from .._values.encoding import map_keys
 from .analysis import Analyser
 from .binding import Params
 from .literals import check_literals
@@ -29,9 +31,8 @@ class _Cache(dict[Hashable, Statement]):
 
     size = 0
 
-    def keep(self, key: str | bytes, statement: Statement) -> None:
-        # A statement that can be specialised keeps some variants of itself.
-        size = len(key) + len(statement.text) * (8 if statement.specialise else 1)
+    def keep(self, key: Hashable, statement: Statement, key_size: int) -> None:
+        size = key_size + len(statement.text)
         if size > _MAX_ENTRY_BYTES:
             return
         if len(self) >= _MAX_ENTRIES or self.size + size > _MAX_BYTES:
@@ -45,7 +46,7 @@ class Dialect:
     def __init__(self, analyser: Analyser) -> None:
         self._analyser = analyser
         self._with_params, self._without_params = _Cache(), _Cache()
-        self._sent, self._shapes = _Cache(), _Cache()
+        self._with_maps, self._sent, self._shapes = _Cache(), _Cache(), _Cache()
 
     def without(self, skip_guards: Iterable[str]) -> "Dialect":
         """The same, with these guards turned off as well."""
@@ -56,18 +57,31 @@ class Dialect:
     def statement_for(self, query: str | Composable, params: Params | None) -> Statement:
         """What `execute_query` sends for these arguments."""
         if type(query) is str or not isinstance(query, Composable):
-            statement = self.analyse(query, params is not None)
+            statement = self.analyse(text := query, params is not None)
         else:
-            statement = self.analyse(query.as_string(), params is not None)
+            statement = self.analyse(text := query.as_string(), params is not None)
             check_literals(statement, query)
-        return statement.specialise(params) if statement.specialise else statement
+        if maps := statement.placeholders.pattern_maps:
+            return self._spell_maps(text, maps, params) or statement
+        return statement
+
+    def _spell_maps(self, query: str, maps: tuple[int | str, ...], params: Any) -> Statement | None:
+        try:
+            keys = {name: map_keys(params[name]) for name in maps}
+        except (LookupError, TypeError):
+            return None  # `bind` says what is wrong.
+        if (statement := self._with_maps.get(key := (query, *keys.values()))) is None:
+            statement = self._analyser.for_execute_query(query, True, keys)
+            self._with_maps.keep(key, statement, len(query))
+        return statement
 
     def analyse(self, query: str, has_params: bool) -> Statement:
         """For the text given to `execute_query`. As in psycopg, `%` matters only with params."""
         known = self._with_params if has_params else self._without_params
         statement = known.get(query)
         if statement is None:
-            known.keep(query, statement := self._analyser.for_execute_query(query, has_params))
+            statement = self._analyser.for_execute_query(query, has_params, {})
+            known.keep(query, statement, len(query))
         return statement
 
     def analyse_sent(self, sql: bytes) -> Statement:
@@ -78,12 +92,11 @@ class Dialect:
         shape = _shape(sql)
         if statement := self._shapes.get(shape):
             return replace(statement, text=sql)
-        draft = self._analyser.read(sql, binds=False)
-        statement = self._analyser.for_cursor(draft)
+        statement, draft = self._analyser.for_cursor(sql)
         if shape and _depends_on_shape_alone(statement, draft.tokens):
-            self._shapes.keep(shape, replace(statement, text=b""))
+            self._shapes.keep(shape, replace(statement, text=b""), len(shape))
         else:
-            self._sent.keep(sql, statement)
+            self._sent.keep(sql, statement, len(sql))
         return statement
 
 

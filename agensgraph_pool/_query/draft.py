@@ -10,10 +10,8 @@ from .effects import Effects
 from .rewriting import Edits, Part
 from .scopes import resolve
 from .statement import Demand
-from .tokens import Tokens, quoted_name, word_set
-from .tree import PROJECTIONS, Clause, Element, Expression, Form, Query, Span
-
-_KEEP_VARIABLES = word_set("where filter skip offset limit match unwind")
+from .tokens import Tokens, quoted_name
+from .tree import PROJECTIONS, Clause, Element, Expression, Form, Span
 
 
 class Draft:
@@ -33,26 +31,25 @@ class Draft:
         self.demands: list[tuple[int, Demand]] = []
         """By the index of a parameter's token."""
         self.may_prepare = True
-        self.projected_twice: set[Clause] = set()
-        """The projections whose grouping a rule has moved into a WITH."""
-        self._queries = [query for command in commands for query in command.tree.queries]
-        self._clauses = [clause for query in self._queries for clause in query.clauses]
-        self._calls = [each for each in self.expressions() if each.form is Form.CALL]
+        self.regrouped: set[Clause] = set()
+        """The projections whose grouping a rule has already moved elsewhere."""
+        self.queries = [query for command in commands for query in command.tree.queries]
+        self.roots = [query for command in commands for query in command.tree.roots]
+        self.clauses = [clause for query in self.queries for clause in query.clauses]
+        self.elements = [element for clause in self.clauses for element in clause.elements()]
+        self.expressions = [each for clause in self.clauses for each in clause.expressions]
+        self._calls = [each for each in self.expressions if each.form is Form.CALL]
         self._names: dict[Element, bytes] = {}
         self._spelled_out: set[Clause] = set()
         self._given_where: set[Clause] = set()
 
-    def queries(self) -> list[Query]:
-        return self._queries
+    def neighbours(self) -> Iterator[tuple[Clause, Clause]]:
+        """Each clause, and the one that follows it in its query."""
+        return (pair for query in self.queries for pair in pairwise(query.clauses))
 
-    def clauses(self) -> list[Clause]:
-        return self._clauses
-
-    def elements(self) -> Iterator[Element]:
-        return (element for clause in self._clauses for element in clause.elements())
-
-    def expressions(self) -> Iterator[Expression]:
-        return (each for clause in self._clauses for each in clause.expressions)
+    @cached_property
+    def previous(self) -> dict[Clause, Clause]:
+        return {after: clause for clause, after in self.neighbours()}
 
     def calls(self, names: Container[bytes]) -> list[Expression]:
         return [call for call in self._calls if call.word in names]
@@ -83,7 +80,7 @@ class Draft:
     @cached_property
     def _next_projections(self) -> dict[Clause, Clause | None]:
         found = {}
-        for query in self._queries:
+        for query in self.queries:
             projection = None
             for clause in reversed(query.clauses):
                 found[clause] = projection = clause if clause.keyword in PROJECTIONS else projection
@@ -107,21 +104,6 @@ class Draft:
             self.edits.replace(bracket, bracket, name, b" " * self.tokens.is_name(bracket.stop))
         return self._names[element]
 
-    @cached_property
-    def sorts_before(self) -> dict[Clause, Clause]:
-        """For a projection, the last WITH's ORDER BY, if its variables are still as they were."""
-        found = {}
-        for query in self._queries:
-            order = None
-            for before, clause in pairwise(query.clauses):
-                if order and clause.keyword in PROJECTIONS:
-                    found[clause] = order
-                if clause.keyword == b"order":
-                    order = clause if _keeps_variables(before, clause) else None
-                elif clause.keyword not in _KEEP_VARIABLES:
-                    order = None
-        return found
-
     # The condition of a MATCH.
 
     def where_of(self, match: Clause) -> Clause | None:
@@ -129,8 +111,7 @@ class Draft:
 
     @cached_property
     def _wheres(self) -> dict[Clause, Clause]:
-        pairs = (pair for query in self._queries for pair in pairwise(query.clauses))
-        return {clause: after for clause, after in pairs if after.keyword == b"where"}
+        return {clause: after for clause, after in self.neighbours() if after.keyword == b"where"}
 
     def add_condition(self, match: Clause, *condition: Part) -> None:
         if where := self.where_of(match):
@@ -142,12 +123,3 @@ class Draft:
             last, last, b" AND " if match in self._given_where else b" WHERE ", *condition
         )
         self._given_where.add(match)
-
-
-def _keeps_variables(projection: Clause, order: Clause) -> bool:
-    """From 2.18 on, a sort may use variables that its WITH drops."""
-    if projection.keyword != b"with":
-        return False
-    kept = {item.alias or item.word for item in projection.items}
-    used = {each.word for each in order.expressions if each.form is Form.VARIABLE}
-    return used <= kept or any(item.form is Form.STAR for item in projection.items)

@@ -62,17 +62,17 @@ def commands_in(tokens: Tokens, has_cypher: bool) -> list[Effects]:
 
 
 def _split(tokens: Tokens) -> Iterator[tuple[int, int]]:
-    start = blocks = 0
+    start = open_ends = 0
     for index in tokens.level(0, len(tokens.words)):
         word = tokens.words[index]
-        if word == b";" and not blocks:
+        if word == b";" and not open_ends:
             if start < index:
                 yield start, index
             start = index + 1
         elif word == b"atomic" and tokens[start] == b"create" and tokens[index - 1] == b"begin":
-            blocks = 1  # a function's body, whose semicolons end nothing
-        elif blocks:
-            blocks += (word == b"case") - (word == b"end")
+            open_ends = 1  # The semicolons in a function's body end no command.
+        elif open_ends:
+            open_ends += (word == b"case") - (word == b"end")
     if start < len(tokens.words):
         yield start, len(tokens.words)
 
@@ -89,8 +89,7 @@ class _Reader:
         if tokens[start] == b"explain":
             self._explain(start + 1)
         elif tokens[start] == b"prepare" and tokens[start + 2] in (b"as", b"("):
-            level = tokens.level(start, self._stop)
-            self._parse(next((n + 1 for n in level if tokens[n] == b"as"), self._stop))
+            self._parse(min(tokens.find(b"as", start, self._stop) + 1, self._stop))
             effects.session_state = True
         else:
             self._command(start)
@@ -163,8 +162,7 @@ class _Reader:
             effects.session_state = _is_temporary(tokens, start, self._stop)
             # Of what CREATE makes, only these run their query at once.
             if {b"table", b"materialized"}.intersection(tokens.words[start : start + 4]):
-                level = tokens.level(start, self._stop)
-                self._scan_calls(next((n for n in level if tokens[n] == b"as"), self._stop))
+                self._scan_calls(tokens.find(b"as", start, self._stop))
 
     def _scan_query(self) -> None:
         tokens, effects = self._tokens, self._effects

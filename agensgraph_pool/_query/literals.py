@@ -27,8 +27,8 @@ _MISREAD = (
 def misread_strings(draft: Draft) -> frozenset[bytes]:
     """The strings of a statement that mean one thing in Cypher and another in SQL."""
     tokens = draft.tokens
-    indexes = {each.start for each in draft.expressions() if each.form is Form.STRING}
-    for each in draft.expressions():
+    indexes = {each.start for each in draft.expressions if each.form is Form.STRING}
+    for each in draft.expressions:
         # A cast to any other type reads a string as SQL does.
         is_cast = each.form is Form.CAST and each.word not in (b"text", b"jsonb")
         if is_cast and each.parts[0].form is Form.STRING:

@@ -1,27 +1,29 @@
 """The caller's parameters as the server's `$1`, each with the encoder that its place calls for."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from psycopg import ProgrammingError
 
 from .._values import encoding
 from .._values.adapters import BOOL, GRAPHID, INT4, INT8, JSONB, JSONB_ARRAY, UNKNOWN
+from ..errors import ParameterError
 from .binding import MUST_BE_FLAT, MUST_BE_MAP
 from .draft import Draft
 from .functions import CONVERT_STRINGS, Type
-from .placeholders import Use
+from .placeholders import Use, describe
 from .places import Place, places_in
 from .rewriting import Part
 from .rules.common import within
 from .server_faults import NO_PARAMETER_AFTER_IN
 from .statement import Placeholders
+from .tokens import quoted_string
 from .tree import Clause, Expression, Form, Span
 
-MAP_MARK = b"\0"
-"""Stands on both sides of the number of a parameter that is a pattern's property map."""
+MapKeys = Mapping[int | str, tuple[str, ...]]
+"""The keys of each of the caller's parameters that is a pattern's property map."""
 
+_MAX_KEYS = 1000
 _MAX_PARAMETERS = 65535
 
 
@@ -62,8 +64,9 @@ _TAKE_SUBQUERIES = (b"where", b"with", b"return")
 class Parameters:
     """Numbers the uses of parameters in a draft, and edits it to match."""
 
-    def __init__(self, draft: Draft, uses: dict[int, Use], rewrites_in: bool) -> None:
-        self._draft, self._uses, self._rewrites_in = draft, uses, rewrites_in
+    def __init__(self, draft: Draft, uses: dict[int, Use], keys: MapKeys, guards_in: bool) -> None:
+        self._draft, self._uses, self._keys, self._guards_in = draft, uses, keys, guards_in
+        self._maps: list[int | str] = []
         self._slots: dict[tuple[Use, _Encoder, int], int] = {}
         self.positions: dict[int, int] = {}
         """By the index of a token: the position of its value among those that are sent."""
@@ -78,11 +81,12 @@ class Parameters:
             typed_by_value=tuple(n for n, (_, each) in enumerate(slots) if each.oid is None),
             sql_formats={n: use.format for n, (use, each) in enumerate(slots) if each is _SQL},
             count=count,
+            pattern_maps=tuple(self._maps),
         )
 
     def _number_all(self) -> None:
         encoders: dict[int, _Encoder] = {}
-        for clause in self._draft.clauses():
+        for clause in self._draft.clauses:
             for parameter, place in places_in(clause, self._draft.facts.types):
                 encoders[parameter.start] = _ENCODERS[place]
         for command in self._draft.commands:
@@ -90,15 +94,11 @@ class Parameters:
                 is_count = self._draft.tokens[index - 1] in (b"limit", b"skip", b"offset")
                 encoders[index] = _ENCODERS[Place.COUNT if is_count else Place.JSON]
         self._spell_out_casts()
-        special = {
-            start: spell for each in self._draft.clauses() for start, spell in self._special(each)
-        }
-        for index in self._uses:
-            if spell := special.get(index):
-                spell()
-            else:
-                number = self._number(index, encoders.get(index, _SQL))
-                self._draft.edits.replace(Span(index, index + 1), number)
+        for clause in self._draft.clauses:
+            self._write_maps_and_lists(clause)
+        for index in [index for index in self._uses if index not in self.positions]:
+            number = self._number(index, encoders.get(index, _SQL))
+            self._draft.edits.replace(Span(index, index + 1), number)
         if len(self._slots) > _MAX_PARAMETERS:
             raise ProgrammingError(
                 f"a query takes at most {_MAX_PARAMETERS} parameters: pass a list"
@@ -116,10 +116,9 @@ class Parameters:
         position = self.positions[index] = self._slots.setdefault(slot, len(self._slots))
         return b"$%d" % (position + 1)
 
-    def _special(self, clause: Clause) -> Iterator[tuple[int, Callable[[], None]]]:
-        """The parameters that need more than a number, each with what writes it."""
+    def _write_maps_and_lists(self, clause: Clause) -> None:
         for parameter in pattern_maps(clause):
-            yield parameter.start, partial(self._mark_map, parameter)
+            self._write_map(parameter)
         loops = (each for each in clause.expressions if each.form is Form.COMPREHENSION)
         in_loops = {each for loop in loops for each in within(loop)}
         for test in clause.expressions:
@@ -127,13 +126,23 @@ class Parameters:
                 left, right = test.parts
                 if right.form is Form.PARAMETER:
                     takes_subquery = clause.keyword in _TAKE_SUBQUERIES and test not in in_loops
-                    yield right.start, partial(self._write_in, test, takes_subquery)
+                    self._write_in(test, takes_subquery)
                 elif self._draft.facts.types[left] is Type.ID:
                     self._write_ids(right)
 
-    def _mark_map(self, parameter: Expression) -> None:
-        number = self._number(parameter.start, _JSON)
-        self._draft.edits.replace(parameter, MAP_MARK, number[1:], MAP_MARK)
+    def _write_map(self, parameter: Expression) -> None:
+        """`(v %s)` becomes `(v {'key': $1.'key'})`, which tests equality and can use an index."""
+        number, name = self._number(parameter.start, _JSON), self._uses[parameter.start].key
+        # Each key is a string, since a name would be cut at 63 bytes.
+        keys = [quoted_string(key.encode()) for key in self._keys.get(name, ())]
+        if len(keys) > _MAX_KEYS:
+            raise ParameterError(
+                f"{describe(name)} is a pattern's property map with more than {_MAX_KEYS} keys: "
+                "match on those that identify the element, and store the rest with SET"
+            )
+        entries = b", ".join(b"%b: %b.%b" % (key, number, key) for key in keys)
+        self._draft.edits.replace(parameter, b"{%b}" % entries if keys else number)
+        self._maps.append(name)
         self._draft.demand(parameter, MUST_BE_MAP)
 
     def _write_in(self, test: Expression, takes_subquery: bool) -> None:
@@ -141,7 +150,7 @@ class Parameters:
         edits, index, kind = self._draft.edits, right.start, self._draft.facts.types[left]
         if kind is Type.ID:
             edits.replace(right, _ROWS % b"_text(%b)::graphid" % self._number(index, _ID_LIST))
-        elif not self._rewrites_in or test.word != b"in":
+        elif not self._guards_in or test.word != b"in":
             edits.replace(right, self._number(index, _LIST))
         else:
             with self._draft.guard(NO_PARAMETER_AFTER_IN):
@@ -178,7 +187,7 @@ def pattern_maps(clause: Clause) -> Iterator[Expression]:
 
 def check_cursor_parameters(draft: Draft) -> Iterator[int]:
     """Make the demands on a cursor's values, and give the tokens that are read as JSON."""
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         for parameter in pattern_maps(clause):
             draft.demand(parameter, MUST_BE_FLAT)
         for parameter, place in places_in(clause, draft.facts.types):

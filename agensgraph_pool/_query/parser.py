@@ -81,7 +81,7 @@ def parse(tokens: Tokens, start: int, stop: int) -> Tree:
     try:
         parser.command()
     except _Unreadable as problem:
-        return Tree(problem=str(problem), problem_at=parser.position)
+        return Tree(problem=str(problem), problem_at=parser.at)
     return parser.tree
 
 
@@ -132,7 +132,7 @@ class _Parser:
     def __init__(self, tokens: Tokens, start: int, stop: int) -> None:
         self.tree = Tree()
         self._tokens = tokens
-        self._at, self._stop = start, stop
+        self.at, self._stop = start, stop
         self._word = tokens[start] if start < stop else b""
         self._depth = 0
         self._clause = Clause(start, start, b"")
@@ -140,7 +140,7 @@ class _Parser:
         self._lists: dict[bytes, Expression] = {}
 
     def command(self) -> None:
-        if is_cypher(self._tokens, self._at):
+        if is_cypher(self._tokens, self.at):
             self.tree.roots += self._composite([])
             self._expect(b"")
         elif not self._graph_definition():
@@ -148,21 +148,17 @@ class _Parser:
 
     # Tokens
 
-    @property
-    def position(self) -> int:
-        return self._at
-
     def _move_to(self, index: int) -> None:
-        self._at = index
+        self.at = index
         self._word = self._tokens.words[index] if index < self._stop else b""
 
     def _take(self) -> bytes:
         word = self._word
-        self._move_to(self._at + 1)
+        self._move_to(self.at + 1)
         return word
 
     def _peek(self, ahead: int = 1) -> bytes:
-        return self._tokens[self._at + ahead]
+        return self._tokens[self.at + ahead]
 
     def _accept(self, *words: bytes) -> bytes:
         return self._take() if self._word in words else b""
@@ -182,14 +178,14 @@ class _Parser:
 
     def _label(self) -> bytes:
         """Any word, even a reserved one."""
-        name = self._tokens.name(self._at)
-        if not (self._word and self._tokens.is_name(self._at)) or self._word.startswith(b"u&"):
+        name = self._tokens.name(self.at)
+        if not (self._word and self._tokens.is_name(self.at)) or self._word.startswith(b"u&"):
             self._fail()
         self._take()
         return name
 
     def _at_name(self) -> bool:
-        return self._word not in RESERVED and self._tokens.is_name(self._at)
+        return self._word not in RESERVED and self._tokens.is_name(self.at)
 
     def _name(self) -> bytes:
         return self._label() if self._at_name() else self._fail()
@@ -216,52 +212,46 @@ class _Parser:
     # SQL
 
     def _sql(self, stop: int) -> None:
-        tokens, start, stop = self._tokens, self._at, min(stop, self._stop)
-        for index in self._heads(stop):
-            if index > self._at and tokens[index - 1] == b"(" and _is_head(tokens, index):
+        tokens, start, stop = self._tokens, self.at, min(stop, self._stop)
+        for index in [n for n in range(start, stop) if tokens.words[n] in _HEADS]:
+            if index > self.at and tokens[index - 1] == b"(" and _is_head(tokens, index):
                 self.tree.sql.append(Span(start, index))
                 self._move_to(index)
                 self.tree.roots += self._composite([])
-                start = self._at
+                start = self.at
                 self._expect(b")")
         self.tree.sql.append(Span(start, stop))
         self._move_to(stop)
 
-    def _heads(self, stop: int) -> list[int]:
-        words = self._tokens.words
-        return [index for index in range(self._at, stop) if words[index] in _HEADS]
-
     def _at_sql(self) -> bool:
         """Whether SQL begins here, just inside a bracket."""
         if self._word == b"(" and self._peek() == b"select":
-            return self._tokens[self._tokens.partners[self._at] + 1] in _SET_OPERATORS
+            return self._tokens[self._tokens.partners[self.at] + 1] in _SET_OPERATORS
         is_values = self._word == b"values" and self._peek() == b"("
         return is_values or self._word in (b"select", b"with", b"table")
 
     def _bracketed_sql(self) -> None:
         self._descend()
-        self._sql(self._tokens.partners[self._at - 1])
+        self._sql(self._tokens.partners[self.at - 1])
         self._depth -= 1
 
     def _graph_definition(self) -> bool:
         """The expressions of a property index or a constraint, as a clause named `define`."""
         tokens = self._tokens
-        head = tokens.words[self._at : self._at + 4]
+        head = tokens.words[self.at : self.at + 4]
         if self._word != b"create" or b"trigger" in head:
             return False
         if [b"property", b"index"] in (head[1:3], head[2:4]) and head[1] != b"table":
-            level = tokens.level(self._at, self._stop)
-            keys = next((n for n in level if tokens[n] == b"("), self._stop - 1)
+            keys = tokens.find(b"(", self.at, self._stop)
             inside = tokens.level(keys + 1, min(tokens.partners.get(keys, 0), self._stop))
             starts = [n for n in inside if tokens[n] == b"("]
         elif head[1:2] == [b"constraint"]:
-            level = tokens.level(self._at, self._stop)
-            on = next((n for n in level if tokens[n] == b"on"), self._stop)
+            on = tokens.find(b"on", self.at, self._stop)
             starts = [on + 3] if tokens[on + 2] == b"assert" else []
         else:
             return False
         kind = b"constraint" if head[1] == b"constraint" else b"index"
-        self._clause = Clause(self._at, self._stop, b"define", kind)
+        self._clause = Clause(self.at, self._stop, b"define", kind)
         for start in starts:
             self._move_to(start)
             self._clause.items.append(self._expression())
@@ -297,11 +287,11 @@ class _Parser:
         """With `keyword`, the first clause is a pattern that has none of its own."""
         outer, clauses = self._clause, []
         while read := self._CLAUSES.get(keyword or self._word):
-            self._clause = clause = Clause(self._at, self._at, keyword or self._word)
+            self._clause = clause = Clause(self.at, self.at, keyword or self._word)
             if not keyword:
                 self._take()
             read(self, clause)
-            clause.stop, keyword = self._at, None
+            clause.stop, keyword = self.at, None
             clauses.append(clause)
         if not clauses:
             self._fail()
@@ -333,8 +323,8 @@ class _Parser:
     def _assignment(self) -> Assignment:
         target = self._expression(Role.TARGET, _IN)
         sign = self._accept(b"=", b"+=") or self._fail()
-        start, value = self._at, self._expression(Role.VALUE)
-        return Assignment(start, self._at, target, sign, value)
+        start, value = self.at, self._expression(Role.VALUE)
+        return Assignment(start, self.at, target, sign, value)
 
     def _targets(self, clause: Clause) -> None:
         clause.items = self._series(lambda: self._expression(Role.TARGET))
@@ -347,9 +337,9 @@ class _Parser:
         clause.items = self._series(self._item)
 
     def _item(self) -> Expression:
-        start = self._at
+        start = self.at
         item = self._made(start, Form.STAR) if self._accept(b"*") else self._expression(Role.ITEM)
-        self._clause.item_spans.append(Span(start, self._at))
+        self._clause.item_spans.append(Span(start, self.at))
         item.alias = self._label() if self._accept(b"as") else None
         return item
 
@@ -392,7 +382,7 @@ class _Parser:
         self._expect(b"in")
         clause.items = [self._expression(Role.VALUE)]
         if self._word == b"with" and self._peek() == b"offset":
-            self._move_to(self._at + 2)
+            self._move_to(self.at + 2)
             clause.names.append(self._label() if self._accept(b"as") else b"offset")
 
     def _load(self, clause: Clause) -> None:
@@ -412,7 +402,7 @@ class _Parser:
 
     def _yield(self, clause: Clause) -> None:
         clause.keyword = b"yield"
-        start, name = self._at, self._qualified_name()
+        start, name = self.at, self._qualified_name()
         self._expect(b"(")
         self._made(start, Form.CALL, name, self._series(self._expression, b")"))
         self._expect(b"yield")
@@ -459,7 +449,7 @@ class _Parser:
         return elements
 
     def _element(self, opener: bytes, closer: bytes) -> Element:
-        element = Element(self._at, self._at)
+        element = Element(self.at, self.at)
         self._expect(opener)
         element.name = self._label() if self._at_name() else None
         element.is_local = element.name in self._locals
@@ -475,7 +465,7 @@ class _Parser:
             element.properties = self._operand()
             element.properties.role = Role.PROPERTIES
         self._expect(closer)
-        element.stop = self._at
+        element.stop = self.at
         return element
 
     def _bounds(self, edge: Element) -> None:
@@ -490,7 +480,7 @@ class _Parser:
     def _bound(self, edge: Element) -> bytes:
         if self._word[:1] == b"$":
             edge.parameter_as_bound = True
-            self._made(self._at, Form.PARAMETER, self._take())
+            self._made(self.at, Form.PARAMETER, self._take())
         return self._take() if self._word.isdigit() else b""
 
     # Expressions
@@ -499,13 +489,13 @@ class _Parser:
         self, start: int, form: Form, word: bytes = b"", parts: list[Expression] | None = None
     ) -> Expression:
         """The expression from `start` up to the present token."""
-        made = Expression(start, self._at, form, word, parts or [])
+        made = Expression(start, self.at, form, word, parts or [])
         self._clause.expressions.append(made)
         return made
 
     def _expression(self, role: Role = Role.OPERAND, lowest: int = _OR) -> Expression:
         self._descend()
-        start, left = self._at, self._operand()
+        start, left = self.at, self._operand()
         while True:
             if self._word in (b".", b"[", b"::"):
                 left = self._postfix(start, left)
@@ -537,10 +527,10 @@ class _Parser:
         elif operator == b"not":
             operator += b" " + self._take()
         elif operator == b"operator" and self._word == b"(":
-            self._move_to(self._tokens.partners[self._at] + 1)
+            self._move_to(self._tokens.partners[self.at] + 1)
         is_map = self._peek() == b"}" or self._peek(2) == b":"
         if precedence == _IN and self._word == b"{" and not is_map:
-            right = self._braced(self._at, b"in")
+            right = self._braced(self.at, b"in")
         else:
             right = self._expression(lowest=precedence + 1)
         return self._made(start, Form.INFIX, operator, [left, right])
@@ -567,14 +557,14 @@ class _Parser:
         while self._word in _TYPE_ENDINGS:
             self._take()
         if self._word == b"(" and self._peek().isdigit():
-            self._move_to(self._tokens.partners[self._at] + 1)
+            self._move_to(self._tokens.partners[self.at] + 1)
         if self._word == b"[" and self._peek() == b"]":
-            self._move_to(self._at + 2)
+            self._move_to(self.at + 2)
             return name + b"[]"
         return name
 
     def _operand(self) -> Expression:
-        start, word = self._at, self._word
+        start, word = self.at, self._word
         if word == b"not" or (word and word[0] in _SIGNS):
             self._take()
             lowest = {b"not": _NOT, b"-": _SIGN, b"+": _SIGN}.get(word, _OTHER + 1)
@@ -652,8 +642,8 @@ class _Parser:
     def _at_quantifier(self) -> bool:
         if self._word not in _QUANTIFIERS or self._peek() != b"(" or self._peek(3) != b"in":
             return False
-        inside = self._tokens.level(self._at + 2, self._tokens.partners[self._at + 1])
-        return any(self._tokens[index] == b"where" for index in inside)
+        closer = self._tokens.partners[self.at + 1]
+        return self._tokens.find(b"where", self.at + 2, closer) < closer
 
     def _function(self, start: int, word: bytes) -> Expression:
         if self._at_quantifier():
@@ -678,10 +668,10 @@ class _Parser:
         return self._word == b"(" or self._word in _PATH_FINDERS
 
     def _lone_path(self) -> Query:
-        outer, clause = self._clause, Clause(self._at, self._at, b"match")
-        self._clause = clause
+        outer = self._clause
+        self._clause = clause = Clause(self.at, self.at, b"match")
         clause.paths = [self._path()]
-        self._clause, clause.stop = outer, self._at
+        self._clause, clause.stop = outer, self.at
         self.tree.queries.append(query := Query([clause], []))
         return query
 
@@ -690,15 +680,12 @@ class _Parser:
         queries = []
         if self._at_sql():
             self._bracketed_sql()
-        elif self._at_pattern() and not self._at_parenthesised_query():
+        elif self._at_pattern() and not is_cypher(self._tokens, self.at):
             queries = [self._query([], b"match")]
         else:
             queries = self._composite([])
         self._expect(b"}")
         return self._subquery(start, word, queries)
-
-    def _at_parenthesised_query(self) -> bool:
-        return self._word == b"(" and is_cypher(self._tokens, self._at)
 
     def _subquery(self, start: int, word: bytes, queries: list[Query]) -> Expression:
         made = self._made(start, Form.SUBQUERY, word)

@@ -81,15 +81,10 @@ class Facts:
     """Of those, the ones that may be NULL or deleted."""
     stars: dict[Clause, list[bytes]] = field(default_factory=dict)
     """What a projection's `*` stands for, in the server's order, where that is known."""
-    first_variables: dict[Query, list[bytes]] = field(default_factory=dict)
-    """The variables of a query's first clause, in the same order."""
-    updated: dict[Clause, dict[bytes, bool]] = field(default_factory=dict)
-    """The variables at a SET or a REMOVE, and whether each is a vertex or an edge that may be NULL.
-
-    Only where one is, and all are known.
-    """
-    variables_after: dict[Clause, list[bytes]] = field(default_factory=dict)
-    """Those after an UNWIND of jsonb or a MATCH with dijkstra(), where all are known."""
+    variables: dict[Clause, list[bytes]] = field(default_factory=dict)
+    """The variables after an UNWIND, a SET or a REMOVE, where all of them are known."""
+    nullable: dict[Clause, list[bytes]] = field(default_factory=dict)
+    """Of those, the vertices and edges that may be NULL."""
 
 
 def resolve(trees: Iterable[Tree]) -> Facts:
@@ -129,8 +124,8 @@ class _Scope:
         for clause in query.clauses:
             self._clause(clause, filters)
             filters = clause.modifier != b"optional"
-            if clause is query.clauses[0] and self._complete and not query.follows:
-                self._facts.first_variables[query] = list(self._variables)
+            if clause.keyword in UPDATES or clause.keyword == b"unwind":
+                self._note_variables(clause)
 
     def find(self, name: bytes | None) -> _Value | None:
         if name is None:
@@ -181,13 +176,10 @@ class _Scope:
         for path in (path for path in clause.paths if path.searched == b"dijkstra"):
             for edge in (edge for edge in path.edges if edge not in self._facts.bound):
                 self._variables.pop(edge.name or b"", None)  # Only its own weight can use it.
-            self._note_variables(clause)
         if keyword in PROJECTIONS:
             self._project(clause)
         elif keyword == b"filter" or (keyword == b"where" and filters):
             self._settle(clause)
-        elif keyword in UPDATES:
-            self._note_update(clause)
         elif keyword == b"delete":
             for value in {self._values[item] for item in clause.items} - self._deleted:
                 self._deleted.update([value, *value.members])
@@ -207,27 +199,21 @@ class _Scope:
 
     def _note_variables(self, clause: Clause) -> None:
         if self._complete and len(self._variables) <= _MAX_COLUMNS:
-            self._facts.variables_after[clause] = list(self._variables)
-
-    def _note_update(self, clause: Clause) -> None:
-        if self._complete and len(self._variables) <= _MAX_COLUMNS:
+            self._facts.variables[clause] = list(self._variables)
             # DELETE makes NULL of every variable that holds one of its elements.
-            nullable = {
-                name: value.type is Type.ELEMENT and (bool(self._deleted) or not certain)
-                for name, value, certain in self.columns()
-            }
-            if any(nullable.values()):
-                self._facts.updated[clause] = nullable
+            self._facts.nullable[clause] = [
+                name
+                for name, value in self._variables.items()
+                if value.type is Type.ELEMENT and (self._deleted or not self.is_certain(value))
+            ]
 
     def _add_variables(self, clause: Clause) -> None:
         self._variables |= {name: _doubtful(Type.UNKNOWN) for name in clause.names}
         if clause.keyword == b"unwind":
             source = clause.items[0]
             member = self._member(source, self._values[source].gapless)
-            member.taken_from = whole = self._values[source].taken_from
+            member.taken_from = self._values[source].taken_from
             self._variables[clause.names[0]] = member
-            if member.type is Type.JSON and not (whole and whole.form is Form.CALL):
-                self._note_variables(clause)
         elif clause.keyword == b"let":
             self._variables |= {item.alias or b"": self._values[item] for item in clause.items}
         elif clause.keyword == b"call":

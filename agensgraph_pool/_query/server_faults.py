@@ -20,7 +20,6 @@ from .rules import (
     lists,
     patterns,
     projections,
-    sql_with,
     values,
     writes,
 )
@@ -143,7 +142,7 @@ FAULTS = {
     ),
     # These copy parts of a query, with the edits that the rules above have made.
     "whole-write": Fault(_WRITES, after_writes.run_writes_whole, fixed_in=(2, 18, 6)),
-    "sql-with": Fault(_WRITES, sql_with.refuse_unread_writes),
+    "sql-with": Fault(_WRITES, after_writes.refuse_unread_writes),
     "union-after-write": Fault(_WRITES, after_writes.refuse_reads_in_union),
     "path-per-row": Fault(_STAR, patterns.tie_long_edges),
     "read-after-write": Fault(_WRITES, after_writes.show_writes_to_reads, fixed_in=(2, 18, 6)),

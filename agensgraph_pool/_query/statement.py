@@ -41,6 +41,8 @@ class Placeholders(Struct, frozen=True):
     """The slots that stand in SQL, whose values and types are psycopg's to decide."""
     count: int | None = 0
     """How many parameters the caller must give, or None when they are named."""
+    pattern_maps: tuple[int | str, ...] = ()
+    """The parameters that are a pattern's property map, on whose keys the text depends."""
 
 
 class Demand(NamedTuple):
@@ -92,8 +94,8 @@ class Statement(Struct, frozen=True):
     """The names of the settings that it changes, or the positions of parameters that hold them."""
     guards: tuple[str, ...] = ()
     """The names of the rules that changed the text."""
-    origin: Callable[[bytes, int], tuple[bytes, int]] | None = None
-    """If the text has changed: from it and an offset, gives both as they were written."""
+    origin: Callable[[int], tuple[bytes, int]] | None = None
+    """If the text has changed: gives it as it was written, and where an offset stood in that."""
     refused_read_only: bool = False
     """A Cypher write that this server would let through in a READ ONLY transaction."""
     calls: tuple[str, ...] = ()
@@ -102,8 +104,6 @@ class Statement(Struct, frozen=True):
     """Empty for a QUERY."""
     merges: bool = False
     may_prepare: bool = True
-    specialise: "Callable[[Any], Statement] | None" = None
-    """Where the text depends on the parameters: gives the statement to bind them to."""
     cursor_source: slice | None = None
     """The part of the text that a cursor must select from, when it cannot run it directly."""
     fits_cursor: bool = False

@@ -50,8 +50,8 @@ _PLAIN_NAME = rb'(?: \w++ | "\w++" )'
 # Literals or rows in the middle of a list, or INSERTs of a row that another INSERT follows.
 _SKIMMED = re.compile(
     rb"""(?: , (?: %b | %b ) (?=,) ){4,500}
-       | (?: ; \s*+ insert \s++ into \s++ (?: %b \.? ){1,2} \s*+ (?: \( (?: %b [,\s]*+ )++ \) \s*+ )?
-             values %b (?= ; \s*+ insert \s ) ){1,500}"""
+       | (?: ; \s*+ insert \s++ into \s++ (?: %b \.? ){1,2} \s*+
+             (?: \( (?: %b [,\s]*+ )++ \) \s*+ )? values %b (?= ; \s*+ insert \s ) ){1,500}"""
     % (_ROW, _LITERAL, _PLAIN_NAME, _PLAIN_NAME, _ROW),
     re.VERBOSE | re.IGNORECASE,
 ).match
@@ -130,6 +130,10 @@ class Tokens:
         while start < stop:
             yield start
             start = (self.partners[start] if self.words[start] in OPENERS else start) + 1
+
+    def find(self, word: bytes, start: int, stop: int) -> int:
+        """The first index of a word among those of `level`, or `stop`."""
+        return next((index for index in self.level(start, stop) if self.words[index] == word), stop)
 
 
 def _comment_end(text: bytes, start: int) -> int:

@@ -210,7 +210,7 @@ def test_whatever_a_guard_writes_has_a_place_in_the_users_text(name):
         return
     starts = {start for start, _ in Tokens(query.encode(), True).spans}
     for start, _ in Tokens(statement.text, True).spans:
-        written, offset = statement.origin(statement.text, start)
+        written, offset = statement.origin(start)
         assert written.decode() == query and offset in starts
 
 

@@ -41,8 +41,7 @@ analyse, analyse_sent = dialect().analyse, dialect().analyse_sent
 
 
 def prepared(query, params=None, using=None):
-    statement = (using or dialect()).analyse(query, params is not None)
-    return statement.specialise(params) if statement.specialise else statement
+    return (using or dialect()).statement_for(query, params)
 
 
 class Client:

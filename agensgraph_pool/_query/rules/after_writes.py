@@ -5,13 +5,13 @@ also see the graph as it was before the statement, unless another write follows 
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
 from ..functions import AGGREGATES, GIVE_ROWS, PURE
 from ..rewriting import Part
-from ..tokens import quoted_name, word_set
+from ..tokens import Tokens, quoted_name, word_set
 from ..tree import WRITES, Clause, Expression, Form, Path, Query, Span, operands_of
 from .common import TAKE_ALL_ROWS, can_repeat, fresh_rows, named_as, unrepeatable_call, within
 from .patterns import refuse_map_on_outer
@@ -21,12 +21,14 @@ from .patterns import refuse_map_on_outer
 _FENCE = b" SKIP coalesce(0, txid_current())"
 _HARMLESS = word_set("create unwind with return")
 _MOST_LOOKUPS = 8
+_MAY_STOP_EARLY = word_set("where having limit fetch union intersect except )")
+_MAY_FOLLOW_FROM = word_set("order group on returning")
 
 
 def _from_first_write(draft: Draft) -> Iterator[tuple[Query, list[Clause]]]:
     """Each query's clauses from its first write on, or all if one before its NEXT has written."""
     written: set[Query] = set()
-    for query in draft.queries():
+    for query in draft.queries:
         if query.follows and query.follows[-1] in written:
             start = 0
         elif write := query.first_write:
@@ -206,6 +208,35 @@ def _skip_for_limit_zero(draft: Draft, before: Clause | None, limit: Clause) -> 
     else:
         skip.append(b"0 END ")
     draft.edits.replace(limit, *skip, b"LIMIT", *if_zero, b"1 ELSE ", count, b" END")
+
+
+def refuse_unread_writes(draft: Draft) -> None:
+    """Unlike SQL's own writes, a Cypher write in a WITH runs only as far as its rows are read."""
+    tokens = draft.tokens
+    for command in draft.commands:
+        for query in (query for query in command.tree.roots if query.first_write):
+            opener = query.clauses[0].start - 1
+            is_in_with = tokens[opener] == b"(" and b"with" in tokens.words[command.start : opener]
+            if is_in_with and not _is_read_whole(tokens, opener, command.stop):
+                raise UnsafeStatement(
+                    "a Cypher write in SQL's WITH runs only as far as its rows are read. Make it "
+                    "the last query of the WITH, and read all of it: "
+                    "`[INSERT INTO ...] SELECT ... FROM name`"
+                )
+
+
+def _is_read_whole(tokens: Tokens, opener: int, stop: int) -> bool:
+    """Whether all that follows this query of a WITH is one plain SELECT or TABLE of it."""
+    name = opener - 1
+    while tokens[name] in (b"as", b"not", b"materialized", b")"):
+        name = tokens.partners.get(name, name) - 1
+    after = tokens.level(tokens.partners[opener] + 1, stop)
+    rest = [tokens[index] for index in after if tokens[index] != b"as"]
+    words = [*takewhile(lambda word: word not in _MAY_FOLLOW_FROM, rest)]
+    sources = [b"from", tokens[name]], [b"table", tokens[name]]
+    reads_it = words[-2:] in sources or (words[-3:-1] in sources and words[-1] != b"(")
+    is_plain = _MAY_STOP_EARLY.isdisjoint(rest)
+    return reads_it and is_plain and words[0] in (b"insert", b"select", b"table")
 
 
 # Reads that miss a write

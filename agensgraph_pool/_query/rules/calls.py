@@ -145,7 +145,7 @@ def protect_loop_variables(draft: Draft) -> None:
     CASE and coalesce() store there before they have done reading: the first crashes, and the
     second gives NULL. Inside a list they have memory of their own.
     """
-    for each in draft.expressions():
+    for each in draft.expressions:
         if each.form is Form.COMPREHENSION and len(each.parts) > 1:
             result = each.parts[-1]
             if result.role is not Role.CONDITION and result.form not in _SETTLED:
@@ -155,7 +155,7 @@ def protect_loop_variables(draft: Draft) -> None:
 def refuse_escaping_variables(draft: Draft) -> None:
     """The server runs these apart from the comprehension, where its variable does not exist."""
     suspects = draft.calls(AGGREGATES | GIVE_ROWS)
-    for each in draft.expressions():
+    for each in draft.expressions:
         if each.form is Form.INFIX and each.word in (b"in", b"not in"):
             left, right = each.parts
             # A list of ids is sent as a subquery.
@@ -170,7 +170,7 @@ def refuse_escaping_variables(draft: Draft) -> None:
 
 def refuse_outer_loop_variables(draft: Draft) -> None:
     """The server knows only the innermost one, and takes any other for a variable of the query."""
-    for each in draft.expressions():
+    for each in draft.expressions:
         if each.form is Form.COMPREHENSION:
             name = draft.tokens.name(each.start + (2 if each.word else 1))
             used = (inner for part in each.parts[1:] for inner in _free(part))

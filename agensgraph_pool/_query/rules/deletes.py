@@ -15,7 +15,7 @@ _READ_ELEMENTS = word_set("count id label labels type properties keys")
 
 def keep_rows_through_deletes(draft: Draft) -> None:
     """DETACH DELETE repeats a row for each edge that it removes."""
-    for query in draft.queries():
+    for query in draft.queries:
         is_read = False
         for clause in reversed(query.clauses):
             if is_read and clause.modifier == b"detach":
@@ -27,7 +27,7 @@ def keep_rows_through_deletes(draft: Draft) -> None:
 
 def read_before_deleting(draft: Draft) -> None:
     """A deleted vertex or edge is NULL. So what later clauses read of it is computed first."""
-    for query in draft.queries():
+    for query in draft.queries:
         delete = None
         for before, clause in pairwise(query.clauses):
             if before.keyword in PROJECTIONS:

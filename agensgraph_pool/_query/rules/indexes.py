@@ -29,7 +29,7 @@ def test_type_first(draft: Draft, functions: Container[bytes], kind: bytes) -> s
         tested.update(found)
         return [part for each in found for part in (b"jsonb_path_exists_opr(", each, path)]
 
-    for query in draft.queries():
+    for query in draft.queries:
         for before, clause in zip([None, *query.clauses], query.clauses, strict=False):
             if clause.modifier == b"index":
                 _make_partial(draft, clause, functions, tests_for(clause.items))
@@ -83,14 +83,13 @@ def _make_partial(
 ) -> None:
     """The index leaves out the values of other types."""
     tokens = draft.tokens
-    where = next((n for n in tokens.level(index.start, index.stop) if tokens[n] == b"where"), None)
-    rest = Span(where + 1 if where else index.stop, index.stop)
+    rest = Span(tokens.find(b"where", index.start, index.stop) + 1, index.stop)
     if any(tokens[n] in functions and tokens[n + 1] == b"(" for n in range(rest.start, rest.stop)):
         raise UnsafeStatement(
             "a function such as toLower() or abs() in an index's WHERE crashes the server on a "
             "value of another type. Compare the property itself"
         )
-    if tests and where:
+    if tests and rest.start < rest.stop:
         draft.edits.wrap(rest, *tests, b"(", rest, b")")
     elif tests:
         draft.edits.wrap(index, index, b" WHERE ", *tests, b"true")
@@ -101,7 +100,7 @@ def refuse_unrestorable_views(draft: Draft) -> None:
     words = draft.tokens.words
     heads = (words[each.start : each.start + 5] for each in draft.commands)
     is_view = any(head[:1] == [b"create"] and b"view" in head and head[1] != b"(" for head in heads)
-    if is_view and not any(each.form in _NOT_SQL for each in draft.expressions()):
+    if is_view and not any(each.form in _NOT_SQL for each in draft.expressions):
         sent = Tokens(draft.edits.apply(), draft.tokens.standard_strings).words
         if any(sent.count(bracket) > words.count(bracket) for bracket in (b"[", b"{")):
             raise UnsafeStatement(

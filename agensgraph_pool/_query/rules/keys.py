@@ -24,7 +24,7 @@ def refuse_long_names(draft: Draft) -> None:
 
 def check_folded_keys(draft: Draft) -> None:
     """An unquoted key is read in lower case, while those of a parameter stay as they are."""
-    for each in draft.expressions():
+    for each in draft.expressions:
         parameter = each.form is Form.PROPERTY and draft.facts.taken_from.get(each.parts[0])
         key = draft.tokens.source(each.stop - 1)
         if parameter and parameter.form is Form.PARAMETER and key != each.word == key.lower():
@@ -46,9 +46,9 @@ def _must_lack(key: bytes) -> Demand:
 
 def refuse_collected_properties(draft: Draft) -> None:
     """collect() turns a vertex or an edge into a map of its id and its `properties`."""
-    keys = (each for each in draft.expressions() if each.form is Form.PROPERTY)
+    keys = (each for each in draft.expressions if each.form is Form.PROPERTY)
     owners = [each.parts[0] for each in keys if each.word != b"properties"]
-    wholes = map(draft.facts.taken_from.get, [*owners, *draft.elements()])
+    wholes = map(draft.facts.taken_from.get, [*owners, *draft.elements])
     if any(whole and whole.form is Form.CALL for whole in wholes):
         raise UnsafeStatement(
             "collect() makes maps of vertices and edges, whose properties read as NULL and which "

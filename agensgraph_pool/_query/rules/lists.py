@@ -12,22 +12,28 @@ _HAVE_NO_NULL = (b"range", b"keys", b"labels")
 
 def unwind_nulls(draft: Draft) -> None:
     """UNWIND gives JSON's null, which is not NULL. A property of it is, and needs no help."""
-    expressions = [*draft.expressions()]
+    expressions = draft.expressions
     owners = {each.parts[0] for each in expressions if each.form in (Form.PROPERTY, Form.INDEX)}
     used_whole = {it.word for it in expressions if it.form is Form.VARIABLE and it not in owners}
     # As a property map it is refused, where NULL would make an empty vertex.
     used_whole -= {it.word for it in expressions if it.role is Role.PROPERTIES}
-    for clause, variables in draft.facts.variables_after.items():
-        if clause.keyword != b"unwind" or (name := clause.names[0]) not in used_whole:
-            continue
-        if not (clause.items[0].form is Form.CALL and clause.items[0].word in _HAVE_NO_NULL):
+    for clause, variables in draft.facts.variables.items():
+        name = clause.names[0] if clause.keyword == b"unwind" else b""
+        if name in used_whole and _may_hold_null(draft, clause.items[0]):
             value = b"CASE WHEN jsonb_typeof(%b) <> 'null' THEN %b END" % ((quoted_name(name),) * 2)
             draft.edits.wrap(clause, clause, redefine(variables, {name: value}))
 
 
+def _may_hold_null(draft: Draft, items: Expression) -> bool:
+    whole = draft.facts.taken_from.get(items, items)
+    if whole.form is Form.CALL and (whole.word in _HAVE_NO_NULL or items in draft.facts.taken_from):
+        return False
+    return items.form is Form.PARAMETER or draft.facts.types[items] is Type.JSON
+
+
 def compare_null_members(draft: Draft) -> None:
     """So do a comprehension, head() and last(). A subscript turns it into NULL."""
-    for test in draft.expressions():
+    for test in draft.expressions:
         is_comparison = test.form is Form.INFIX and test.word in COMPARISONS
         is_choice = test.form is Form.CALL and test.word == b"coalesce"
         for part in test.parts if test.form is Form.NULL_TEST or is_comparison or is_choice else ():
@@ -38,7 +44,7 @@ def compare_null_members(draft: Draft) -> None:
 
 def count_from_end(draft: Draft) -> None:
     """In a list of vertices or edges, and in SQL's arrays, a negative place finds nothing."""
-    for each in draft.expressions():
+    for each in draft.expressions:
         if each.form not in (Form.INDEX, Form.SLICE):
             continue
         items, *places = each.parts

@@ -11,7 +11,7 @@ from ..parser import RESERVED
 from ..rewriting import Part
 from ..tokens import quoted_name, word_set
 from ..tree import Clause, Element, Expression, Form, Path, Span
-from .common import named_as, redefine, within, without_casts
+from .common import named_as, within, without_casts
 
 _ARROW = re.compile(
     rb"""--+ (?: >?[(\[] | >\s*+\(
@@ -38,7 +38,7 @@ def refuse_arrow_comments(draft: Draft) -> None:
 
 
 def refuse_merge_of_bound(draft: Draft) -> None:
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         for element in clause.elements() if clause.keyword == b"merge" else ():
             if element in draft.facts.bound and (element.labels or element.properties):
                 raise UnsafeStatement(
@@ -49,7 +49,7 @@ def refuse_merge_of_bound(draft: Draft) -> None:
 
 def refuse_match_of_bound(draft: Draft) -> None:
     """The server looks for the MATCH that such a variable came from, and crashes if none did."""
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         for element in clause.elements() if clause.keyword == b"match" else ():
             if element not in draft.facts.bound:
                 continue
@@ -68,8 +68,8 @@ def refuse_match_of_bound(draft: Draft) -> None:
 
 def refuse_maps_in_subqueries(draft: Draft) -> None:
     """The server reads an OPTIONAL MATCH, and a pattern in an expression, as a subquery."""
-    inner = [query.clauses[0] for each in draft.expressions() for query in each.queries or ()]
-    for clause in {*inner, *(each for each in draft.clauses() if each.modifier == b"optional")}:
+    inner = [query.clauses[0] for each in draft.expressions for query in each.queries or ()]
+    for clause in {*inner, *(each for each in draft.clauses if each.modifier == b"optional")}:
         refuse_map_on_outer(draft, clause.paths, ())
 
 
@@ -97,7 +97,7 @@ def refuse_map_on_outer(draft: Draft, paths: list[Path], also_outer: Container[o
 
 
 def refuse_comprehension_in_pattern(draft: Draft) -> None:
-    if any(element.is_local for element in draft.elements()):
+    if any(element.is_local for element in draft.elements):
         raise UnsafeStatement(
             "the server takes a comprehension's variable in a pattern for a new one, which matches "
             "everything. UNWIND the list instead"
@@ -112,7 +112,7 @@ def _long_edges(clause: Clause) -> Iterator[tuple[Element, Element]]:
 
 def name_long_edges(draft: Draft) -> None:
     """Without a name, the server drops the list of edges that it needs to tell paths apart."""
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         for _, edge in _long_edges(clause):
             draft.name_of(edge, clause)
 
@@ -124,10 +124,10 @@ def tie_long_edges(draft: Draft) -> None:
     """
     in_brackets = {
         each.queries[0].clauses[0]: each
-        for each in draft.expressions()
+        for each in draft.expressions
         if each.queries and draft.tokens[each.start + 1] == b"("
     }
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         ties = b" AND ".join(
             b"(%b IS NULL OR id(%b) IS NOT NULL)"
             % (draft.name_of(edge, clause), draft.name_of(start, clause))
@@ -191,7 +191,7 @@ def _search_by_levels(draft: Draft, test: Expression, clause: Clause) -> None:
 
 def _count_in_braces(draft: Draft) -> None:
     """The same cure for `EXISTS { }`."""
-    for test in draft.expressions():
+    for test in draft.expressions:
         clauses = (clause for query in test.queries or () for clause in query.clauses)
         is_braced = test.word == b"exists" and draft.tokens[test.start + 1] == b"{"
         if is_braced and any(edge for clause in clauses for edge in _long_edges(clause)):
@@ -200,21 +200,19 @@ def _count_in_braces(draft: Draft) -> None:
 
 
 def tie_weights(draft: Draft) -> None:
-    """A condition on dijkstra()'s total weight alone is applied to the weight of each edge."""
-    for clause in draft.clauses():
-        weights = {
-            weight: b"CASE WHEN %b IS NOT NULL THEN %b END"
-            % (quoted_name(path), quoted_name(weight))
-            for path, weight in (each.names for each in clause.paths if len(each.names) == 2)
-        }
-        if not weights:
-            continue
+    """A condition on dijkstra()'s total weight alone is applied to the weight of each edge.
+
+    In the MATCH's own WHERE it is made to depend on the path. No later one passes a SKIP.
+    """
+    for clause in draft.clauses:
+        paths = {each.names[1]: each.names[0] for each in clause.paths if len(each.names) == 2}
         where = draft.where_of(clause)
         for each in where.expressions if where else ():
-            if each.form is Form.VARIABLE and each.word in weights:
-                draft.edits.replace(each, weights[each.word])
-        if variables := draft.facts.variables_after.get(clause):
-            draft.edits.wrap(where or clause, where or clause, redefine(variables, weights))
+            if each.form is Form.VARIABLE and each.word in paths:
+                test = b"CASE WHEN %b IS NOT NULL THEN " % quoted_name(paths[each.word])
+                draft.edits.wrap(each, test, each, b" END")
+        if paths:
+            draft.edits.wrap(where or clause, where or clause, b" WITH * SKIP 0")
 
 
 def never_prepare_search(draft: Draft) -> None:
@@ -227,9 +225,8 @@ def notice_new_labels(draft: Draft) -> None:
 
     A pattern of any edge, though the planner drops it, ties the plan to the graph's edge labels.
     """
-    roots = [query for command in draft.commands for query in command.tree.roots]
-    outermost = {clause for query in roots for clause in query.clauses}
-    for clause in (it for it in draft.clauses() if any(e.labels for _, e in _long_edges(it))):
+    outermost = {clause for query in draft.roots for clause in query.clauses}
+    for clause in (it for it in draft.clauses if any(e.labels for _, e in _long_edges(it))):
         if clause in outermost:
             last = draft.where_of(clause) or clause
             draft.edits.wrap(last, last, b" WITH * WHERE true OR exists(()-[]->())")
@@ -238,7 +235,7 @@ def notice_new_labels(draft: Draft) -> None:
 
 
 def refuse_several_types(draft: Draft) -> None:
-    if any(edge.variable_length and edge.labels > 1 for edge in draft.elements()):
+    if any(edge.variable_length and edge.labels > 1 for edge in draft.elements):
         raise UnsafeStatement(
             "the server follows only the first type of a variable-length edge such as `[:a|b*]`. "
             "Give the types a parent with `ALTER ELABEL a INHERIT parent`, and write `[:parent*]`"
@@ -246,7 +243,7 @@ def refuse_several_types(draft: Draft) -> None:
 
 
 def refuse_parameter_as_bound(draft: Draft) -> None:
-    if any(edge.parameter_as_bound for edge in draft.elements()):
+    if any(edge.parameter_as_bound for edge in draft.elements):
         raise ParameterError(
             "a parameter cannot be the bound of a path: the server takes it for a property map, "
             "and may crash. Write the number in the text, as in `*1..2`"
@@ -254,7 +251,7 @@ def refuse_parameter_as_bound(draft: Draft) -> None:
 
 
 def check_long_edge_maps(draft: Draft) -> None:
-    for edge in draft.elements():
+    for edge in draft.elements:
         if not (edge.variable_length and edge.properties):
             continue
         operand, casts = without_casts(edge.properties)

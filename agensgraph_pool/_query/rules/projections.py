@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Container
-from itertools import pairwise
 
 from ...errors import UnsafeStatement
 from ..draft import Draft
@@ -20,6 +19,7 @@ _SORTED_RIGHTLY = (
     *(Form.STRING, Form.NUMBER, Form.CONSTANT, Form.PARAMETER),
 )
 _KEEP_ORDER = word_set("collect array_agg string_agg json_agg jsonb_agg")
+_KEEP_VARIABLES = word_set("where filter skip offset limit match unwind")
 _PATTERN_NAMES = {b"exists": b"exists", b"size": b"count"}
 _FUNCTION_NAMES = {
     b"starts": b"string_starts_with",
@@ -34,7 +34,7 @@ _FUNCTION_NAMES = {
 
 def sort_by_items(draft: Draft) -> None:
     """ORDER BY sees only the columns before it, so `RETURN a.k ORDER BY a.k` needs their names."""
-    for clause, order in (pair for query in draft.queries() for pair in pairwise(query.clauses)):
+    for clause, order in draft.neighbours():
         if clause.keyword not in PROJECTIONS or order.keyword != b"order":
             continue
         names = [item.alias or _column_name(item) for item in clause.items]
@@ -64,15 +64,12 @@ def sort_by_arrays(draft: Draft) -> None:
 
     It leaves an array as it is, and an array of one sorts as its member does.
     """
-    for query in draft.queries():
-        for clause, order in pairwise(query.clauses):
-            if (clause.keyword, order.keyword) != (b"return", b"order"):
-                continue
-            for key in order.items:
-                if key.form not in _SORTED_RIGHTLY and _is_converted(draft, key):
-                    draft.edits.wrap(key, b"array_fill(", key, b", '{1}')")
-                    if _takes_null_for_least(draft, key):
-                        draft.edits.wrap(key, b"array_remove(", key, b", NULL)")
+    for clause, order in draft.neighbours():
+        for key in order.items if (clause.keyword, order.keyword) == (b"return", b"order") else ():
+            if key.form not in _SORTED_RIGHTLY and _is_converted(draft, key):
+                draft.edits.wrap(key, b"array_fill(", key, b", '{1}')")
+                if _takes_null_for_least(draft, key):
+                    draft.edits.wrap(key, b"array_remove(", key, b", NULL)")
 
 
 def _takes_null_for_least(draft: Draft, key: Expression) -> bool:
@@ -90,11 +87,10 @@ def _is_converted(draft: Draft, key: Expression) -> bool:
 
 def group_before_return(draft: Draft) -> None:
     """RETURN turns a key such as a number into jsonb, and then compares it as what it was."""
-    for query in draft.queries():
-        for clause in query.clauses[1:]:
-            is_left = clause.keyword == b"return" and clause not in draft.projected_twice
-            if is_left and _groups_by_converted_key(draft, clause):
-                _project_twice(draft, clause, set())
+    for _, clause in draft.neighbours():
+        is_left = clause.keyword == b"return" and clause not in draft.regrouped
+        if is_left and _groups_by_converted_key(draft, clause):
+            _project_twice(draft, clause, set())
 
 
 def _groups_by_converted_key(draft: Draft, clause: Clause) -> bool:
@@ -113,18 +109,32 @@ def _varies(item: Expression) -> bool:
 
 def collect_in_order(draft: Draft) -> None:
     """Grouping sorts the rows again, by its keys alone, which undoes an ORDER BY before it."""
-    for clause in draft.sorts_before:
-        if clause not in draft.projected_twice and _sort_to_keep(draft, clause):
+    for _, clause in draft.neighbours():
+        if clause not in draft.regrouped and _sort_to_keep(draft, clause):
             _project_twice(draft, clause, set())
 
 
 def _sort_to_keep(draft: Draft, clause: Clause) -> Clause | None:
-    if not (order := draft.sorts_before.get(clause)):
+    """The ORDER BY before a grouped collect(), if its keys can be computed again here."""
+    collects = not _KEEP_ORDER.isdisjoint(map(_function_of, clause.items))
+    if not (clause.keyword in PROJECTIONS and collects and any(map(_is_key, clause.items))):
+        return None
+    order = draft.previous[clause]
+    while order.keyword in _KEEP_VARIABLES and order in draft.previous:
+        order = draft.previous[order]
+    if order.keyword != b"order" or not _sorts_by_columns(draft.previous.get(order), order):
         return None
     call = unrepeatable_call(draft, order.start, order.stop)
-    may_repeat = call is None or call in UNREPEATABLE
-    collects = not _KEEP_ORDER.isdisjoint(map(_function_of, clause.items))
-    return order if may_repeat and collects and any(map(_is_key, clause.items)) else None
+    return order if call is None or call in UNREPEATABLE else None
+
+
+def _sorts_by_columns(projection: Clause | None, order: Clause) -> bool:
+    """From 2.18 on, a sort may use variables that its WITH drops."""
+    if not (projection and projection.keyword == b"with"):
+        return False
+    kept = {item.alias or item.word for item in projection.items}
+    used = {each.word for each in order.expressions if each.form is Form.VARIABLE}
+    return used <= kept or any(item.form is Form.STAR for item in projection.items)
 
 
 def _function_of(item: Expression) -> bytes | None:
@@ -147,7 +157,7 @@ def sort_for_extremes(draft: Draft) -> None:
 
     An aggregate cannot stand inside an expression, so that takes a WITH before the projection.
     """
-    for query in draft.queries():
+    for query in draft.queries:
         for clause in query.clauses[1:]:
             faulty = [each for each in clause.expressions if _is_faulty_extreme(draft, each)]
             if faulty and _may_use_index(draft, query, clause, faulty):
@@ -175,7 +185,7 @@ def _take_first_rows(draft: Draft, query: Query, clause: Clause, faulty: list[Ex
         sort = b" AS _v WHERE _v IS NOT NULL RETURN _v ORDER BY _v %b LIMIT 1" % EXTREMES[call.word]
         opening = b"(SELECT _v AS %b FROM (" % call.word
         draft.edits.replace(call, opening, head, b" WITH ", call.parts[0], sort, b") AS _first)")
-    draft.projected_twice.add(clause)
+    draft.regrouped.add(clause)
     draft.edits.replace(clause, b"WITH * WHERE false WITH count(*) AS _none ", clause)
 
 
@@ -185,7 +195,7 @@ def _is_faulty_extreme(draft: Draft, call: Expression) -> bool:
 
 
 def _project_twice(draft: Draft, clause: Clause, faulty: set[Expression]) -> None:
-    draft.projected_twice.add(clause)
+    draft.regrouped.add(clause)
     order = _sort_to_keep(draft, clause)
     computed: list[Part] = []
     sort_keys: list[Part] = []

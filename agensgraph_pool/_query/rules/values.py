@@ -19,7 +19,7 @@ def draw_for_each_row(draft: Draft) -> None:
 def keep_fractions(draft: Draft) -> None:
     """Beside another type a float becomes jsonb, where 4.0 is 4 and divides as an integer."""
     floats, types = draft.facts.floats, draft.facts.types
-    for each in draft.expressions():
+    for each in draft.expressions:
         if each.form is not Form.INFIX or each.word not in (b"/", b"^"):
             continue
         left, right = each.parts
@@ -47,7 +47,7 @@ def decode_escapes(draft: Draft) -> None:
     tokens = draft.tokens
     if not tokens.standard_strings or b"\\" not in tokens.text:
         return
-    for each in draft.expressions():
+    for each in draft.expressions:
         for part in _text_operands(draft, each):
             if part.form is Form.STRING and _HAS_ESCAPES.fullmatch(tokens.source(part.start)):
                 draft.edits.wrap(part, b"(", part, b"::text)")

@@ -45,13 +45,7 @@ def _put_dead_write(draft: Draft, query: Query, write: Clause) -> None:
     head = Span(query.clauses[0].start, write.start)
     # count(*) turns no rows into the one row that the query proper starts from.
     dead = b" WITH %(v)b WHERE false SET %(v)b = {} WITH %(v)b WHERE false WITH count(*) AS %(n)b "
-    first = draft.where_of(query.clauses[0]) or query.clauses[0]
-    # The guard's column comes from the copy, and goes again after the first clause.
-    if variables := draft.facts.first_variables.get(query):
-        column = draft.edits.new_name(b"_update_guard")
-        draft.edits.replace(first, first, redefine(variables, {}))
-    else:
-        column = draft.new_variable(b"_update_guard", first)
+    column = draft.new_variable(b"_update_guard", query.clauses[0])
     names = {b"v": draft.tokens.source(target.start), b"n": column}
     draft.edits.wrap(head, head, dead % names, head)
 
@@ -69,7 +63,7 @@ _NOT_A_MAP = (
 
 def check_whole_maps(sign: bytes) -> Callable[[Draft], None]:
     def rule(draft: Draft) -> None:
-        for clause in draft.clauses():
+        for clause in draft.clauses:
             for assignment in clause.assignments:
                 is_whole = assignment.target.form not in (Form.PROPERTY, Form.INDEX, Form.SLICE)
                 if assignment.sign == sign and is_whole and assignment.value.form is not Form.MAP:
@@ -103,7 +97,7 @@ def spell_out_additions(draft: Draft) -> None:
 
     Any ANALYZE causes that. The text that takes its place is what the server makes of `+=`.
     """
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         for each in clause.assignments:
             if each.sign == b"+=" and each.target.form is Form.VARIABLE:
                 variable = draft.tokens.source(each.target.start)
@@ -113,7 +107,7 @@ def spell_out_additions(draft: Draft) -> None:
 
 def unquote_set_keys(draft: Draft) -> None:
     """`SET n['k'] = 1` stores the key with JSON's quotes around it."""
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         removed = clause.items if clause.keyword == b"remove" else []
         for target in [*removed, *(each.target for each in clause.assignments)]:
             while target.form in (Form.INDEX, Form.PROPERTY):
@@ -125,7 +119,7 @@ def unquote_set_keys(draft: Draft) -> None:
 
 def set_within_merge(draft: Draft) -> None:
     """When several rows reach one element, SET keeps only the first. MERGE's own SET takes all."""
-    for query in draft.queries():
+    for query in draft.queries:
         kept = query.clauses[:2]
         for clause in query.clauses[2:]:
             if kept[-1].keyword == b"merge" and _updates_only(clause, merge := kept[-1]):
@@ -134,7 +128,7 @@ def set_within_merge(draft: Draft) -> None:
                 merge.stop = clause.stop
                 merge.assignments += clause.assignments
                 merge.expressions += clause.expressions
-                draft.clauses().remove(clause)
+                draft.clauses.remove(clause)
             else:
                 kept.append(clause)
         query.clauses = kept
@@ -155,7 +149,7 @@ def _variable_of(target: Expression) -> bytes:
 
 def make_parents(draft: Draft) -> None:
     """`SET n.a.b = 1` does nothing where `a` is missing. So an item before it makes that map."""
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         found: dict[object, tuple[Expression, Expression, list[Expression]]] = {}
         for each in clause.assignments:
             # MERGE's ON CREATE and ON MATCH each need their own.
@@ -178,7 +172,7 @@ def make_parents(draft: Draft) -> None:
 
 def refuse_long_updates(draft: Draft) -> None:
     """Each item takes the server three or four times the time and memory of the one before."""
-    for query in draft.queries():
+    for query in draft.queries:
         for keyword, run in groupby(query.clauses, lambda clause: clause.keyword):
             most = _MOST_ITEMS.get(keyword)
             items = (it for clause in run for it in clause.expressions if it.role is Role.TARGET)
@@ -191,7 +185,7 @@ def refuse_long_updates(draft: Draft) -> None:
 
 
 def refuse_missing_ends(draft: Draft) -> None:
-    for clause in draft.clauses():
+    for clause in draft.clauses:
         if clause.keyword in (b"create", b"merge"):
             ends = (vertex for path in clause.paths if path.edges for vertex in path.vertices)
             if vertex := next((each for each in ends if each in draft.facts.missing), None):
@@ -205,15 +199,14 @@ def refuse_missing_ends(draft: Draft) -> None:
 
 def separate_deletes(draft: Draft) -> None:
     """The server joins adjacent DELETE clauses, and drops the first if only one has DETACH."""
-    for query in draft.queries():
-        for first, second in pairwise(query.clauses):
-            if first.keyword == second.keyword == b"delete" and first.modifier != second.modifier:
-                draft.edits.wrap(first, first, b" WITH *")
+    for first, second in draft.neighbours():
+        if first.keyword == second.keyword == b"delete" and first.modifier != second.modifier:
+            draft.edits.wrap(first, first, b" WITH *")
 
 
 def settle_named_paths(draft: Draft) -> None:
     """An update of the far end of a named variable-length path is lost without a WITH."""
-    for query in draft.queries():
+    for query in draft.queries:
         along_path = False
         for before, clause in pairwise(query.clauses):
             along_path |= any(
@@ -228,7 +221,7 @@ def settle_named_paths(draft: Draft) -> None:
 
 def match_before_writing(draft: Draft) -> None:
     """A MATCH runs on while DELETE or MERGE writes, sees that, and misses or invents rows."""
-    for query in draft.queries():
+    for query in draft.queries:
         vertices, edges, ordered = 0, False, None
         for before, clause in pairwise(query.clauses):
             if before.keyword == b"match":
@@ -264,16 +257,12 @@ def _disturbs_match(draft: Draft, write: Clause, vertices: int, edges: bool) -> 
 
 def restore_nulls(draft: Draft) -> None:
     """SET turns a NULL vertex or edge into one of NULL fields, which is not NULL and can crash."""
-    for query in draft.queries():
-        for clause, following in pairwise(query.clauses):
-            variables = draft.facts.updated.get(clause)
-            if variables and following.keyword not in (clause.keyword, b"finish"):
-                restored = {
-                    name: b"CASE WHEN id(%b) IS NOT NULL THEN %b END" % ((quoted_name(name),) * 2)
-                    for name, nullable in variables.items()
-                    if nullable
-                }
-                draft.edits.wrap(clause, clause, redefine(variables, restored))
+    for clause, after in draft.neighbours():
+        nullable = draft.facts.nullable.get(clause) if clause.keyword in UPDATES else None
+        if nullable and after.keyword not in (clause.keyword, b"finish"):
+            test = b"CASE WHEN id(%b) IS NOT NULL THEN %b END"
+            restored = {name: test % ((quoted_name(name),) * 2) for name in nullable}
+            draft.edits.wrap(clause, clause, redefine(draft.facts.variables[clause], restored))
 
 
 def check_graph_is_no_schema(draft: Draft) -> None:
