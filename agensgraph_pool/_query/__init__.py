@@ -2,10 +2,9 @@
 
 from .binding import Params, bind, check_sent
 from .carets import move_caret
-from .conflicts import is_conflict
 from .dialect import Dialect, dialect_for, fault_probes, guard_names
 from .literals import check_literals
-from .server_faults import explain_error
+from .server_errors import explain_error, is_conflict
 from .settings import UNKNOWN_SETTING, settings_named
 from .statement import Command, Kind, SentStatement, Statement
 

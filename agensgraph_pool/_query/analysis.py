@@ -19,7 +19,7 @@ from .parser import is_cypher
 from .placeholders import locate, mark, named_uses
 from .server_faults import (
     ARROW_COMMENT,
-    FAULTS,
+    GUARDS,
     NO_PARAMETER_AFTER_IN,
     WRITES_WHEN_READ_ONLY,
     Version,
@@ -55,7 +55,7 @@ class Analyser:
 
     version: Version | None
     """Of AgensGraph. None is plain PostgreSQL."""
-    faults: tuple[str, ...]
+    guards: tuple[str, ...]
     standard_strings: bool
 
     def for_execute_query(self, query: object, has_params: bool, keys: MapKeys) -> Statement:
@@ -81,7 +81,7 @@ class Analyser:
             count = None if any(type(use.key) is str for use in marked.values()) else len(marked)
         if self.version and _begins_with_cypher_with(draft.tokens):
             raise ProgrammingError(_LEADING_WITH)
-        parameters = Parameters(draft, uses, keys, NO_PARAMETER_AFTER_IN in self.faults)
+        parameters = Parameters(draft, uses, keys, NO_PARAMETER_AFTER_IN in self.guards)
         statement = self._finish(draft, parameters.positions.get)
         return replace(statement, placeholders=parameters.placeholders(count)), draft
 
@@ -96,18 +96,15 @@ class Analyser:
         return replace(statement, checks=checks), draft
 
     def _read(self, text: bytes, written: bytes, binds: bool) -> Draft:
-        has_cypher, is_long = self.version is not None, len(text) > _SKIM_FROM
-        is_too_long = has_cypher and len(text) > MAX_CYPHER_BYTES
-        if is_too_long and is_cypher(Tokens(text[:_SKIM_FROM], self.standard_strings), 0):
+        has_cypher, strings = self.version is not None, self.standard_strings
+        if len(text) > _SKIM_FROM and not is_cypher(Tokens(text[:4096], strings), 0):
+            commands = commands_in(tokens := Tokens(text, strings, skim=True), has_cypher)
+            if not any(command.cypher for command in commands):
+                return Draft(tokens, commands, binds, written)
+        if has_cypher and len(text) > MAX_CYPHER_BYTES:
             raise UnsafeStatement(_TOO_LONG)
-        tokens = Tokens(text, self.standard_strings, skim=is_long)
-        commands = commands_in(tokens, has_cypher)
-        if is_long and any(command.cypher for command in commands):
-            if is_too_long:
-                raise UnsafeStatement(_TOO_LONG)
-            tokens = Tokens(text, self.standard_strings)
-            commands = commands_in(tokens, has_cypher)
-        return Draft(tokens, commands, binds, written)
+        tokens = Tokens(text, strings)
+        return Draft(tokens, commands_in(tokens, has_cypher), binds, written)
 
     def _finish(self, draft: Draft, position_of: _Positions) -> Statement:
         """Apply the rules, and describe the result."""
@@ -134,7 +131,7 @@ class Analyser:
             sets_limit=any(command.sets_limit for command in commands),
             checks=checks,
             settings=_settings(draft, position_of),
-            refused_read_only=WRITES_WHEN_READ_ONLY in self.faults
+            refused_read_only=WRITES_WHEN_READ_ONLY in self.guards
             and any(command.writes_graph for command in commands),
             calls=tuple(name.decode(errors="replace") for name in dict.fromkeys(names)),
             commands=() if kind is Kind.QUERY else tuple(_command(tokens, c) for c in commands),
@@ -147,15 +144,15 @@ class Analyser:
     def _apply_rules(self, draft: Draft) -> None:
         words = {word.strip(b'"') for word in draft.tokens.words}
         problem = next((command.tree for command in draft.commands if command.tree.problem), None)
-        for name in self.faults:
-            signs, rule, *_ = fault = FAULTS[name]
-            needs_a_sign = signs and (problem or not fault.reads_all)
-            if rule is None or (needs_a_sign and signs.isdisjoint(words)):
+        for name in self.guards:
+            triggers, rule, *_ = guard = GUARDS[name]
+            needs_a_trigger = triggers and (problem or not guard.reads_all)
+            if rule is None or (needs_a_trigger and triggers.isdisjoint(words)):
                 continue
             if problem is None or name == ARROW_COMMENT:
                 with draft.guard(name):
                     rule(draft)
-            elif signs:
+            elif triggers:
                 raise UnsafeStatement(describe_unreadable(draft, problem))
 
     def _fits_cursor(self, tokens: Tokens, command: Effects) -> bool:
@@ -166,7 +163,7 @@ class Analyser:
 
     def _fits_subquery(self, query: Query) -> bool:
         keywords = [clause.keyword for clause in query.clauses]
-        if query.follows or not {b"filter", b"yield", b"finish"}.isdisjoint(keywords):
+        if query.upstream or not {b"filter", b"yield", b"finish"}.isdisjoint(keywords):
             return False
         while keywords and keywords[-1] in _ROW_CHOICES:
             keywords.pop()

@@ -13,7 +13,7 @@ from .._values.encoding import map_keys
 from .analysis import Analyser
 from .binding import Params
 from .literals import check_literals
-from .server_faults import FAULTS, LOST_UPDATE, Version
+from .server_faults import GUARDS, LOST_UPDATE, Version
 from .statement import Kind, Statement
 from .tokens import STRING, Tokens
 
@@ -49,10 +49,10 @@ class Dialect:
         self._with_maps, self._sent, self._shapes = _Cache(), _Cache(), _Cache()
 
     def without(self, skip_guards: Iterable[str]) -> "Dialect":
-        """The same, with these guards turned off as well."""
+        """This dialect with more guards turned off."""
         ours, skipped = self._analyser, guard_names(skip_guards)
-        faults = tuple(name for name in ours.faults if name not in skipped)
-        return _dialect(Analyser(ours.version, faults, ours.standard_strings))
+        guards = tuple(name for name in ours.guards if name not in skipped)
+        return _dialect(Analyser(ours.version, guards, ours.standard_strings))
 
     def statement_for(self, query: str | Composable, params: Params | None) -> Statement:
         """What `execute_query` sends for these arguments."""
@@ -116,8 +116,8 @@ def dialect_for(
         return Dialect(Analyser(None, (), standard_strings))
     version = _version(agversion)
     skipped = faults_absent if guard_updates else faults_absent | {LOST_UPDATE}
-    faults = tuple(name for name in _possible_faults(version) if name not in skipped)
-    return Dialect(Analyser(version, faults, standard_strings))
+    guards = tuple(name for name in _guards_for(version) if name not in skipped)
+    return Dialect(Analyser(version, guards, standard_strings))
 
 
 def guard_names(given: object) -> frozenset[str]:
@@ -127,8 +127,8 @@ def guard_names(given: object) -> frozenset[str]:
     if not isinstance(given, Iterable | None):
         raise TypeError(f"skip_guards must be a list of names, got {type(given).__name__}")
     for name in (names := list(map(str, given or ()))):
-        if name not in FAULTS:
-            close = get_close_matches(name, FAULTS, 1)
+        if name not in GUARDS:
+            close = get_close_matches(name, GUARDS, 1)
             hint = f"did you mean {close[0]!r}?" if close else "`agensgraph-pool guards` lists them"
             raise ValueError(f"skip_guards: no guard is named {name!r}: {hint}")
     return frozenset(names)
@@ -138,17 +138,17 @@ def fault_probes(agversion: str | None) -> dict[str, bytes]:
     """For each fault that a harmless query shows, that query. It gives true if there is none."""
     if agversion is None or (version := _version(agversion)) < _PROBED_FROM:
         return {}
-    return {name: probe for name in _possible_faults(version) if (probe := FAULTS[name].probe)}
+    return {name: probe for name in _guards_for(version) if (probe := GUARDS[name].probe)}
 
 
 def _version(agversion: str) -> Version:
-    """One that cannot be read is taken for the oldest, which has every fault."""
+    """A version that cannot be read is taken for the oldest, which has every fault."""
     found = _VERSION.match(agversion)
     return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else (0, 0, 0)
 
 
-def _possible_faults(version: Version) -> list[str]:
-    return [name for name, each in FAULTS.items() if not each.fixed_in or version < each.fixed_in]
+def _guards_for(version: Version) -> list[str]:
+    return [name for name, each in GUARDS.items() if not each.fixed_in or version < each.fixed_in]
 
 
 def _shape(sql: bytes) -> bytes:

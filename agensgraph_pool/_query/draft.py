@@ -27,7 +27,7 @@ class Draft:
         self.facts = resolve(command.tree for command in commands)
         self.edits = Edits(tokens)
         self.guards: list[str] = []
-        """The names of the rules that have made edits."""
+        """The names of the guards that have made edits."""
         self.demands: list[tuple[int, Demand]] = []
         """By the index of a parameter's token."""
         self.may_prepare = True
@@ -56,7 +56,7 @@ class Draft:
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:
-        """The edits of this block are those of the rule with this name."""
+        """Note this guard's name if any edit is made meanwhile."""
         before = self.edits.count
         yield
         if self.edits.count > before and name not in self.guards:

@@ -39,7 +39,7 @@ _BEFORE_NO_CALL = word_set("into as :: copy with recursive tablesample execute")
 
 @dataclass(slots=True, eq=False)
 class Effects(Span):
-    """Of one command."""
+    """What one command visibly does."""
 
     tree: Tree = field(default_factory=Tree)
     kind: Kind = Kind.OTHER

@@ -60,7 +60,7 @@ TAKE_NUMBERS = word_set(
 )
 # Given a literal string, these do what the cast of the same name does.
 CONVERT_STRINGS = word_set("date timetz graphid")
-# They write nothing, but two calls can give two results.
+# These functions write nothing, but two calls can give two results.
 UNREPEATABLE = word_set("rand random clock_timestamp gen_random_uuid")
 AGGREGATES = word_set(
     """

@@ -261,9 +261,9 @@ class _Parser:
 
     # Queries and clauses
 
-    def _composite(self, follows: list[Query]) -> list[Query]:
+    def _composite(self, upstream: list[Query]) -> list[Query]:
         self._descend()
-        last = self._union(follows)
+        last = self._union(upstream)
         queries = list(last)
         while self._accept(b"next"):
             last = self._union(last)
@@ -271,19 +271,19 @@ class _Parser:
         self._depth -= 1
         return queries
 
-    def _union(self, follows: list[Query]) -> list[Query]:
+    def _union(self, upstream: list[Query]) -> list[Query]:
         queries = []
         while True:
             if self._accept(b"("):
-                queries += self._composite(follows)
+                queries += self._composite(upstream)
                 self._expect(b")")
             else:
-                queries.append(self._query(follows))
+                queries.append(self._query(upstream))
             if not self._accept(*_SET_OPERATORS):
                 return queries
             self._accept(b"all", b"distinct")
 
-    def _query(self, follows: list[Query], keyword: bytes | None = None) -> Query:
+    def _query(self, upstream: list[Query], keyword: bytes | None = None) -> Query:
         """With `keyword`, the first clause is a pattern that has none of its own."""
         outer, clauses = self._clause, []
         while read := self._CLAUSES.get(keyword or self._word):
@@ -296,7 +296,7 @@ class _Parser:
         if not clauses:
             self._fail()
         self._clause = outer
-        self.tree.queries.append(query := Query(clauses, follows))
+        self.tree.queries.append(query := Query(clauses, upstream))
         return query
 
     def _modified(self, clause: Clause) -> None:

@@ -41,7 +41,7 @@ class Edits:
         self._of(span, parts).insert(0, parts)
 
     def wrap(self, span: Span, *parts: Part) -> None:
-        """The same, but outside the range's other edits."""
+        """Put other text for a range, outside its other edits."""
         self._of(span, parts).append(parts)
 
     def so_far(self, span: Span) -> _Range:

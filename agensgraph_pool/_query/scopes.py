@@ -37,7 +37,7 @@ _TYPES_BY_FORM = {
 }
 
 
-class Origin(NamedTuple):
+class Declaration(NamedTuple):
     """The clause whose pattern first bound a vertex or an edge, and its name there."""
 
     keyword: bytes
@@ -57,7 +57,7 @@ class _Value:
     """It is a list with no NULL in it."""
     source: "_Value | None" = None
     """The path or the edge that it was taken from."""
-    origin: Origin | None = None
+    declared: Declaration | None = None
     is_float: bool = False
     taken_from: Expression | None = None
     """The parameter, or the collect() of vertices or edges, that it is or is a part of."""
@@ -75,7 +75,7 @@ class Facts:
     """The uses of a variable after its DELETE."""
     stored: set[Expression] = field(default_factory=set)
     """The expressions of an index or a constraint."""
-    bound: dict[Element, Origin | None] = field(default_factory=dict)
+    bound: dict[Element, Declaration | None] = field(default_factory=dict)
     """The elements of patterns whose variable an earlier clause bound, and where."""
     missing: set[Element] = field(default_factory=set)
     """Of those, the ones that may be NULL or deleted."""
@@ -99,10 +99,10 @@ def _run(queries: list[Query], outer: "_Scope | None", facts: Facts) -> "list[_S
     inputs: dict[Query, _Scope] = {}  # By the last query before a NEXT.
     for query in queries:
         scope = scopes[query] = _Scope(outer, facts)
-        if query.follows:
-            if (last := query.follows[-1]) not in inputs:
+        if query.upstream:
+            if (last := query.upstream[-1]) not in inputs:
                 inputs[last] = _Scope(outer, facts)
-                inputs[last].receive([scopes[each] for each in query.follows], None)
+                inputs[last].receive([scopes[each] for each in query.upstream], None)
             scope.receive([inputs[last]], None)
         scope.run(query)
     return list(scopes.values())
@@ -149,8 +149,8 @@ class _Scope:
             certain = certain and doubt is None and not (name in received and other.doubts)
             kind = value.type if other.type is value.type else Type.UNKNOWN
             doubts = frozenset([] if certain else [object()])
-            origin = value.origin if other.origin == value.origin else None
-            received[name] = _Value(kind, doubts, origin=origin)
+            declared = value.declared if other.declared == value.declared else None
+            received[name] = _Value(kind, doubts, declared=declared)
         self._variables |= received
 
     def _is_deleted(self, value: _Value | None) -> bool:
@@ -226,7 +226,7 @@ class _Scope:
         for path in clause.paths:
             for element in path.elements:
                 if value := self.find(element.name):
-                    self._facts.bound[element] = value.origin
+                    self._facts.bound[element] = value.declared
                     if value.taken_from:
                         self._facts.taken_from[element] = value.taken_from
                     if not self.is_certain(value):
@@ -254,7 +254,9 @@ class _Scope:
         kind = Type.ELEMENTS if element.variable_length else Type.ELEMENT
         value = self.find(element.name)
         if value is None:
-            value = _Value(kind, doubts, gapless=True, origin=Origin(clause.keyword, element.name))
+            value = _Value(
+                kind, doubts, gapless=True, declared=Declaration(clause.keyword, element.name)
+            )
             if element.name is not None:
                 self._variables[element.name] = value
         return value

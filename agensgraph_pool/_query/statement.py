@@ -93,7 +93,7 @@ class Statement(Struct, frozen=True):
     settings: tuple[bytes | int, ...] = ()
     """The names of the settings that it changes, or the positions of parameters that hold them."""
     guards: tuple[str, ...] = ()
-    """The names of the rules that changed the text."""
+    """The names of the guards that changed the text."""
     origin: Callable[[int], tuple[bytes, int]] | None = None
     """If the text has changed: gives it as it was written, and where an offset stood in that."""
     refused_read_only: bool = False

@@ -148,7 +148,7 @@ class Query:
     """A run of clauses. Each side of a UNION or a NEXT is a query of its own."""
 
     clauses: list[Clause]
-    follows: "list[Query]"
+    upstream: "list[Query]"
     """The queries whose rows reach this one through NEXT."""
 
     @property

@@ -1,5 +1,6 @@
 """The layers for statements and values on a bare connection, with no pool in between."""
 
+import random
 import re
 
 import psycopg
@@ -11,8 +12,9 @@ GRAPH = """
     CREATE (:v {k: 1, n: 5, name: 'Ann', tags: ['x', 'y']})-[:e {n: 1}]->
         (:v {k: 2, n: 9, name: 'bo'})-[:f {n: 2}]->(:w {k: 3, n: 1, name: 7}), (:v {k: 4, n: 7})
 """
-# A sort of three of those vertices then goes to disk.
-SPILL = "MATCH (n) WHERE n.k IS NOT NULL SET n.pad = repeat('x', 30000); SET work_mem = '64kB'"
+# The server cannot compress this, so a sort of two vertices that hold it goes to disk.
+PAD = random.Random(0).randbytes(20_000).hex()
+SPILL = f"MATCH (n) WHERE n.k IS NOT NULL SET n.pad = '{PAD}'; SET work_mem = '64kB'"
 STORED = "MATCH (n) OPTIONAL MATCH (n)-[r]->(m) RETURN label(n), properties(n), properties(r), m.k"
 
 
@@ -28,7 +30,7 @@ def outcome(db, send, *arguments):
 
 
 def comparable(row):
-    return re.sub(r"\.0\b", "", repr(row).replace("x" * 1000, ""))
+    return re.sub(r"\.0\b", "", repr(row).replace(PAD, "").replace(PAD[:3000], ""))
 
 
 def dialect(version="2.15.0", absent=(), guard=True, standard_strings=True):

@@ -9,13 +9,13 @@ import re
 
 import pytest
 
-from tests.query.client import GRAPH, SPILL, outcome
+from tests.query.client import GRAPH, PAD, SPILL, outcome
 
 pytestmark = pytest.mark.cypher
 
-EVENTS = """
+EVENTS = f"""
     UNWIND range(1, 100)::jsonb AS i
-    CREATE (:ev {ts: i, key: i % 7, name: 'Ev' + toString(i), pad: repeat('x', 3000)});
+    CREATE (:ev {{ts: i, key: i % 7, name: 'Ev' + toString(i), pad: '{PAD[:3000]}'}});
     CREATE VLABEL state; CREATE VLABEL log; CREATE ELABEL saw; ANALYZE
 """
 SORTED = "MATCH (e:ev) WITH e ORDER BY e.ts DESC "
@@ -25,6 +25,13 @@ SORTED = "MATCH (e:ev) WITH e ORDER BY e.ts DESC "
 def db(db, request):
     db.conn.execute(f"{GRAPH}; {EVENTS}; SET jit = off; {request.param}")
     return db
+
+
+def test_these_rows_do_spill(db):
+    spills = db.value("SHOW work_mem") == "64kB"
+    for label in "v", "ev":
+        plan = db.column(f"EXPLAIN ANALYZE MATCH (n:{label}) WITH * ORDER BY n.k RETURN n")
+        assert ("Disk" in "".join(plan)) == spills
 
 
 def test_the_guards_change_nothing_that_was_right(db):
@@ -55,12 +62,12 @@ def test_the_guards_change_nothing_that_was_right(db):
 
 
 def test_the_last_row_for_a_key_wins(db):
-    rows = [{"a": n % 10 + 1, "ts": n, "pad": "x" * 3000} for n in range(200)]
+    rows = [{"a": n % 10 + 1, "ts": n, "pad": PAD[:12_000]} for n in range(1000)]
     head = "UNWIND %s AS r MATCH (e:ev {ts: r.a}) MERGE (s:state {id: r.a}) "
     for update in "ON CREATE SET s.last = r.ts ON MATCH SET s.last = r.ts", "SET s.last = r.ts":
         with db.conn.transaction(force_rollback=True):
             db.run(head + update, [rows])
-            assert sorted(db.column("MATCH (s:state) RETURN s.last")) == [*range(190, 200)]
+            assert sorted(db.column("MATCH (s:state) RETURN s.last")) == [*range(990, 1000)]
 
 
 def test_every_row_of_a_merge_counts(db):

@@ -2,6 +2,7 @@
 
 import random
 
+import psycopg
 import pytest
 
 from agensgraph_pool._query import bind
@@ -123,7 +124,12 @@ def compare(db, rng):
     steps = [rng.choice(rng.choice([READS, WRITES])) for _ in range(rng.randrange(1, 5))]
     if expected := outcome(db, step_by_step, start, steps, end):
         planner, query = rng.choice(PLANNERS), " ".join([start, *steps, end])
-        assert outcome(db, at_once, planner, query) == expected, (planner, query)
+        try:
+            assert outcome(db, at_once, planner, query) == expected, (planner, query)
+        except psycopg.errors.ObjectNotInPrerequisiteState:
+            # The server cannot write a large vertex from two clauses of one statement.
+            assert db.value("SHOW work_mem") == "64kB"
+            return False
     return bool(expected)
 
 

@@ -5,10 +5,12 @@
 import re
 import subprocess
 from itertools import product
+from pathlib import Path
 
 import psycopg
 import pytest
 
+from agensgraph_pool import ConnectionPool
 from agensgraph_pool._query import explain_error
 from agensgraph_pool.errors import UnsafeStatement
 from tests.query.client import Client, analyse
@@ -217,55 +219,53 @@ OLD_KEY = """toLower(btrim(coalesce(jsonb_path_query_first([(email)],
     'strict $[0] ? (@.type() == "string" || @ == null)', {}, true), 7023542804), '')::jsonb)"""
 OLD_NUMBER = """abs([jsonb_path_query_first([(id)],
     'strict $[0] ? (@.type() == "number" || @ == null || $"abs() needs a number" == 1)', {}, false)][0])"""
-FIND_OLD = """
-    SELECT i.indrelid::regclass AS label, coalesce(c.conname, i.indexrelid::regclass::name) AS name,
-        c.oid IS NOT NULL AS is_constraint
-    FROM pg_index i LEFT JOIN pg_constraint c ON c.conindid = i.indexrelid
-    WHERE pg_get_indexdef(i.indexrelid) ~ '7023542804'
-        OR c.oid IS NULL AND pg_get_indexdef(i.indexrelid) ~ 'needs a number'
-    UNION ALL
-    SELECT conrelid::regclass, conname, true FROM pg_constraint
-    WHERE contype = 'c' AND pg_get_constraintdef(oid) ~ '7023542804'
-"""
 
 
-def test_the_indexes_of_0_2_0_hold_until_they_are_replaced(db, server, dsn):
-    def is_unique(db):
-        for label in "p", "log":
+def upgrade_steps():
+    """The changelog's query that finds them, and its statements that replace them."""
+    text = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    section = text.partition("# Replacing the indexes of 0.2.0")[2]
+    find, steps = re.findall(r"```sql\n(.*?)```", section, re.DOTALL)[:2]
+    return find, steps.split(";")[:-1]
+
+
+def test_the_indexes_of_0_2_0_hold_until_the_changelogs_steps_replace_them(db, server, dsn):
+    def assert_unique(db):
+        for twin in "(:person {email: 'u7'})", "(:account {login: 'u7'})":
             with pytest.raises(psycopg.IntegrityError):
-                db.run(f"CREATE (:{label} {{email: 'u7', id: 1}})")
+                db.run("CREATE " + twin)
 
-    db.conn.execute(f"""{PEOPLE}; CREATE (:log {{email: 'U7'}});
-        CREATE UNIQUE PROPERTY INDEX by_email ON p (({OLD_KEY}));
-        CREATE PROPERTY INDEX by_size ON p (({OLD_NUMBER}));
-        CREATE CONSTRAINT one_email ON log ASSERT {OLD_KEY} IS UNIQUE;
-        CREATE CONSTRAINT has_email ON log ASSERT {OLD_KEY} <> ''""")
-    is_unique(db)
+    login = OLD_KEY.replace("email", "login")
+    db.conn.execute(f"""{PEOPLE.replace(":p", ":person").replace("ON p", "ON person")};
+        CREATE (:account {{login: 'U7'}});
+        CREATE UNIQUE PROPERTY INDEX by_email ON person (({OLD_KEY}));
+        CREATE PROPERTY INDEX by_size ON person (({OLD_NUMBER}));
+        CREATE CONSTRAINT one_login ON account ASSERT {login} IS UNIQUE;
+        CREATE CONSTRAINT has_login ON account ASSERT {login} <> ''""")
+    assert_unique(db)
     with pytest.raises(psycopg.Error) as raised:
-        db.run("CREATE (:p {email: 7})")
+        db.run("CREATE (:person {email: 7})")
     assert "not a string" in str(explain_error(raised.value))
-    assert sorted(row[1:] for row in db.run(FIND_OLD).records) == [
-        ("has_email", True),
+    find, steps = upgrade_steps()
+    assert sorted(row[1:] for row in db.run(find).records) == [
+        ("has_login", True),
         ("moviekb.by_email", False),
         ("moviekb.by_size", False),
-        ("one_email", True),
+        ("one_login", True),
     ]
-    for step in [
-        "CREATE UNIQUE PROPERTY INDEX CONCURRENTLY by_email_new ON p ((toLower(email)))",
-        "DROP PROPERTY INDEX by_email",
-        "ALTER INDEX moviekb.by_email_new RENAME TO by_email",
-        "CREATE PROPERTY INDEX by_size_new ON p ((abs(id)))",
-        "DROP PROPERTY INDEX by_size",
-        "CREATE CONSTRAINT one_email_new ON log ASSERT toLower(email) IS UNIQUE",
-        "DROP CONSTRAINT one_email ON log",
-        "CREATE CONSTRAINT has_email_new ON log ASSERT toLower(email) <> ''",
-        "DROP CONSTRAINT has_email ON log",
-    ]:
-        db.run(step)
-        is_unique(db)
-    assert db.run(FIND_OLD).records == []
-    assert rows_read(db, "MATCH (p:p) WHERE toLower(p.email) = 'u7' RETURN p") == 1
+    with ConnectionPool(dsn, graph="moviekb", kwargs={"autocommit": True}) as pool:
+        for step in [
+            *steps,
+            "CREATE PROPERTY INDEX by_size_new ON person ((abs(id)))",
+            "DROP PROPERTY INDEX by_size",
+            "CREATE CONSTRAINT has_login_new ON account ASSERT toLower(login) <> ''",
+            "DROP CONSTRAINT has_login ON account",
+        ]:
+            pool.execute_query(step)
+            assert_unique(db)
+    assert db.run(find).records == []
+    assert rows_read(db, "MATCH (p:person) WHERE toLower(p.email) = 'u7' RETURN p") == 1
     copy = restored(server, dsn)
     with copy.conn:
-        is_unique(copy)
-        copy.run("DROP PROPERTY INDEX by_email")
+        assert_unique(copy)
+        copy.run("DROP PROPERTY INDEX by_email_new")

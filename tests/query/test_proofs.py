@@ -9,7 +9,7 @@ import pytest
 
 import agensgraph_pool
 from agensgraph_pool._proofs import CRASH, DATA, PROOFS, run
-from agensgraph_pool._query.server_faults import FAULTS
+from agensgraph_pool._query.server_faults import GUARDS
 from agensgraph_pool.testing import Server
 from tests.query.client import SPILL
 
@@ -39,13 +39,13 @@ def guarded(server, template_dsn):
 
 
 def test_every_rule_has_a_proof():
-    assert list(PROOFS) == list(FAULTS)
+    assert list(PROOFS) == list(GUARDS)
 
 
 def test_every_rule_has_a_row_in_the_manual():
     page = (Path(__file__).parents[2] / "docs/server-faults.md").read_text()
     cells = re.findall(r"^\| ((?:`[a-z-]+`,? )+)\|", page, re.MULTILINE)
-    assert sorted(re.findall(r"[a-z-]+", "".join(cells))) == sorted(FAULTS)
+    assert sorted(re.findall(r"[a-z-]+", "".join(cells))) == sorted(GUARDS)
 
 
 @pytest.mark.cypher

@@ -3,7 +3,7 @@
 # ruff: noqa: E501 (a statement reads best on one line)
 
 import random
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import pytest
 
@@ -11,12 +11,14 @@ from agensgraph_pool._proofs import PROOFS
 from agensgraph_pool._query import Kind, bind
 from agensgraph_pool._query.effects import commands_in
 from agensgraph_pool._query.tokens import Tokens
+from agensgraph_pool._query.tree import Form
 from agensgraph_pool.errors import UnsafeStatement
 from tests.query.client import dialect, prepared
-from tests.query.test_properties import odd_clauses
+from tests.query.test_properties import generate, odd_clauses
 
 NEW = dialect("2.18.6.0", absent=["range-of-one", "reverse-of-one"])
 EARLY = dialect("2.18.4.0")
+ROW_CHOICES = (b"order", b"skip", b"limit")
 JSONB, INT8, GRAPHID, TEXT, UNTYPED = 3802, 20, 7002, 25, 0
 
 READS = [
@@ -145,6 +147,9 @@ def test_a_rule_applies_until_the_release_that_fixed_its_fault(version, guarded,
         ("unnamed-path", "2.15.0", "2.16"),
         ("in-parameter", "2.16", "2.17.0"),
         ("negative-index", "2.17.0", "2.18-devel"),
+        ("max-min", "2.17.0", "2.18.0"),
+        ("set-map", "2.17.0", "2.18.0"),
+        ("sort-by-item", "2.17.0", "2.18.0"),
         ("whole-write", "2.18.4.0", "2.18.6.0"),
         ("read-after-write", "2.18.4.0", "2.18.6.1"),
     ],
@@ -155,25 +160,29 @@ def test_a_rule_ends_where_its_fault_ends(name, last, fixed):
     assert name not in prepared(query, params, dialect(fixed)).guards
 
 
-def test_what_the_guards_write_fits_the_grammar_of_2_18():
-    """There a WHERE comes before ORDER BY, SKIP and LIMIT, and a WITH names nothing twice."""
+def breaks_2_18(before, clause):
+    """WHERE comes right after MATCH or WITH. A WITH names each item, and none twice."""
+    if clause.keyword == b"where":
+        return before.keyword not in (b"match", b"with")
+    if clause.keyword in ROW_CHOICES:
+        earlier = ROW_CHOICES[: ROW_CHOICES.index(clause.keyword)]
+        return before.keyword not in (b"with", b"return", b"where", *earlier)
+    items = [it for it in clause.items if clause.keyword == b"with" and it.form is not Form.STAR]
+    names = {it.alias or it.word for it in items if it.alias or it.form is Form.VARIABLE}
+    return len(names) < len(items)
+
+
+@pytest.mark.parametrize("release", [EARLY, NEW], ids=["2.18.4", "2.18.6"])
+def test_what_the_guards_write_fits_the_grammar_of_2_18(release):
     rng = random.Random(1)
-    queries = [proof.query for proof in PROOFS.values() if not proof.params]
-    queries += [odd_clauses(rng) for _ in range(300)]
-    for query in queries:
-        for command in commands_in(Tokens(EARLY.analyse(query, False).text, True), True):
+    cases = [(proof.query, proof.params) for proof in PROOFS.values()]
+    cases += [(odd_clauses(rng), None) for _ in range(300)] + [generate(rng) for _ in range(300)]
+    for query, params in cases:
+        statement = release.statement_for(query, params or None)
+        for command in commands_in(Tokens(statement.text, True), True) if statement.guards else ():
             assert not command.tree.problem, query
-            for each in command.tree.queries:
-                for before, clause in pairwise(each.clauses):
-                    is_late = clause.keyword == b"where" and before.keyword not in (
-                        b"match",
-                        b"with",
-                    )
-                    names = [
-                        it.alias or it.word for it in clause.items if clause.keyword == b"with"
-                    ]
-                    is_twice = len(names) > len(set(names)) and "WITH *, " not in query
-                    assert not (is_late or is_twice), query
+            pairs = (pair for each in command.tree.queries for pair in pairwise(each.clauses))
+            assert not any(starmap(breaks_2_18, pairs)), statement.text
 
 
 def test_on_postgresql_nothing_is_cypher(db):

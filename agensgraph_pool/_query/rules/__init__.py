@@ -1,1 +1,1 @@
-"""The rules that `server_faults.FAULTS` names. Each edits a draft, or refuses it."""
+"""The rules that `server_faults.GUARDS` names. Each edits a draft, or refuses it."""

@@ -29,7 +29,7 @@ def _from_first_write(draft: Draft) -> Iterator[tuple[Query, list[Clause]]]:
     """Each query's clauses from its first write on, or all if one before its NEXT has written."""
     written: set[Query] = set()
     for query in draft.queries:
-        if query.follows and query.follows[-1] in written:
+        if query.upstream and query.upstream[-1] in written:
             start = 0
         elif write := query.first_write:
             start = query.clauses.index(write)
@@ -92,7 +92,7 @@ def _fence_writes(draft: Draft, clauses: list[Clause]) -> None:
 def _pass_on(draft: Draft, write: Clause, must_end_first: bool) -> bytes:
     if write.keyword in (b"create", b"merge") and not write.assignments:
         return TAKE_ALL_ROWS if must_end_first else b" WITH *"
-    return b" WITH *, " + fresh_rows(draft, write)  # The others take in every row by themselves.
+    return b" WITH *, " + fresh_rows(draft, write)  # SET and DELETE take in every row anyway.
 
 
 def _read_all_rows(draft: Draft, before: Clause | None, clause: Clause) -> None:
@@ -246,10 +246,10 @@ def show_writes_to_reads(draft: Draft) -> None:
     """Put a write that does nothing after the reads, since only a write sees earlier ones."""
     for _, clauses in _from_first_write(draft):
         reads, final = False, None
-        for place, clause in enumerate(clauses):
+        for n, clause in enumerate(clauses):
             reads = clause.keyword not in WRITES and (reads or _reads_graph(clause))
             if reads and clause.keyword == b"return":
-                final = clauses[place:]
+                final = clauses[n:]
         if final:
             _delete_nothing_before(draft, *final)
 
@@ -285,7 +285,7 @@ def refuse_reads_in_union(draft: Draft) -> None:
     """The sides of a UNION, and the Cypher queries in SQL, do not see each other's writes."""
     for command in draft.commands:
         wrote = False
-        for query in (query for query in command.tree.roots if not query.follows):
+        for query in (query for query in command.tree.roots if not query.upstream):
             if wrote and any(map(_reads_graph, query.clauses)):
                 raise UnsafeStatement(
                     "a side of a UNION, or a later Cypher query in the same SQL, would miss what "

@@ -27,6 +27,7 @@ _ONLY_STRING = (
 
 
 def check_strings(draft: Draft) -> None:
+    """toLower() and its like crash on jsonb that is no string, so a check raises first."""
     tested = test_type_first(draft, TAKE_STRINGS, b"string")
     for call in draft.calls(TAKE_STRINGS):
         is_cut = call.word in (b"left", b"right")
@@ -78,6 +79,7 @@ def _as_list(draft: Draft, call: Expression, argument: Expression) -> list[Part]
 
 
 def check_numbers(draft: Draft) -> None:
+    """abs() and its like crash on jsonb that is no number, so a check raises first."""
     tested = test_type_first(draft, TAKE_NUMBERS, b"number")
     for call in draft.calls(TAKE_NUMBERS):
         for argument in call.parts:
@@ -113,14 +115,14 @@ TAKE_ZONES = word_set("datetime localdatetime get_time")
 
 
 def give_zones(draft: Draft) -> None:
-    """These read their last argument as a C string, whatever its type."""
+    """datetime() and its like read their last argument as a C string, whatever its type."""
     for call in draft.calls(TAKE_ZONES):
         if len(call.parts) in (1, 9) and (zone := call.parts[-1]).form is not Form.STRING:
             draft.edits.wrap(zone, b"textout((", zone, b")::text)")
 
 
 def never_prepare_clocks(draft: Draft) -> None:
-    """They are declared immutable, so a plan would keep the time at which it was made."""
+    """datetime() and its like are declared immutable, so a plan keeps the time of its making."""
     draft.may_prepare &= not draft.calls(TAKE_ZONES)
 
 
@@ -128,7 +130,7 @@ PERCENTILES = word_set("percentilecont percentiledisc")
 
 
 def check_percentiles(draft: Draft) -> None:
-    """A NULL fraction crashes them, and a member that is no number is read from stray memory."""
+    """A percentile crashes on a NULL fraction, and reads stray memory for what is no number."""
     for call in draft.calls(PERCENTILES):
         if len(call.parts) == 2:
             members, fraction = call.parts
@@ -153,7 +155,7 @@ def protect_loop_variables(draft: Draft) -> None:
 
 
 def refuse_escaping_variables(draft: Draft) -> None:
-    """The server runs these apart from the comprehension, where its variable does not exist."""
+    """Aggregates, functions that give rows and subqueries run outside of their comprehension."""
     suspects = draft.calls(AGGREGATES | GIVE_ROWS)
     for each in draft.expressions:
         if each.form is Form.INFIX and each.word in (b"in", b"not in"):
@@ -169,7 +171,7 @@ def refuse_escaping_variables(draft: Draft) -> None:
 
 
 def refuse_outer_loop_variables(draft: Draft) -> None:
-    """The server knows only the innermost one, and takes any other for a variable of the query."""
+    """The server takes an outer comprehension's variable for a variable of the query."""
     for each in draft.expressions:
         if each.form is Form.COMPREHENSION:
             name = draft.tokens.name(each.start + (2 if each.word else 1))
@@ -193,7 +195,7 @@ CONVERT_LISTS = word_set("tostringlist tointegerlist tofloatlist")
 
 
 def convert_lists(draft: Draft) -> None:
-    """They give [] for a list of one, and copy each string into 64 bytes of the stack."""
+    """toIntegerList() and its like drop a list of one, and copy a string into 64 bytes."""
     long = b"jsonb_typeof(_n) = 'string' AND octet_length(_n::text) > 63"
     for call in draft.calls(CONVERT_LISTS):
         if len(call.parts) != 1 or draft.facts.types[call.parts[0]] is Type.ARRAY:
@@ -229,7 +231,7 @@ def reverse_one(draft: Draft) -> None:
 
 
 def pick_safely(draft: Draft) -> None:
-    """head() and last() crash on an array that is empty, or has NULL in that place."""
+    """head() and last() crash on an array that is empty, or has NULL at that end."""
     for call in draft.calls({b"head", b"last"}):
         if len(call.parts) != 1 or (draft.binds and call.parts[0].form is Form.PARAMETER):
             continue
@@ -238,9 +240,9 @@ def pick_safely(draft: Draft) -> None:
             continue
         repeatable(draft, call)
         size = b"length(" if kind is Type.ELEMENTS else b"array_size("
-        place: list[Part] = [b"0"] if call.word == b"head" else [size, items, b") - 1"]
+        index: list[Part] = [b"0"] if call.word == b"head" else [size, items, b") - 1"]
         # coalesce() keeps the subscript from joining a slice's.
-        test = [b"CASE WHEN coalesce(", items, b")[", *place, b"] IS NULL THEN NULL ELSE "]
+        test = [b"CASE WHEN coalesce(", items, b")[", *index, b"] IS NULL THEN NULL ELSE "]
         draft.edits.replace(call, *test, call, b" END")
 
 
@@ -253,7 +255,7 @@ def _ranges(draft: Draft) -> Iterator[tuple[Expression, list[list[Part]]]]:
 
 
 def count_up_to_length(draft: Draft) -> None:
-    """range(0, -1) counts down, so a loop over the places of an empty list would get two."""
+    """range(0, -1) counts down, so a loop over the indexes of an empty list would get two."""
     for call in draft.calls({b"range"}):
         if len(call.parts) == 2 and call.parts[0].word in (b"0", b"1"):
             last = without_casts(call.parts[1])[0]
@@ -264,7 +266,7 @@ def count_up_to_length(draft: Draft) -> None:
 
 
 def check_range_ends(draft: Draft) -> None:
-    """The server's loop overflows and crashes. The same sums in SQL raise an error."""
+    """The counter of range() overflows and crashes. The same sums in SQL raise an error."""
     for call, (first, last, *steps) in _ranges(draft):
         if all(part.form is Form.NUMBER and len(part.word) < 9 for part in call.parts):
             continue

@@ -22,7 +22,7 @@ TAKE_ALL_ROWS = b" WITH * ORDER BY " + ROW_NUMBER
 
 
 def named_as(original: Span, *parts: Part) -> list[Part]:
-    """The planner drops the ELSE, which only keeps the column's name."""
+    """New text under the column name of the old, which stands in an ELSE that is never run."""
     return [b"CASE WHEN true THEN ", *parts, b" ELSE ", original, b" END"]
 
 
@@ -56,7 +56,7 @@ def within(expression: Expression) -> Iterator[Expression]:
 
 
 def text_of(draft: Draft, span: Span) -> tuple[bytes, ...]:
-    """The same for two spellings of one expression."""
+    """A key that is the same for two spellings of one expression."""
     tokens = draft.tokens
     indexes = range(span.start, span.stop)
     return tuple(tokens.name(n) if tokens.is_name(n) else tokens.source(n) for n in indexes)
@@ -74,7 +74,7 @@ def unrepeatable_call(draft: Draft, start: int, stop: int) -> bytes | None:
 
 
 def can_repeat(draft: Draft, whole: Expression) -> bool:
-    """Whether a copy of it has the same value, and costs little."""
+    """Whether a copy of an expression has the same value, and costs little."""
     has_subquery = any(each.form is Form.SUBQUERY for each in within(whole))
     return not (has_subquery or unrepeatable_call(draft, whole.start, whole.stop))
 
@@ -84,7 +84,7 @@ def repeatable(draft: Draft, whole: Expression) -> None:
     is_call = whole.form is Form.CALL
     if word := unrepeatable_call(draft, whole.start + is_call, whole.stop):
         outer, inner = (name.decode(errors="replace") for name in (whole.word, word))
-        tested = f"the argument of {outer}()" if is_call else "a place in a list"
+        tested = f"the argument of {outer}()" if is_call else "an index into a list"
         raise UnsafeStatement(
             f"the pool must test {tested} to avoid a fault of the server, and that would call "
             f"{inner}() again. Compute it first: `WITH {inner}(...) AS x`"

@@ -18,7 +18,8 @@ _NOT_SQL = (Form.PROPERTY, Form.LIST, Form.MAP, Form.COMPREHENSION)
 def test_type_first(draft: Draft, functions: Container[bytes], kind: bytes) -> set[Expression]:
     """An index serves only the very expression that it holds, so `toLower(n.k)` stays as it is.
 
-    In a condition or an index, a test of the property's type comes before it. Gives those.
+    In a condition or an index, a test of the property's type comes before the call.
+    Gives the properties that are so tested.
     """
     tested = set()
 
@@ -43,7 +44,7 @@ def test_type_first(draft: Draft, functions: Container[bytes], kind: bytes) -> s
 def _comparisons(
     draft: Draft, query: Query, match: Clause, condition: Expression
 ) -> Iterator[tuple[Expression, list[Expression]]]:
-    """Those that an index can serve, with the operands that are not computed before their test.
+    """The comparisons that an index can serve, each with the operands that a test can protect.
 
     A join computes its key first, so there the test must be sure to go to the label's own scan.
     """

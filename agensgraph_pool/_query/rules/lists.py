@@ -1,4 +1,4 @@
-"""Rules for the members of lists: NULL, and places that are counted from the end."""
+"""Rules for the members of lists: NULL, and indexes that are counted from the end."""
 
 from ..draft import Draft
 from ..functions import Type
@@ -32,7 +32,7 @@ def _may_hold_null(draft: Draft, items: Expression) -> bool:
 
 
 def compare_null_members(draft: Draft) -> None:
-    """So do a comprehension, head() and last(). A subscript turns it into NULL."""
+    """A comprehension, head() and last() give JSON's null too. A subscript turns it into NULL."""
     for test in draft.expressions:
         is_comparison = test.form is Form.INFIX and test.word in COMPARISONS
         is_choice = test.form is Form.CALL and test.word == b"coalesce"
@@ -43,23 +43,23 @@ def compare_null_members(draft: Draft) -> None:
 
 
 def count_from_end(draft: Draft) -> None:
-    """In a list of vertices or edges, and in SQL's arrays, a negative place finds nothing."""
+    """In a list of vertices or edges, and in SQL's arrays, a negative index finds nothing."""
     for each in draft.expressions:
         if each.form not in (Form.INDEX, Form.SLICE):
             continue
-        items, *places = each.parts
+        items, *indexes = each.parts
         if (kind := draft.facts.types[items]) not in (Type.ELEMENTS, Type.ARRAY):
             continue
-        for place in (place for place in places if place.form is not Form.NUMBER):
+        for index in (index for index in indexes if index.form is not Form.NUMBER):
             repeatable(draft, each)
             _add_length(
-                draft, items, place, b"length(" if kind is Type.ELEMENTS else b"array_size("
+                draft, items, index, b"length(" if kind is Type.ELEMENTS else b"array_size("
             )
 
 
-def _add_length(draft: Draft, items: Expression, place: Expression, size: bytes) -> None:
-    number: list[Part] = [b"(", place, b")::int4"]
+def _add_length(draft: Draft, items: Expression, index: Expression, size: bytes) -> None:
+    number: list[Part] = [b"(", index, b")::int4"]
     from_end = [size, items, b")::int4 + ", *number]
     draft.edits.wrap(
-        place, b"CASE WHEN ", *number, b" < 0 THEN ", *from_end, b" ELSE ", *number, b" END"
+        index, b"CASE WHEN ", *number, b" < 0 THEN ", *from_end, b" ELSE ", *number, b" END"
     )

@@ -48,7 +48,7 @@ def refuse_merge_of_bound(draft: Draft) -> None:
 
 
 def refuse_match_of_bound(draft: Draft) -> None:
-    """The server looks for the MATCH that such a variable came from, and crashes if none did."""
+    """The server looks for the MATCH that a bound variable came from, and crashes if none did."""
     for clause in draft.clauses:
         for element in clause.elements() if clause.keyword == b"match" else ():
             if element not in draft.facts.bound:
@@ -74,7 +74,7 @@ def refuse_maps_in_subqueries(draft: Draft) -> None:
 
 
 def refuse_map_on_outer(draft: Draft, paths: list[Path], also_outer: Container[object]) -> None:
-    """For such a map the server looks into the subquery's first table, and crashes if it has none.
+    """For an outer variable's map the server reads the subquery's first table, or crashes.
 
     A new vertex is a table, and so is a single edge with a direction.
     """
@@ -104,20 +104,20 @@ def refuse_comprehension_in_pattern(draft: Draft) -> None:
         )
 
 
-def _long_edges(clause: Clause) -> Iterator[tuple[Element, Element]]:
+def _variable_length_edges(clause: Clause) -> Iterator[tuple[Element, Element]]:
     """Each variable-length edge, after the vertex that its search starts from."""
     for path in (path for path in clause.paths if not path.searched):
         yield from (pair for pair in pairwise(path.elements) if pair[1].variable_length)
 
 
-def name_long_edges(draft: Draft) -> None:
-    """Without a name, the server drops the list of edges that it needs to tell paths apart."""
+def name_variable_length_edges(draft: Draft) -> None:
+    """For an unnamed variable-length edge, the server drops the list that tells paths apart."""
     for clause in draft.clauses:
-        for _, edge in _long_edges(clause):
+        for _, edge in _variable_length_edges(clause):
             draft.name_of(edge, clause)
 
 
-def tie_long_edges(draft: Draft) -> None:
+def search_for_each_row(draft: Draft) -> None:
     """The server does not know that a search depends on its start, and may reuse another row's.
 
     A condition on both, though always true, tells it so.
@@ -131,7 +131,9 @@ def tie_long_edges(draft: Draft) -> None:
         ties = b" AND ".join(
             b"(%b IS NULL OR id(%b) IS NOT NULL)"
             % (draft.name_of(edge, clause), draft.name_of(start, clause))
-            for start, edge in (_long_edges(clause) if clause.keyword == b"match" else ())
+            for start, edge in (
+                _variable_length_edges(clause) if clause.keyword == b"match" else ()
+            )
         )
         if ties and clause in in_brackets:
             _count_in_sql(draft, in_brackets[clause], ties)
@@ -190,11 +192,11 @@ def _search_by_levels(draft: Draft, test: Expression, clause: Clause) -> None:
 
 
 def _count_in_braces(draft: Draft) -> None:
-    """The same cure for `EXISTS { }`."""
+    """`EXISTS { }` becomes a count, as exists() does in `_count_in_sql`."""
     for test in draft.expressions:
         clauses = (clause for query in test.queries or () for clause in query.clauses)
         is_braced = test.word == b"exists" and draft.tokens[test.start + 1] == b"{"
-        if is_braced and any(edge for clause in clauses for edge in _long_edges(clause)):
+        if is_braced and any(edge for clause in clauses for edge in _variable_length_edges(clause)):
             body = Span(test.start + 1, test.stop)
             draft.edits.replace(test, *named_as(test, b"COUNT ", body, b" > 0"))
 
@@ -221,12 +223,14 @@ def never_prepare_search(draft: Draft) -> None:
 
 
 def notice_new_labels(draft: Draft) -> None:
-    """A plan that was made before a long edge's label existed never learns of it.
+    """The plan of a variable-length edge never learns of a label that is made after it.
 
     A pattern of any edge, though the planner drops it, ties the plan to the graph's edge labels.
     """
     outermost = {clause for query in draft.roots for clause in query.clauses}
-    for clause in (it for it in draft.clauses if any(e.labels for _, e in _long_edges(it))):
+    for clause in draft.clauses:
+        if not any(edge.labels for _, edge in _variable_length_edges(clause)):
+            continue
         if clause in outermost:
             last = draft.where_of(clause) or clause
             draft.edits.wrap(last, last, b" WITH * WHERE true OR exists(()-[]->())")
@@ -250,7 +254,7 @@ def refuse_parameter_as_bound(draft: Draft) -> None:
         )
 
 
-def check_long_edge_maps(draft: Draft) -> None:
+def check_variable_length_maps(draft: Draft) -> None:
     for edge in draft.elements:
         if not (edge.variable_length and edge.properties):
             continue

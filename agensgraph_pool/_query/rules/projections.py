@@ -15,7 +15,7 @@ EXTREMES = {b"max": b"DESC", b"min": b"ASC"}
 _ORDERED_RIGHTLY = (Type.TEXT, Type.NUMBER, Type.TIME)
 _CONVERTED_BY_RETURN = (Type.TEXT, Type.NUMBER, Type.TIME, Type.UNKNOWN)
 _SORTED_RIGHTLY = (
-    *(Form.VARIABLE, Form.PROPERTY),  # They are jsonb by now.
+    *(Form.VARIABLE, Form.PROPERTY),  # RETURN has already made these jsonb.
     *(Form.STRING, Form.NUMBER, Form.CONSTANT, Form.PARAMETER),
 )
 _KEEP_ORDER = word_set("collect array_agg string_agg json_agg jsonb_agg")
@@ -143,7 +143,7 @@ def _function_of(item: Expression) -> bytes | None:
 
 
 def _may_be_aggregate(item: Expression) -> bool:
-    """A function that we do not know may be one."""
+    """A function that we do not know may be an aggregate."""
     name = _function_of(item)
     return name is not None and (name in AGGREGATES or name not in PURE)
 
@@ -167,9 +167,9 @@ def sort_for_extremes(draft: Draft) -> None:
 
 
 def _may_use_index(draft: Draft, query: Query, clause: Clause, faulty: list[Expression]) -> bool:
-    """As the server's own max() may: for the properties of one label, and with nothing beside."""
+    """Whether the calls stand alone and read one label, as when SQL's max() uses an index."""
     match = query.clauses[0]
-    is_next = clause.start == (draft.where_of(match) or match).stop and not query.follows
+    is_next = clause.start == (draft.where_of(match) or match).stop and not query.upstream
     is_scan = match.keyword == b"match" and len([*match.elements()]) == 1
     return (
         (is_scan and is_next and [without_casts(item)[0] for item in clause.items] == faulty)

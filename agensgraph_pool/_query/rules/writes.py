@@ -85,7 +85,7 @@ def _check_map(draft: Draft, assignment: Assignment) -> None:
 
 
 def _is_other_literal(draft: Draft, operand: Expression, casts: list[bytes]) -> bool:
-    """Client-side binding turns parameters into these."""
+    """Whether it is a literal that is no map, as client-side binding makes of a parameter."""
     # In Cypher a string cast to jsonb is still a string. Only a cast to json parses it.
     if operand.form is Form.STRING and casts[-1:] == [b"json"]:
         return not draft.tokens.source(operand.start).lstrip(b"Ee' \t\r\n").startswith(b"{")
@@ -171,7 +171,7 @@ def make_parents(draft: Draft) -> None:
 
 
 def refuse_long_updates(draft: Draft) -> None:
-    """Each item takes the server three or four times the time and memory of the one before."""
+    """Each item of a SET takes three or four times the time and memory of the one before."""
     for query in draft.queries:
         for keyword, run in groupby(query.clauses, lambda clause: clause.keyword):
             most = _MOST_ITEMS.get(keyword)
@@ -230,7 +230,7 @@ def match_before_writing(draft: Draft) -> None:
             elif before.keyword != b"where":
                 ordered = clause if before.keyword in _ORDER_ROWS and clause.paths else None
             edges |= bool(before.queries) or any(each.queries for each in before.expressions)
-            if before.keyword in UPDATES:  # These take in every row themselves.
+            if before.keyword in UPDATES:  # SET and REMOVE take in every row anyway.
                 vertices, edges = 0, False
             if _disturbs_match(draft, clause, vertices, edges):
                 draft.edits.wrap(before, before, _in_order_before(draft, ordered, clause))
