@@ -82,7 +82,7 @@ class Facts:
     stars: dict[Clause, list[bytes]] = field(default_factory=dict)
     """What a projection's `*` stands for, in the server's order, where that is known."""
     variables: dict[Clause, list[bytes]] = field(default_factory=dict)
-    """The variables after an UNWIND, a SET or a REMOVE, where all of them are known."""
+    """The variables after an UNWIND, a SET, a REMOVE or a dijkstra(), where all of them are known."""
     nullable: dict[Clause, list[bytes]] = field(default_factory=dict)
     """Of those, the vertices and edges that may be NULL."""
 
@@ -176,6 +176,7 @@ class _Scope:
         for path in (path for path in clause.paths if path.searched == b"dijkstra"):
             for edge in (edge for edge in path.edges if edge not in self._facts.bound):
                 self._variables.pop(edge.name or b"", None)  # Only its own weight can use it.
+            self._note_variables(clause)
         if keyword in PROJECTIONS:
             self._project(clause)
         elif keyword == b"filter" or (keyword == b"where" and filters):

@@ -128,6 +128,11 @@ def test_a_fault_that_a_probe_found_absent_has_no_rule():
             None,
             [(0,)],
         ),
+        (
+            "MATCH (a:v), (b:w), (p, x) = dijkstra((a)-[r]->(b), r.n) WITH * WHERE x = 3 RETURN x",
+            None,
+            [(3,)],
+        ),
         ("MATCH ()-[r]->() DELETE r RETURN count(DISTINCT r)", None, [(2,)]),
         (
             "MATCH (v) WITH v, v.k AS k ORDER BY k DESC DETACH DELETE v RETURN collect(k)",

@@ -11,7 +11,7 @@ from ..parser import RESERVED
 from ..rewriting import Part
 from ..tokens import quoted_name, word_set
 from ..tree import Clause, Element, Expression, Form, Path, Span
-from .common import named_as, within, without_casts
+from .common import named_as, redefine, within, without_casts
 
 _ARROW = re.compile(
     rb"""--+ (?: >?[(\[] | >\s*+\(
@@ -204,7 +204,8 @@ def _count_in_braces(draft: Draft) -> None:
 def tie_weights(draft: Draft) -> None:
     """A condition on dijkstra()'s total weight alone is applied to the weight of each edge.
 
-    In the MATCH's own WHERE it is made to depend on the path. No later one passes a SKIP.
+    In the MATCH's own WHERE, the weight is made to depend on the path. For later clauses it is
+    made volatile, which costs less: no condition is pushed through such a column.
     """
     for clause in draft.clauses:
         paths = {each.names[1]: each.names[0] for each in clause.paths if len(each.names) == 2}
@@ -213,8 +214,9 @@ def tie_weights(draft: Draft) -> None:
             if each.form is Form.VARIABLE and each.word in paths:
                 test = b"CASE WHEN %b IS NOT NULL THEN " % quoted_name(paths[each.word])
                 draft.edits.wrap(each, test, each, b" END")
-        if paths:
-            draft.edits.wrap(where or clause, where or clause, b" WITH * SKIP 0")
+        if paths and (variables := draft.facts.variables.get(clause)):
+            weights = {it: b"CASE WHEN random() < 2 THEN %b END" % quoted_name(it) for it in paths}
+            draft.edits.wrap(where or clause, where or clause, redefine(variables, weights))
 
 
 def never_prepare_search(draft: Draft) -> None:
