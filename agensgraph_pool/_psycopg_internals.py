@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial, wraps
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import ref
 
 import psycopg
@@ -36,8 +36,15 @@ from ._session.failures import WRITABLE_CHECK
 if TYPE_CHECKING:
     from ._async.borrowing.borrow import AsyncBorrow
     from ._async.handle.bridge import AsyncBridge
+    from ._async.handle.connection import AsyncConnection
+    from ._async.handle.cursor import AsyncPlainCursor
     from ._sync.borrowing.borrow import Borrow
     from ._sync.handle.bridge import Bridge
+    from ._sync.handle.connection import Connection
+    from ._sync.handle.cursor import PlainCursor
+
+Handle: TypeAlias = "AsyncConnection | Connection"
+Cursor: TypeAlias = "AsyncPlainCursor | PlainCursor"
 
 # For each class, the private methods that we call or override, and the attributes that it sets.
 _NEEDED: dict[Any, str] = {
@@ -96,7 +103,7 @@ WaitTimeout = psycopg.errors._WaitTimeout
 # Connecting.
 
 
-def forward_messages(pgconn: PGconn, find_handle: Callable[[], Any]) -> None:
+def forward_messages(pgconn: PGconn, find_handle: Callable[[], object]) -> None:
     """Send notices and notifications to whichever handle has the connection."""
     pgconn.notice_handler = partial(BaseConnection._notice_handler, find_handle)  # type: ignore[arg-type]
     pgconn.notify_handler = partial(BaseConnection._notify_handler, find_handle)  # type: ignore[arg-type]
@@ -158,7 +165,6 @@ class ConnectionOverrides:
 
     _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.
     _pipeline: Any = None
-    _get_tx_start_command: Callable[[], bytes]
     _isolation_level: Any = None
     _read_only: bool | None = None
     _deferrable: bool | None = None
@@ -208,7 +214,7 @@ class ConnectionOverrides:
             yield from self._pipeline._sync_gen()
 
 
-def set_characteristic(conn: ConnectionOverrides, name: str, value: object) -> None:
+def set_characteristic(conn: Handle, name: str, value: object) -> None:
     """Set isolation_level, read_only or deferrable, which needs no I/O."""
     next(getattr(conn, f"_set_{name}_gen")(value), None)
     conn.borrow.transaction.begin = conn._get_tx_start_command()
@@ -243,14 +249,14 @@ def _pipeline_class(theirs: type) -> type:
     return type(theirs.__name__, (PipelineOverrides, theirs), {})
 
 
-def pipeline_of(conn: ConnectionOverrides) -> Any:
+def pipeline_of(conn: Handle) -> Any:
     """psycopg makes its pipelines itself, so each gets our overrides at its first wait."""
     if (pipeline := conn._pipeline) and not isinstance(pipeline, PipelineOverrides):
         pipeline.__class__ = _pipeline_class(pipeline.__class__)
     return pipeline
 
 
-def forget_pipeline(conn: ConnectionOverrides) -> None:
+def forget_pipeline(conn: Handle) -> None:
     """psycopg keeps a pipeline that lost its connection, but a handle can move to another."""
     conn._pipeline = None
 
@@ -280,7 +286,7 @@ class ClientState(NamedTuple):
     needs_configure: bool = False
     """Whether configure= changes `own_state`, which no two handles may share."""
 
-    def own_state(self, conn: ConnectionOverrides) -> object:
+    def own_state(self, conn: Handle) -> object:
         """A snapshot of a custom class's own attributes. If it cannot be made, it equals none."""
         own = {
             name: value
@@ -292,15 +298,15 @@ class ClientState(NamedTuple):
         except Exception:
             return object()
 
-    def initialise(self, conn: Any) -> None:
+    def initialise(self, conn: Handle) -> None:
         if self.is_custom:
-            conn.__init__(conn.pgconn)
+            type(conn).__init__(conn, conn.pgconn)
         for name, value in self.attributes:
             # What psycopg changes in place is copied, so that the change dies with the handle.
             is_mutable = isinstance(value, AdaptersMap) or name in _HANDLERS
             setattr(conn, name, type(value)(value) if is_mutable else value)
 
-    def changed_by(self, conn: ConnectionOverrides, before: dict[str, Any]) -> "ClientState":
+    def changed_by(self, conn: Handle, before: dict[str, Any]) -> "ClientState":
         """A copy with what configure= did to a handle whose attributes were `before`."""
         changed = {
             name: value
@@ -340,7 +346,7 @@ class PGconnAtRest:
 
 
 class CursorOverrides:
-    _conn: Any
+    _conn: Handle
     _pgconn: Any = property(attrgetter("_conn.borrow.pgconn"), lambda cursor, pgconn: None)
     """Looked up each time, since a handle can move to another connection."""
 
@@ -371,8 +377,10 @@ def _stock_str_dumper() -> type:
 _STOCK_STR_DUMPER = _stock_str_dumper()
 
 
-def _inspect(cursor: Any, query: object, converted: PostgresQuery) -> Statement:
-    statement: Statement = cursor._conn.borrow.backend.session.dialect.analyse_sent(converted.query)
+def _inspect(cursor: Cursor, query: object, converted: PostgresQuery) -> Statement:
+    backend = cursor._conn.borrow.backend
+    assert backend
+    statement = backend.session.dialect.analyse_sent(converted.query)
     if statement.checks:
         own_strings = cursor.adapters.get_dumper(str, PyFormat.AUTO) is not _STOCK_STR_DUMPER
         check_sent(statement, _values(converted), converted.types, own_strings)
@@ -381,7 +389,7 @@ def _inspect(cursor: Any, query: object, converted: PostgresQuery) -> Statement:
     return statement
 
 
-def convert(cursor: Any, query: Any, params: Any) -> tuple[Statement, Any, Any, Any]:
+def convert(cursor: Cursor, query: Any, params: Any) -> tuple[Statement, Any, Any, Any]:
     """Begin a cursor's execute(). Gives the statement, and its values, types and formats."""
     cursor._reset()
     if cursor._last_query is not query or cursor._conn.borrow.is_detached:
@@ -391,7 +399,7 @@ def convert(cursor: Any, query: Any, params: Any) -> tuple[Statement, Any, Any, 
     return statement, _values(converted), converted.types, converted.formats
 
 
-def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
+def set_result(cursor: Cursor, query: Any, result: PGresult, moved: bool) -> None:
     backend = cursor._conn.borrow.backend
     dates = backend and backend.session.date_settings
     if moved or dates:
@@ -400,23 +408,24 @@ def set_result(cursor: Any, query: Any, result: PGresult, moved: bool) -> None:
     cursor._last_query = None if dates else query
 
 
-def set_status_message(cursor: Any, message: bytes) -> None:
+def set_status_message(cursor: Cursor, message: bytes) -> None:
     cursor._statusmessage = message
 
 
-def close_on_client(cursor: Any) -> None:
+def close_on_client(cursor: BaseCursor[Any, Any]) -> None:
     cursor._close()
 
 
 class _GuardedQuery:
     """executemany() converts once and then only dumps, so each dump must be looked at."""
 
-    def __init__(self, cursor: Any, query: object, converted: PostgresQuery) -> None:
+    def __init__(self, cursor: Cursor, query: object, converted: PostgresQuery) -> None:
         self._cursor, self._written, self._converted = ref(cursor), query, converted
         self._guard()
 
     def _guard(self) -> None:
-        cursor: Any = self._cursor()  # Weak, since the cursor keeps its query.
+        cursor = self._cursor()  # Weak, since the cursor keeps its query.
+        assert cursor is not None
         conn, converted = cursor._conn, self._converted
         self.statement = statement = _inspect(cursor, self._written, converted)
         conn.lock.see(statement, _values(converted), self._written)
@@ -447,7 +456,7 @@ _stock_convert_query = BaseCursor._convert_query
 
 
 @wraps(_stock_convert_query)
-def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
+def _convert_query(cursor: Cursor, query: Any, params: Any = None) -> Any:
     """Our one look at what psycopg sends by itself.
 
     It is put on psycopg's own class, because a cursor made by calling its class is not one of ours.

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from itertools import count
 from operator import attrgetter
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 import psycopg
@@ -16,13 +16,16 @@ from .._values import check_graph_name
 from .conninfo import flag_from, parse_target
 from .queries import QueryEvent, Tracer
 
+if TYPE_CHECKING:
+    from ..pool import AsyncConnectionPool, ConnectionPool
+
 Hook = TypeVar("Hook")
 
 DEFAULT_TIMEOUT = 30.0
 _FOREVER = 1e9
 """Thirty years, which a thread can still wait for."""
 _pool_numbers = count(1)
-on_new_pool: list[Callable[[Any], None]] = []
+on_new_pool: list[Callable[["AsyncConnectionPool | ConnectionPool"], None]] = []
 """Each is called with every new pool, before it opens."""
 
 

@@ -73,10 +73,9 @@ async def let_others_run() -> None:
     await sleep(0)
 
 
-async def resolve(value: Any) -> Any:
+async def resolve(function: Callable[[], Any]) -> Any:
     """A plain function runs in a thread, since one that fetches a secret would stall the loop."""
-    if callable(value):
-        value = value() if iscoroutinefunction(value) else await asyncio.to_thread(value)
+    value = function() if iscoroutinefunction(function) else await asyncio.to_thread(function)
     return await value if isawaitable(value) else value
 
 

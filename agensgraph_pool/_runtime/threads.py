@@ -22,6 +22,7 @@ from .handshakes import handshake
 
 __all__ = ["handshake"]
 
+A = TypeVar("A")
 T = TypeVar("T")
 Outcome: TypeAlias = Annotated[T, "given at once"]
 
@@ -75,15 +76,16 @@ def let_others_run() -> None:
     """The interpreter switches threads by itself."""
 
 
-def resolve(value: Any) -> Any:
-    return value() if callable(value) else value
+def resolve(function: Callable[[], Any]) -> Any:
+    return function()
 
 
-def within(expires_at: float, hook: Callable[[Any], object], argument: object) -> None:
-    """A thread cannot be interrupted, so a hook is found late only once it returns."""
-    hook(argument)
+def within(expires_at: float, work: Callable[[A], T], argument: A) -> T:
+    """A thread cannot be interrupted, so the work is found late only once it returns."""
+    result = work(argument)
     if monotonic() >= expires_at:
         raise Expired
+    return result
 
 
 def flush_soon(pgconn: object) -> None:

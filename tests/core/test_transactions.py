@@ -7,7 +7,6 @@ import pytest
 
 from agensgraph_pool import AsyncConnectionPool, errors
 from agensgraph_pool.testing import PgBouncer, Server, rolled_back
-from tests.driving import value
 
 INSERT = "INSERT INTO t VALUES (%s)"
 TENANT = "SELECT current_setting('app.tenant', true)"

@@ -48,7 +48,7 @@ _GRAPH_EXISTS = Statement(
 )
 
 
-class AsyncConnection(psycopg_internals.ConnectionOverrides, psycopg.AsyncConnection[TupleRow]):  # type: ignore[override]
+class AsyncConnection(psycopg_internals.ConnectionOverrides, psycopg.AsyncConnection[TupleRow]):
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
     borrow: AsyncBorrow

@@ -1,7 +1,7 @@
 # Generated from _async/borrowing/borrow.py by `make sync`. Edit that file, not this one.
 """A borrow: one use of one connection, with one budget and one tenant.
 
-| State    | It has                                                | Next             |
+| Phase    | It has                                                | Next             |
 |----------|-------------------------------------------------------|------------------|
 | HOOK     | One backend, on which `setup=` or another hook runs   | ACTIVE, ENDED    |
 | ACTIVE   | One backend, replaced only while nothing can be lost  | DETACHED, ENDED  |
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class BorrowState(Enum):
+class BorrowPhase(Enum):
     HOOK = auto()
     ACTIVE = auto()
     DETACHED = auto()
@@ -92,7 +92,7 @@ class Follower(Protocol):
 
 ContextExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
 
-HOOK, ACTIVE, DETACHED, ENDED = BorrowState
+HOOK, ACTIVE, DETACHED, ENDED = BorrowPhase
 _OUTSIDE = Scope()
 """Stands for no scope, for a borrow that follows whichever is current."""
 _ONLY_UNDOES = re.compile(r"\s*(?:ROLLBACK|ABORT|CLOSE)\b[^;]*;?\s*", re.IGNORECASE)
@@ -486,7 +486,7 @@ class Borrow(BorrowTenant):
     def note_sent_by_hook(self, statement: Statement, values: Any) -> None:
         self._sent_by_hook.append((statement, values))
 
-    # Changes of state.
+    # Changes of phase.
 
     @contextmanager
     def in_hook(self) -> Iterator[list[tuple[Statement, Any]]]:

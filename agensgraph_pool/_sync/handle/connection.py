@@ -49,7 +49,7 @@ _GRAPH_EXISTS = Statement(
 )
 
 
-class Connection(psycopg_internals.ConnectionOverrides, psycopg.Connection[TupleRow]):  # type: ignore[override]
+class Connection(psycopg_internals.ConnectionOverrides, psycopg.Connection[TupleRow]):
     """A borrowed connection: psycopg's, with Cypher. It is dead for good once returned."""
 
     borrow: Borrow

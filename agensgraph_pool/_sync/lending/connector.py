@@ -147,10 +147,11 @@ class Connector:
         raise failure
 
     def _target(self, deadline: Deadline) -> Target:
-        given = [self._options.conninfo, self._options.kwargs]
         try:
-            if any(map(callable, given)):
-                runtime.within(deadline.expires_at, _resolve_each, given)
+            given = [
+                runtime.within(deadline.expires_at, runtime.resolve, it) if callable(it) else it
+                for it in (self._options.conninfo, self._options.kwargs)
+            ]
         except Expired:
             raise ConfigurationError(
                 f"the function given as conninfo or kwargs took more than {deadline.total:g} s"
@@ -230,11 +231,7 @@ class Connector:
             return self._history.generation
 
 
-def _resolve_each(given: list[Any]) -> None:
-    given[:] = [runtime.resolve(each) for each in given]
-
-
-def _client_state(arguments: dict[str, Any], connection_class: Any) -> ClientState:
+def _client_state(arguments: dict[str, Any], connection_class: type | None) -> ClientState:
     """What handles start with, from the arguments that `psycopg.connect()` takes for itself."""
     adapters = AdaptersMap((arguments.get("context") or psycopg.adapters).adapters)
     register_graph_types(adapters)
