@@ -65,6 +65,9 @@ class Work(Protocol):
     def is_pending(self) -> bool:
         """Whether it has a write that nothing has committed. No I/O."""
 
+    def has_failed(self) -> bool:
+        """Whether its dependency, which has exited early, swallowed the failure of a commit."""
+
     def is_same(self, value: object) -> bool:
         """Whether `value`, which a dependency took or yielded, is this session or connection."""
 

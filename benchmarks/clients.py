@@ -280,7 +280,8 @@ def stock_engine(setup: Setup, cypher: bool = True, session: bool = False) -> It
     def ask(call: Call) -> Rows:
         with begin() as conn:
             conn.exec_driver_sql(set_limit)
-            return conn.exec_driver_sql(call.query, _jsonb(call) if cypher else call.params).all()
+            params = tuple(_jsonb(call)) if cypher else call.params
+            return conn.exec_driver_sql(call.query, params).all()
 
     engine = sqlalchemy.create_engine(
         "postgresql+psycopg://",

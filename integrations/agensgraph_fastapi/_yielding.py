@@ -10,12 +10,16 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+from agensgraph_pool.errors import TransactionAborted
 from agensgraph_pool.request import RequestTransaction, Stage
 from agensgraph_pool.scope import Phase, Work, current_scope
 from agensgraph_starlette._location import REQUEST_KEY, Location
 from agensgraph_starlette._sources import in_thread
 
 _KEY = "agensgraph_pool.dependencies"
+_SWALLOWED = (
+    "nothing was committed: a dependency swallowed the error of its commit. Let it propagate"
+)
 _AFTER_RESPONSE, _AFTER_ROUTE = "fastapi_inner_astack", "fastapi_function_astack"
 
 
@@ -73,6 +77,8 @@ class _Dependencies:
             await _exit(self._holding(pending))
             if any(work.is_pending() for work in pending):  # Held in a repository, perhaps.
                 await _exit(self.entered)
+            if any(work.has_failed() for work in pending):
+                raise TransactionAborted(_SWALLOWED)
         except Exception as error:
             transaction.note_failure(error)
             raise

@@ -64,7 +64,9 @@ def _execute(
     def run(conn: AnyConnection, sent: str) -> None:
         # The core keeps a Composable's literals out of traces. An event may have rewritten it.
         written = query if sent == text else sent
-        results.append(dialect.finish(conn.execute_query(written, params, skip_guards=skip_guards)))
+        # The method of a `connection_class` may not take skip_guards=.
+        options = {"skip_guards": skip_guards} if skip_guards else {}
+        results.append(dialect.finish(conn.execute_query(written, params, **options)))
 
     # Through SQLAlchemy, so that it begins the transaction, fires its events and wraps errors.
     on.exec_driver_sql(text, execution_options={**_BY_DO_EXECUTE, IN_PLACE: run})

@@ -6,7 +6,7 @@ local settings, and the dependency's close() is put off to the end of the reques
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from itertools import chain
 from operator import call
@@ -20,7 +20,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from agensgraph_pool.scope import Phase, Tenant, current_scope
 
-from ._dialect import Dialect, conn_of
+from ._dialect import Dialect, conn_of, wrapping_errors
 from .sqlalchemy_internals import connections_of
 
 S = TypeVar("S", bound=Connection | Session)
@@ -43,19 +43,22 @@ def _enlist(session: Session, transaction: SessionTransaction) -> None:
 
 class _Work(Generic[S]):
     _begin_event: str
-    _commit_event: str
-    _committed = _closed = False
-    """Whether the dependency has committed, or closed, the session or connection."""
+    _committing = _committed = _closed = False
+    """What the dependency has done with the session or connection."""
 
     def __init__(self, subject: S, is_async: bool) -> None:
         scope = current_scope()
         assert scope and scope.request
         self.subject, self._request, self.is_async = subject, scope.request, is_async
         self._run: Callable[..., Awaitable[None] | None] = greenlet_spawn if is_async else call
+        self._listeners = ExitStack()
 
     def connections(self) -> dict[Connection, bool]:
         """Its connections from our engines, each with whether it is the one to commit that."""
         raise NotImplementedError
+
+    def has_failed(self) -> bool:
+        return self._committing
 
     def is_same(self, value: object) -> bool:
         inner = getattr(value, "sync_session", None) or getattr(value, "sync_connection", value)
@@ -76,12 +79,12 @@ class _Work(Generic[S]):
 
     def _hold(self) -> None:
         self._keep_tenants()
-        event.listen(self.subject, self._commit_event, self._note_commit)
         # SQLAlchemy has no event that can put off a close().
         vars(self.subject)["close"] = partial(self._close, self.subject.close)
 
-    def _note_commit(self, subject: S) -> None:
-        self._committed |= self._request.phase is Phase.OPEN
+    def _listen(self, name: str, listener: Callable[..., None]) -> None:
+        event.listen(self.subject, name, listener)
+        self._listeners.callback(event.remove, self.subject, name, listener)
 
     def _close(self, close: Callable[[], None]) -> None:
         if self._request.phase is Phase.OPEN:
@@ -91,7 +94,7 @@ class _Work(Generic[S]):
 
     def _keep_tenants(self) -> None:
         self._tenants = {each.engine: _read_tenant(each) for each in self.connections()}
-        event.listen(self.subject, self._begin_event, self._resume)
+        self._listen(self._begin_event, self._resume)
 
     def _resume(self, *given: object) -> None:
         """Give the route's tenant to a later transaction. Each event gives its connection last."""
@@ -109,18 +112,17 @@ class _Work(Generic[S]):
         """A session or connection that no dependency committed or closed is left to its owner."""
         subject = self.subject
         del vars(subject)["close"]
-        event.remove(subject, self._commit_event, self._note_commit)
         try:
-            if commit and self._committed and subject.in_transaction():
-                subject.commit()
+            with self._listeners:
+                if commit and self._committed and subject.in_transaction():
+                    subject.commit()
         finally:
-            event.remove(subject, self._begin_event, self._resume)
             if self._committed or self._closed:
                 subject.close()
 
 
 class ConnectionWork(_Work[Connection]):
-    _begin_event, _commit_event = "begin", "commit"
+    _begin_event = "begin"
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, connection.dialect.is_async)
@@ -138,13 +140,25 @@ class ConnectionWork(_Work[Connection]):
         is_due = any(each.subject.bind is connection and each.is_pending() for each in sessions)
         return is_due or _has_written(connection)
 
+    def _hold(self) -> None:
+        self._listen("commit", self._commit)
+        super()._hold()
+
+    def _commit(self, connection: Connection) -> None:
+        """No event follows a connection's commit, so it is made here, where its outcome is seen."""
+        if self._request.phase is Phase.OPEN:
+            self._committing = True
+            with wrapping_errors():
+                connection.dialect.do_commit(connection.connection)
+            self._committing, self._committed = False, True
+
 
 class SessionWork(_Work[Session]):
-    _begin_event, _commit_event = "after_begin", "after_commit"
+    _begin_event = "after_begin"
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, async_session(session) is not None)
-        self._expires = session.expire_on_commit
+        self._expires, self._was_active = session.expire_on_commit, session.is_active
 
     def connections(self) -> dict[Connection, bool]:
         return {each: made for each, made in connections_of(self.subject) if _is_ours(each)}
@@ -161,12 +175,22 @@ class SessionWork(_Work[Session]):
         transaction = self.subject.get_transaction()
         if transaction and transaction.origin.name == "BEGIN" and not transaction.is_active:
             transaction.commit()  # Raises, and names the flush. Its `with` would end in silence.
+        self._listen("before_commit", self._before_commit)
+        self._listen("after_commit", self._after_commit)
         super()._hold()
 
-    def _note_commit(self, session: Session) -> None:
+    def has_failed(self) -> bool:
+        """A failure that the route has caught, and answered for, is the route's business."""
+        return self._committing or (self._was_active and not self.subject.is_active)
+
+    def _before_commit(self, session: Session) -> None:
+        self._committing = not session.in_nested_transaction()
+
+    def _after_commit(self, session: Session) -> None:
         """The response may need the objects, which SQLAlchemy expires after this event."""
         is_dependencys = self._request.phase is Phase.OPEN
-        self._committed |= is_dependencys and not session.in_nested_transaction()
+        self._committed |= is_dependencys and self._committing
+        self._committing = False
         session.expire_on_commit = self._expires and not is_dependencys
 
     def _finish(self, commit: bool) -> None:

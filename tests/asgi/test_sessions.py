@@ -3,7 +3,7 @@
 # ruff: noqa: B008
 import asyncio
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from fastapi import BackgroundTasks, Depends, HTTPException, Request, Response
@@ -18,6 +18,7 @@ from agensgraph_pool.testing import Proxy
 from agensgraph_sqlalchemy import session_on
 from agensgraph_starlette import set_deadline
 from tests.asgi.serving import Service, call, sell, sold, until
+from tests.chaos.styles import within
 from tests.driving import ask
 
 pytestmark = pytest.mark.anyio
@@ -314,6 +315,54 @@ async def test_a_write_that_a_function_made_is_stored_before_the_status(service,
 
     async with s.serving() as client:
         assert [(await client.post("/")).status_code for _ in range(2)] == [200, 500]
+
+
+@pytest.mark.parametrize("number", [1, 2**40], ids=["the commit", "its flush"])
+@pytest.mark.parametrize("way", ["commit", "flush", "begin", "connection"])
+async def test_a_failure_that_a_dependency_swallows_is_no_success(service, dsn, way, number):
+    s = service()
+    ask(dsn, "INSERT INTO seat VALUES (1)")
+
+    async def dependency():
+        session = (Session if s.is_sync else AsyncSession)(s.engine)
+        with suppress(exc.DBAPIError):
+            async with within(s.engine.begin() if way == "connection" else session) as target:
+                async with within(session.begin() if way == "begin" else nullcontext()):
+                    yield target
+                    if way == "flush":
+                        await call(session.flush)
+                    if way in ("commit", "flush"):
+                        await call(session.commit)
+
+    @s.app.post("/")
+    async def route(target=Depends(dependency)):
+        if way == "connection":
+            await call(target.execute, insert(Seat).values(number=1))
+        else:
+            target.add(Seat(number=number))
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, sold(dsn), s.lent) == (500, [1], 0)
+
+
+@pytest.mark.parametrize("number", [1, 2**40], ids=["the commit", "its flush"])
+async def test_a_route_answers_for_a_failure_that_it_caught(service, dsn, number):
+    s = service()
+    ask(dsn, "INSERT INTO seat VALUES (1)")
+
+    async def dependency():
+        async with within((Session if s.is_sync else AsyncSession)(s.engine)) as session:
+            yield session
+
+    @s.app.post("/")
+    async def route(session=Depends(dependency)):
+        session.add(Seat(number=number))
+        with suppress(exc.DBAPIError):
+            await call(session.commit)
+        return Response(status_code=409)
+
+    async with s.serving() as client:
+        assert ((await client.post("/")).status_code, s.lent) == (409, 0)
 
 
 async def test_a_block_that_only_read_keeps_its_cursor_and_renews_its_budget(dsn):

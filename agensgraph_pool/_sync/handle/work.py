@@ -21,6 +21,9 @@ class ConnectionWork:
             return False  # An engine's connection is its session's work.
         return borrow.has_uncommitted_write or bool(follower and follower.holds_work())
 
+    def has_failed(self) -> bool:
+        return False  # Its `with` raises a failed commit.
+
     def is_same(self, value: object) -> bool:
         return value is self._conn
 
