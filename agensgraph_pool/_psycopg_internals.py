@@ -452,7 +452,7 @@ def _fetch_for_stream(pgconn: PGconn) -> PQGen[PGresult | None]:
 
 _COPYING = (pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
 psycopg._cursor_base.fetch = _fetch_for_stream  # type: ignore[attr-defined]
-_stock_convert_query = BaseCursor._convert_query
+_stock_convert_query: Callable[..., PostgresQuery] = BaseCursor._convert_query
 
 
 @wraps(_stock_convert_query)

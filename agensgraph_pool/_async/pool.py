@@ -144,7 +144,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         settings: GivenSettings = None,
         holder: Holder = None,
     ) -> AsyncBorrowContext:
-        """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
+        """Borrow a connection for a `with`. `holder` names the borrower when the pool is busy."""
         claim = _claim(deadline, graph, settings, holder or calling_line(), True, timeout)
         return AsyncBorrowContext(self._lend, claim)
 
@@ -250,7 +250,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         settings: GivenSettings = None,
         inherit: bool = True,
     ) -> Scope:
-        """A block whose borrows inherit a deadline and, from this pool, a graph and settings."""
+        """A scope whose borrows inherit a deadline and, from this pool, a graph and settings."""
         scope = Scope(deadline, inherit=inherit)
         scope.assign(self, graph, settings)
         return scope
@@ -290,7 +290,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             await runtime.join_workers(self.name, 1.0)
 
     def listen(self, *channels: str, max_queued: int = 10_000) -> AsyncFeed:
-        """A block that receives notifications. All such blocks share one extra connection."""
+        """A feed of notifications, to enter with `with`. All feeds share one extra connection."""
         subscription = AsyncSubscription(check_channels(channels), Backlog(max_queued))
         return AsyncFeed(self._find_listener, subscription)
 

@@ -145,7 +145,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         settings: GivenSettings = None,
         holder: Holder = None,
     ) -> BorrowContext:
-        """Borrow a connection for a block. `holder` names the borrower when the pool is busy."""
+        """Borrow a connection for a `with`. `holder` names the borrower when the pool is busy."""
         claim = _claim(deadline, graph, settings, holder or calling_line(), True, timeout)
         return BorrowContext(self._lend, claim)
 
@@ -251,7 +251,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         settings: GivenSettings = None,
         inherit: bool = True,
     ) -> Scope:
-        """A block whose borrows inherit a deadline and, from this pool, a graph and settings."""
+        """A scope whose borrows inherit a deadline and, from this pool, a graph and settings."""
         scope = Scope(deadline, inherit=inherit)
         scope.assign(self, graph, settings)
         return scope
@@ -291,7 +291,7 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             runtime.join_workers(self.name, 1.0)
 
     def listen(self, *channels: str, max_queued: int = 10_000) -> Feed:
-        """A block that receives notifications. All such blocks share one extra connection."""
+        """A feed of notifications, to enter with `with`. All feeds share one extra connection."""
         subscription = Subscription(check_channels(channels), Backlog(max_queued))
         return Feed(self._find_listener, subscription)
 

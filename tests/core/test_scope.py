@@ -170,10 +170,10 @@ def test_a_connection_from_outside_takes_no_tenant_from_a_scope(keeping, dsn, gr
             conn.execute("SELECT 1")
 
 
-def test_a_connection_that_follows_the_scope_takes_and_drops_its_parts(keeping, dsn):
+def test_a_connection_that_tracks_the_scope_takes_and_drops_its_parts(keeping, dsn):
     pool = keeping.open(dsn)
     with pool.connection() as conn:
-        conn.borrow.follow_scope()
+        conn.borrow.track_scope()
         for name in ("north", "south"):
             with pool.scope(20, settings={"app.tenant": name}):
                 assert (value(conn, TENANT), conn.deadline.total) == (name, 20)

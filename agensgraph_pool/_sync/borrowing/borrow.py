@@ -94,7 +94,7 @@ ContextExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
 
 HOOK, ACTIVE, DETACHED, ENDED = BorrowPhase
 _OUTSIDE = Scope()
-"""Stands for no scope, for a borrow that follows whichever is current."""
+"""Stands for no scope, for a borrow that tracks whichever is current."""
 _ONLY_UNDOES = re.compile(r"\s*(?:ROLLBACK|ABORT|CLOSE)\b[^;]*;?\s*", re.IGNORECASE)
 _GRACE = 0.05
 _LIVENESS_LASTS = 0.002
@@ -161,7 +161,7 @@ class Borrow(BorrowTenant):
     def current_deadline(self) -> Deadline:
         """A scope's deadline can be replaced, renewed or lifted while the borrow lasts."""
         if self._deadline_scope and not self.statement_budget:
-            if self.follows_scope:
+            if self.tracks_scope:
                 self._deadline_scope = current_scope() or _OUTSIDE
             self.deadline = self._deadline_scope.deadline
         return self.deadline
@@ -177,9 +177,9 @@ class Borrow(BorrowTenant):
         """When clean-up must end: a moment late, since giving up would cost the connection."""
         return max(self.deadline.expires_at, monotonic() + _GRACE)
 
-    def follow_scope(self) -> None:
+    def track_scope(self) -> None:
         """Take the current scope's tenant and deadline at each statement, as a new borrow would."""
-        self.follows_scope, self._deadline_scope = True, self._deadline_scope or _OUTSIDE
+        self.tracks_scope, self._deadline_scope = True, self._deadline_scope or _OUTSIDE
 
     def check_commit(self) -> None:
         if self.phase is not HOOK:
@@ -287,7 +287,7 @@ class Borrow(BorrowTenant):
         try:
             scope = current_scope()
             given, is_all = scope.known(self.options) if scope else (NOTHING, True)
-            if self.follows_scope:
+            if self.tracks_scope:
                 self._deadline_scope = self._deadline_scope and (scope or _OUTSIDE)
                 is_all &= not (given or self.options.chosen_by_requests)
             # For a borrow's only statement, the scope's functions were asked a moment ago.

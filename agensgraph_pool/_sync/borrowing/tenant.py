@@ -35,7 +35,7 @@ class BorrowTenant:
     """What the borrower and its scope have chosen."""
     carried: Carried | None = None
     """What the borrower's SQL has set on top of that."""
-    follows_scope = False
+    tracks_scope = False
     """Whether each statement takes the current scope's tenant, as Django's connection does."""
     _checked: Inherited | None
     """What the scope gave at the last check, which need not be repeated while that is the same."""
@@ -95,19 +95,19 @@ class BorrowTenant:
 
     def _check_tenant_for_commit(self, scope: Scope | None) -> None:
         given = scope.known(self.options)[0] if scope else NOTHING
-        if given is not self._checked and not self.follows_scope:
+        if given is not self._checked and not self.tracks_scope:
             self._change_tenant(self.tenancy.check(scope, given, self.options.graph))
 
     def _check_tenant_for_statement(self, scope: Scope | None) -> None:
         tenancy, options = self.tenancy, self.options
         given = scope.inherited(options, GRAPH in tenancy.named) if scope else NOTHING
-        if self.follows_scope:
+        if self.tracks_scope:
             check_new_borrow(options, scope, given, tenancy.named)
             self._change_tenant(tenancy.follow(given))
         else:
             self._change_tenant(tenancy.check(scope, given, options.graph))
         # With nothing given, there is no telling that the next statement is the same request's.
-        self._checked = given if given or self.follows_scope else None
+        self._checked = given if given or self.tracks_scope else None
 
     def _change_tenant(self, changes: Changes) -> None:
         if not changes:
