@@ -45,7 +45,7 @@ class Checkout:
             holder=request or (scope and scope.name) or calling_line(_NOT_THE_CALLER),
         )
         self.borrow, self._unreturned, self.lacks_graph = conn.borrow, [conn], source.lacks_graph
-        self.borrow.follow_scope()
+        self.borrow.track_scope()
         self.borrow.keep_state(orm_is_running.get)
         if source.found_graph_late:
             self.borrow.fall_back_on(source.pool.graph)

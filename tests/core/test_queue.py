@@ -94,7 +94,7 @@ def test_a_timeout_on_a_busy_pool_names_the_holders(dsn):
         with pool.connection(), pytest.raises(errors.PoolTimeout) as caught:
             pool.getconn(timeout=0.1)
     assert "all 2 connections are busy, held by GET /x for 0." in str(caught.value)
-    assert "test_pool.py:" in str(caught.value)
+    assert "test_queue.py:" in str(caught.value)
 
 
 async def _flood(pool, borrowers, seconds=0.01):
