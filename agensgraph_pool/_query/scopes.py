@@ -82,7 +82,7 @@ class Facts:
     stars: dict[Clause, list[bytes]] = field(default_factory=dict)
     """What a projection's `*` stands for, in the server's order, where that is known."""
     variables: dict[Clause, list[bytes]] = field(default_factory=dict)
-    """The variables after an UNWIND, a SET, a REMOVE or a dijkstra(), where all of them are known."""
+    """The variables after an UNWIND, a SET, a REMOVE or a dijkstra(), where all are known."""
     nullable: dict[Clause, list[bytes]] = field(default_factory=dict)
     """Of those, the vertices and edges that may be NULL."""
 

@@ -4,9 +4,11 @@ import random
 import re
 
 import psycopg
+import pytest
 
-from agensgraph_pool._query import bind, dialect_for, fault_probes
+from agensgraph_pool._query import bind, check_sent, dialect_for, fault_probes
 from agensgraph_pool._values import load, register_graph_types
+from agensgraph_pool.errors import ParameterError, UnsafeStatement
 
 GRAPH = """
     CREATE (:v {k: 1, n: 5, name: 'Ann', tags: ['x', 'y']})-[:e {n: 1}]->
@@ -44,6 +46,19 @@ analyse, analyse_sent = dialect().analyse, dialect().analyse_sent
 
 def prepared(query, params=None, using=None):
     return (using or dialect()).statement_for(query, params)
+
+
+def assert_refused(query, cause):
+    with pytest.raises(UnsafeStatement, match=cause) as caught:
+        bind(analyse(query, False), None, None)
+    assert "hunter2" not in str(caught.value)
+
+
+def refuse_everywhere(query, value, error=ParameterError):
+    with pytest.raises(error):
+        bind(analyse(query, True), [value], None)
+    with pytest.raises(error):
+        check_sent(analyse_sent(query.replace("%s", "$1").encode()), [value and b"[1]"], [3802])
 
 
 class Client:

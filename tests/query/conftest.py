@@ -1,6 +1,7 @@
 import pytest
 
-from tests.query.client import Client
+import agensgraph_pool
+from tests.query.client import GRAPH, Client
 
 
 @pytest.fixture
@@ -19,3 +20,10 @@ def connect(dsn, graph):
 @pytest.fixture
 def db(connect):
     return connect()
+
+
+@pytest.fixture
+def run(dsn, graph):
+    with agensgraph_pool.ConnectionPool(dsn, graph=graph, min_size=1) as pool:
+        pool.execute_query(GRAPH)
+        yield pool.execute_query

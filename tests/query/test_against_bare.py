@@ -4,9 +4,6 @@ stores the same. Where it is wrong, the right answer is worked out here. Both al
 
 # ruff: noqa: E501 (a statement reads best on one line)
 
-import random
-import re
-
 import pytest
 
 from tests.query.client import GRAPH, PAD, SPILL, outcome
@@ -114,44 +111,3 @@ def test_the_right_answer(db, query, rows):
     result = db.run(query)
     assert result.records == rows
     assert not any(key.startswith("_") or key == "case" for key in result.keys)
-
-
-def trails(edges, start, arrow, most):
-    """The far end and the length of each path that uses no edge twice."""
-    yield start, 0
-    for place, (a, b) in enumerate(edges if most else []):
-        ends = {"->": [(a, b)], "<-": [(b, a)], "-": [(a, b), (b, a)]}[arrow]
-        for far in (far for near, far in ends if near == start):
-            rest = edges[:place] + edges[place + 1 :]
-            yield from ((end, n + 1) for end, n in trails(rest, far, arrow, most - 1))
-
-
-@pytest.mark.parametrize("bounds", ["*", "*0..1", "*1..2", "*..3", "*1", "*2..3"])
-def test_exists_finds_the_paths_that_there_are(db, bounds):
-    rng = random.Random(bounds)
-    edges = [(rng.randrange(6), rng.randrange(6)) for _ in range(6)]
-    db.run("UNWIND range(0, 6) AS k CREATE (:log {k: k})")
-    db.run(
-        "UNWIND %s AS e MATCH (a:log {k: e[0]}), (b:log {k: e[1]}) CREATE (a)-[:saw]->(b)", [edges]
-    )
-    least, dots, most = re.fullmatch(r"\*(\d?)(\.\.)?(\d?)", bounds).groups()
-    least, most = int(least or 1), int((most if dots else least) or 9)
-    for arrow, back, shape in ("->", "<-", "-%s->"), ("<-", "->", "<-%s-"), ("-", "-", "-%s-"):
-        edge = shape % f"[:saw{bounds}]"
-        ahead, behind = (
-            [{end for end, n in trails(edges, k, way, most) if n >= least} for k in range(7)]
-            for way in (arrow, back)
-        )
-        for pattern, is_there in {
-            f"(a){edge}(b)": lambda a, b: b in ahead[a],  # noqa: B023
-            f"(a:log){edge}()": lambda a, b: bool(ahead[a]),  # noqa: B023
-            f"(a){edge}(:log {{k: b.k}})": lambda a, b: b in ahead[a],  # noqa: B023
-            f"(:log {{k: 2}}){edge}(a)": lambda a, b: 2 in behind[a],  # noqa: B023
-            f"(a){edge}(a)": lambda a, b: a in ahead[a],  # noqa: B023
-            f"(a){edge.replace('saw', 'absent')}(:w)": lambda a, b: False,
-        }.items():
-            found = db.run(f"MATCH (a:log), (b:log) RETURN a.k, b.k, exists({pattern})")
-            assert found.keys[2] == "exists"
-            assert [is_there(a, b) for a, b, _ in found.records] == [r[2] for r in found.records], (
-                pattern
-            )

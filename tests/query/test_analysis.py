@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agensgraph_pool._query import UNKNOWN_SETTING, Kind, settings_named
-from tests.query.client import analyse, analyse_sent
+from tests.query.client import analyse, analyse_sent, assert_refused
 
 FLAGS = ["cypher", "reads_only", "writes", "session_state", "sets_limit"]
 CASES = {
@@ -232,3 +232,23 @@ def test_a_cursor_gives_the_same_rows(db, query):
 @pytest.mark.parametrize("query", ["CREATE (n) RETURN n", "TABLE t FOR UPDATE", "SHOW ALL", ""])
 def test_what_no_cursor_can_run_has_no_cursor_text(query):
     assert analyse(query, False).cursor_text is None
+
+
+@pytest.mark.parametrize(
+    ("query", "cause"),
+    [
+        ("MATCH (n) SET n.a = 'hunter2' 'x'", "syntax error: a literal is unexpected"),
+        ("MATCH (n) FOREACH (x IN [1] | SET n.a = x)", "`foreach` is unexpected"),
+        ("MATCH (a) // all of them\nSET a.x = 1", "write `--` or"),
+    ],
+)
+def test_unreadable_cypher_is_refused_with_its_cause(query, cause):
+    assert_refused(query, cause)
+
+
+@pytest.mark.cypher
+def test_a_leading_with_is_explained(run):
+    with pytest.raises(psycopg.ProgrammingError, match="cannot begin with WITH"):
+        run("WITH %s AS m RETURN m.a", [{"a": 1}])
+    assert run("UNWIND [%s] AS m RETURN m.a", [{"a": 1}]).scalar() == 1
+    assert run("WITH t (a) AS (SELECT %s) SELECT a AS match FROM t", [1]).scalar() == 1

@@ -142,7 +142,7 @@ def test_a_query_does_what_its_clauses_do_in_turn(db, statistics):
 
 
 @pytest.mark.cypher
-def test_a_long_edge_is_searched_anew_for_each_row(db):
+def test_a_variable_length_edge_is_searched_anew_for_each_row(db):
     """With this many vertices the planner hashes the paths, and would keep the first row's."""
     db.conn.execute(GRAPH + "; UNWIND range(10, 40)::jsonb AS k CREATE (:w {k: k}); ANALYZE")
     found = db.run("MATCH (a:v) OPTIONAL MATCH (a)-[*2..2]->(c:w) RETURN a.k AS k, c.k AS far")

@@ -11,8 +11,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from pgvector import Vector
+from psycopg.adapt import Dumper
 from psycopg.types.json import Jsonb
 
+import agensgraph_pool
 from agensgraph_pool._query import bind
 from agensgraph_pool._values import GraphId, Vertex
 from agensgraph_pool.errors import ParameterError
@@ -360,3 +362,55 @@ def test_a_value_that_does_not_fit_its_place_is_refused(query, value):
 def test_placeholders_and_parameters_must_agree(query, params, reason):
     with pytest.raises(psycopg.ProgrammingError, match=reason):
         bound(query, params)
+
+
+@pytest.mark.cypher
+def test_the_ends_of_an_edge_compare_with_parameters(run):
+    start, end = run("MATCH (a)-[:e]->(b) RETURN id(a), id(b)").one()
+    for test, value in [
+        ("start(r) = %s", start),
+        ('%s = "end"(r)', str(end)),
+        ("start(r) IN %s", [start]),
+        ("start(r) IN [%s]", start),
+    ]:
+        assert run(f"MATCH ()-[r]->() WHERE {test} RETURN r.n", [value]).scalars() == [1]
+
+
+@pytest.mark.cypher
+def test_a_type_called_as_a_function_takes_a_parameter(run):
+    for name, literal, value in [
+        ("date", "'2024-01-02'", "2024-01-02"),
+        ("date", "'2024-01-02'", date(2024, 1, 2)),
+        ("date", "NULL", None),
+        ("date", "'2024-01-02 23:00-05'", "2024-01-02 23:00-05"),
+        ("timetz", "'03:04'", "03:04"),
+        ("graphid", "'3.1'", "3.1"),
+    ]:
+        assert run(f"RETURN {name}(%s)", [value]).one() == run(f"RETURN {name}({literal})").one()
+
+
+class QuotingDumper(Dumper):
+    def dump(self, obj):
+        return f'"{obj}"'.encode()
+
+
+@pytest.mark.cypher
+def test_a_cursor_cannot_send_a_string_that_would_be_parsed_as_json(dsn, graph):
+    create = "CREATE (n:v {t: %s}) RETURN n.t"
+    pool = agensgraph_pool.ConnectionPool(dsn, graph=graph, min_size=1)
+    with pool, pool.connection() as conn:
+        for query in create, "MATCH (n) WHERE n.t = %s RETURN n", "RETURN toLower(%s)":
+            with pytest.raises(ParameterError, match=r"execute_query\(\), or .* Jsonb"):
+                conn.execute(query, ["12"])
+        with pytest.raises(ParameterError, match="no type"):
+            conn.cursor().executemany(create, [[Jsonb("12")], ["12"]])
+        conn.rollback()
+        assert conn.execute(create, [Jsonb("12")]).fetchall() == [("12",)]
+        assert conn.execute(create.replace("%s", "%s::text"), ["12"]).fetchall() == [("12",)]
+        assert conn.execute(create, [None]).fetchall() == [(None,)]
+        assert conn.execute("MATCH (n) WHERE id(n) = %s RETURN 1", ["9.9"]).fetchall() == []
+        with pytest.raises(ParameterError, match="containment"):
+            conn.execute("MERGE (n:v %s)", [Jsonb({"tags": ["y"]})])
+        cursor = conn.cursor()
+        cursor.adapters.register_dumper(str, QuotingDumper)
+        assert cursor.execute(create, ["12"]).fetchall() == [("12",)]

@@ -101,3 +101,27 @@ def test_collect_keeps_the_order_of_an_earlier_sort(db, planner, key):
 def test_an_expression_means_what_it_says(db, expression, right):
     start = r"UNWIND [9] AS n WITH n, n::float8 AS f, 'a\nb'::jsonb AS s "
     assert db.value(f"{start} RETURN {expression}") == right
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize(
+    ("query", "params", "rows"),
+    [
+        ("UNWIND %s AS x RETURN max(x), min(x)", [[5, 9, None, 1, 7]], [(9, 1)]),
+        ("MATCH (n) RETURN label(n), min(n.n) ORDER BY min DESC", None, [("v", 5), ("w", 1)]),
+        ("MATCH (n:v) WITH max(n.n) AS m WHERE m > 8 RETURN *", None, [(9,)]),
+        ("MATCH (n {k: 0}) RETURN max(n.n), count(*)", None, [(None, 0)]),
+    ],
+)
+def test_a_rewrite_keeps_the_meaning(db, query, params, rows):
+    db.conn.execute(GRAPH)
+    assert db.run(query, params).records == rows
+
+
+@pytest.mark.cypher
+def test_the_extreme_of_a_column_keeps_its_own_order(db):
+    db.run(
+        "CREATE TABLE t AS SELECT x * interval '1 day' AS i, to_jsonb(x) AS j "
+        "FROM unnest('{5,19,1}'::int[]) x"
+    )
+    assert db.run("LOAD FROM t AS r RETURN max(r.i), max(r.j)").records == [("19 days", 19)]

@@ -8,10 +8,12 @@ import psycopg
 import pytest
 
 import agensgraph_pool
-from agensgraph_pool._proofs import CRASH, DATA, PROOFS, run
+from agensgraph_pool._proofs import CRASH, DATA, PROOFS, REFUSED, run
 from agensgraph_pool._query.server_faults import GUARDS
 from agensgraph_pool.testing import Server
 from tests.query.client import SPILL
+
+PAGE = (Path(__file__).parents[2] / "docs/server-faults.md").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -42,20 +44,25 @@ def test_every_rule_has_a_proof():
     assert list(PROOFS) == list(GUARDS)
 
 
+def guards_in(table):
+    cells = re.findall(r"^\| ((?:`[a-z-]+`,? )+)\|", table, re.MULTILINE)
+    return re.findall(r"[a-z-]+", "".join(cells))
+
+
 def test_every_rule_has_a_row_in_the_manual():
-    page = (Path(__file__).parents[2] / "docs/server-faults.md").read_text()
-    cells = re.findall(r"^\| ((?:`[a-z-]+`,? )+)\|", page, re.MULTILINE)
-    assert sorted(re.findall(r"[a-z-]+", "".join(cells))) == sorted(GUARDS)
+    assert sorted(guards_in(PAGE)) == sorted(GUARDS)
 
 
 @pytest.mark.cypher
 @pytest.mark.parametrize("name", PROOFS)
-def test_the_guard_gives_the_right_answer_or_refuses(guarded, name, monkeypatch):
+def test_the_guard_gives_the_right_answer_or_refuses_as_the_manual_says(guarded, name, monkeypatch):
+    refuses = name in guards_in(PAGE.partition("**Refused**")[2])
     for data in DATA, f"{DATA}; {SPILL}":
         monkeypatch.setattr("agensgraph_pool._proofs.DATA", data)
         with guarded.connection() as conn:
             answer = run(PROOFS[name], conn)
-            assert PROOFS[name].accepts(answer), answer
+            has_ended = GUARDS[name].fixed_in and answer == PROOFS[name].right
+            assert has_ended or answer == (REFUSED if refuses else PROOFS[name].right)
             assert conn.execute("SELECT count(*) FROM ag_graph").fetchone() == (1,)
 
 

@@ -5,15 +5,19 @@
 import random
 from itertools import pairwise, starmap
 
+import psycopg
 import pytest
 
 from agensgraph_pool._proofs import PROOFS
-from agensgraph_pool._query import Kind, bind
+from agensgraph_pool._query import Kind, bind, fault_probes
 from agensgraph_pool._query.effects import commands_in
 from agensgraph_pool._query.tokens import Tokens
 from agensgraph_pool._query.tree import Form
 from agensgraph_pool.errors import UnsafeStatement
-from tests.query.client import dialect, prepared
+from tests.query.client import (
+    dialect,
+    prepared,
+)
 from tests.query.test_properties import generate, odd_clauses
 
 NEW = dialect("2.18.6.0", absent=["range-of-one", "reverse-of-one"])
@@ -219,3 +223,19 @@ def test_a_backslash_escapes_a_quote_where_the_session_says_so():
     query = rb"MATCH (a {name: 'O\'Hara'}) SET a.n = a.n + 1"
     assert b"_update_guard" in dialect(standard_strings=False).analyse_sent(query).text
     assert dialect().analyse_sent(rb"MATCH (a {name: 'O\'}) SET a.n = 1").guards
+
+
+@pytest.mark.cypher
+def test_probes_need_no_graph_and_no_privilege(dsn):
+    with psycopg.connect(dsn) as conn:
+        conn.execute("CREATE ROLE nobody_at_all; SET LOCAL ROLE nobody_at_all; RESET graph_path")
+        probes = fault_probes(conn.info.parameter_status("agversion"))
+        assert {type(conn.execute(probe).fetchone()[0]) for probe in probes.values()} == {bool}
+        conn.rollback()
+
+
+def test_a_fault_that_a_probe_found_absent_has_no_rule():
+    query = "MATCH (n) RETURN max(n.k), range(1, 1), reverse(n.list)"
+    assert dialect(absent=fault_probes("2.15.0")).analyse(query, False).text == query.encode()
+    assert fault_probes(None) == {}
+    assert "max-min" not in fault_probes("2.18.6.0")

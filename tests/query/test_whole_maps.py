@@ -1,13 +1,13 @@
-"""Without their guards, most of these statements would crash the server."""
+"""`SET n = x` and `SET n += x`, which crash the bare server unless `x` is a map."""
 
 import psycopg
 import pytest
 from psycopg import sql
 from psycopg.types.json import Json, Jsonb
 
-from agensgraph_pool._query import bind, check_sent, explain_error
-from agensgraph_pool.errors import ParameterError, UnsafeStatement
-from tests.query.client import analyse, analyse_sent
+from agensgraph_pool._query import check_sent, explain_error
+from agensgraph_pool.errors import ParameterError
+from tests.query.client import analyse_sent, refuse_everywhere
 
 WHOLE_MAP = [
     "MATCH (n) SET n = %s",
@@ -26,6 +26,8 @@ WHOLE_MAP = [
     "MATCH ()-[r:e*1..2 %s]->() RETURN r",
     "MATCH ()-[r:e*1..2 = (%s)]->() RETURN r",
 ]
+
+
 INDIRECT = [
     "MATCH (n) SET n += coalesce(n.missing, %s)",
     "MATCH (n) SET n += CASE WHEN true THEN %s ELSE {} END",
@@ -39,13 +41,6 @@ INDIRECT = [
     "UNWIND [%s] AS m MERGE (n:v) ON MATCH SET n = m ON CREATE SET n += m",
     "WITH t AS (MATCH (n) WITH n, %s AS m SET n += m RETURN n) SELECT * FROM t",
 ]
-
-
-def refuse_everywhere(query, value, error=ParameterError):
-    with pytest.raises(error):
-        bind(analyse(query, True), [value], None)
-    with pytest.raises(error):
-        check_sent(analyse_sent(query.replace("%s", "$1").encode()), [value and b"[1]"], [3802])
 
 
 def fails_its_check(db, query, params=None):
@@ -87,22 +82,6 @@ def test_a_cursors_value_is_judged_as_psycopg_dumped_it(dumped, fits):
     else:
         with pytest.raises(ParameterError, match="parameter 2"):
             check_sent(statement, [b"{}", dumped], [3802, 3802])
-
-
-@pytest.mark.parametrize("bounds", ["*%s", "*1..%s", "* .. /* up to */ %s", "*%s..3"])
-def test_a_parameter_is_never_a_paths_bound(bounds):
-    refuse_everywhere(f"MATCH (a)<-[r:e{bounds}]-(b) RETURN b", 2)
-
-
-@pytest.mark.parametrize(
-    "query",
-    [
-        "MATCH ()-[r:e*1..2 = coalesce(%s, NULL)]->() RETURN r",
-        "UNWIND %s AS z MATCH ()-[r:e*1..2 {k: z}]->() RETURN r",
-    ],
-)
-def test_forms_that_no_value_makes_safe_are_refused(query):
-    refuse_everywhere(query, {"a": 1}, UnsafeStatement)
 
 
 @pytest.mark.cypher
@@ -205,49 +184,7 @@ def test_a_batch_that_gives_only_maps_is_let_through(db, clauses, rows):
     assert db.value("MATCH (n:v) RETURN n").properties == {"a": 1}
 
 
-MAYBE = "MATCH (n:v) OPTIONAL MATCH (n)-[:e]->(m:missing) "
-
-
-@pytest.mark.parametrize(
-    "query",
-    [
-        MAYBE + "CREATE (n)-[:e]->(m)",
-        MAYBE + "WHERE m.k = 1 MERGE p = (M)-[:e]->(n) RETURN p",
-        MAYBE + "WITH DISTINCT m, n WHERE n.k = 1 CREATE (:w), (n)-[:e]->(m)",
-        MAYBE + "WITH * UNWIND [1] AS x CREATE (n)-[:e]->(m)",
-        "MATCH (n:v) DETACH DELETE n CREATE (n)-[:e]->(:w)",
-    ],
-)
-def test_an_edge_to_a_vertex_that_may_be_missing_is_refused(query):
-    with pytest.raises(UnsafeStatement, match="IS NOT NULL"):
-        bind(analyse(query, False), None, None)
-
-
 @pytest.mark.cypher
-@pytest.mark.parametrize(
-    ("clauses", "made"),
-    [
-        ("CREATE (n)-[:f {k: m.k}]->(:w)", 1),
-        ("WITH n, m WHERE m IS NOT NULL CREATE (n)-[:f]->(m)", 0),
-        ("WITH n, coalesce(m, n) AS m CREATE (n)-[:f]->(m)", 1),
-        ("WITH n, count(m) AS found CREATE (n)-[:f]->(m:w)", 1),
-        ("DETACH DELETE m CREATE (n)-[:f]->(:w)", 1),
-    ],
-)
-def test_an_edge_between_vertices_that_exist_is_let_through(db, clauses, made):
-    db.conn.execute("CREATE VLABEL missing; CREATE ELABEL e; CREATE ELABEL f; CREATE (:v)")
-    db.run(MAYBE + clauses)
-    assert db.value("MATCH ()-[r:f]->() RETURN count(r)") == made
-
-
-@pytest.mark.cypher
-@pytest.mark.parametrize("function", ["head", "last"])
-@pytest.mark.parametrize("items", ["r", "relationships(p)", "tail(nodes(p))", "tail(tail(R))"])
-def test_an_empty_list_of_elements_has_no_head_and_no_last(db, function, items):
-    db.run("CREATE (:v)-[:e]->(:w)-[:e]->(:w)-[:e]->(:w)-[:e]->(:w)")
-    query = f"MATCH p = (:v)-[r:e*0..4]->() RETURN {items} AS items, {function}({items});"
-    for text in query, analyse(query, False).cursor_text.decode():
-        result = db.run(text)
-        assert (result.keys[1], len(result.records)) == (function, 5)
-        for found, picked in result.records:
-            assert picked == (found[0 if function == "head" else -1] if found else None)
+def test_none_among_the_maps_of_a_bulk_load_makes_no_empty_vertex(db):
+    with pytest.raises(psycopg.errors.DatatypeMismatch):
+        db.run("UNWIND %s AS row WITH row CREATE (:v =row)", [[{"k": 1}, None]])
