@@ -72,7 +72,7 @@ def _session_class(given: Any, is_async: bool) -> type:
 
 
 class _Sessions:
-    """A borrow's participant: tells its sessions of each block, commit and rollback."""
+    """A connection's `follower`: tells its sessions of each block, commit and rollback."""
 
     def __init__(self, is_async: bool) -> None:
         self._run: Callable[..., Any] = greenlet_spawn if is_async else call
@@ -111,8 +111,8 @@ class _JoinedSession(Session):
         self._handled = sys.exception()
         self._mirrors: dict[object, SessionTransaction] = {}
         """For each open `conn.transaction()`, a savepoint of the session's that sends nothing."""
-        self._sessions = cast(_Sessions, conn.borrow.follower or _Sessions(is_async))
-        conn.borrow.follower, self._sessions.all[self] = self._sessions, None
+        self._sessions = cast(_Sessions, conn.follower or _Sessions(is_async))
+        conn.follower, self._sessions.all[self] = self._sessions, None
 
     def before_attach(self, _: object) -> None:
         conn = self.joined.driver_connection

@@ -1,3 +1,4 @@
+import io
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from sqlalchemy import MetaData, inspect
+from sqlalchemy import Column, Integer, MetaData, inspect
 
 from agensgraph_sqlalchemy import execute_query
 from tests.driving import ask
@@ -53,12 +54,21 @@ def test_alembic_s_own_env_py_runs_on_the_url_in_alembic_ini(template, dsn, url,
     url = url.update_query_dict({"graph": "shop"} if graph else {})
     line = f"sqlalchemy.url = {url.render_as_string(hide_password=False)}"
     ini.write_text(re.sub(r"(?m)^sqlalchemy\.url = .*", line, ini.read_text()))
-    # In a process of its own, since env.py sets up logging.
+    # In a process of its own, which sets up logging and does not import the adapter first.
     alembic = [sys.executable, "-W", "error", "-m", "alembic", "-c", ini]
     done = subprocess.run([*alembic, "upgrade", "head"], capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     assert ask(dsn, "SELECT version_num FROM alembic_version") == "first"
+    assert ask(dsn, "SELECT to_regclass('by_title')::text") == "by_title"
     if graph:
         assert ask(dsn, "SELECT properties FROM shop.shelf") == {"name": "new"}
         subprocess.run([*alembic, "downgrade", "base"], check=True)
         assert ask(dsn, "SELECT to_regnamespace('shop')") is None
+
+
+def test_a_migration_can_be_written_out_as_sql_with_no_database():
+    output = io.StringIO()
+    options = {"as_sql": True, "output_buffer": output}
+    context = MigrationContext.configure(url="postgresql+agensgraph_pool://", opts=options)
+    Operations(context).create_table("film", Column("id", Integer, primary_key=True))
+    assert "id SERIAL NOT NULL" in output.getvalue()

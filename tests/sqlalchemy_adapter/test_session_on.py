@@ -51,15 +51,76 @@ def sell(stack, conn, number):
     stack.finish(conn.execute("INSERT INTO seat VALUES (%s)", [number]))
 
 
-def test_closing_flushes_and_leaves_the_transaction_to_the_borrow(stack, dsn):
-    with borrowed(stack, dsn, kwargs={"row_factory": dict_row}) as (conn, session):
-        sell(stack, conn, 1)
-        with session:
-            assert session.get(Seat, 1).number == 1
-            session.add(Seat(number=2))
-        assert stack.finish(conn.execute_query("SELECT count(*) FROM seat")).records == [(2,)]
-        assert (sold(dsn), conn.row_factory) == ([], dict_row)
-    assert sold(dsn) == [1, 2]
+@contextmanager
+def block(stack, conn):
+    manager = conn.transaction()
+    enter, leave = ("__aenter__", "__aexit__") if stack.awaits else ("__enter__", "__exit__")
+    stack.finish(getattr(manager, enter)())
+    try:
+        yield
+    except Exception as error:
+        stack.finish(getattr(manager, leave)(type(error), error, None))
+        raise
+    stack.finish(getattr(manager, leave)(None, None, None))
+
+
+def another_session(conn):
+    return getattr(session := session_on(conn), "sync_session", session)
+
+
+# It shares the borrow.
+
+
+@pytest.mark.cypher
+def test_cypher_runs_on_the_borrow_s_graph(stack, dsn):
+    with borrowed(stack, dsn, graph="moviekb") as (conn, session):
+        execute_query(session, "CREATE (:film {title: %s})", ["123"])
+        found = stack.finish(conn.execute_query("MATCH (f:film) RETURN f.title"))
+        assert found.records == [("123",)]
+
+
+def test_a_transaction_can_still_choose_its_isolation(stack, dsn):
+    joined_engine.cache_clear()
+    with borrowed(stack, dsn) as (_, session):
+        session.execute(text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
+        assert session.scalar(text("SHOW transaction_isolation")) == "serializable"
+
+
+def test_it_works_on_a_connection_class_of_the_user_s(stack, dsn):
+    own = type("Own", (psycopg.AsyncConnection if stack.awaits else psycopg.Connection,), {})
+    with borrowed(stack, dsn, connection_class=own) as (conn, session), session:
+        assert isinstance(conn, own)
+        session.add(Seat(number=1))
+    assert sold(dsn) == [1]
+
+
+def test_it_never_borrows_for_itself(stack, dsn):
+    with borrowed(stack, dsn) as (_, session):
+        assert session.scalar(select(func.abs(-1))) == 1
+    with pytest.raises(exc.SQLAlchemyError, match="gone back to the pool"):
+        session.scalar(select(1))
+
+
+def test_nothing_can_be_added_once_the_borrow_has_ended(stack, dsn):
+    with borrowed(stack, dsn) as (_, session):
+        pass
+    with pytest.raises(errors.ReleasedConnection):
+        session.add(Seat(number=1))
+
+
+def test_what_cannot_work_is_refused(stack, dsn):
+    with pytest.raises(TypeError, match="a borrowed connection"):
+        session_on(stack.pool(dsn))
+    with borrowed(stack, dsn) as (conn, session):
+        with pytest.raises(TypeError, match="takes a subclass of"):
+            session_on(conn, Session if stack.awaits else AsyncSession)
+        with pytest.raises(exc.ArgumentError, match="set graph on that"):
+            session.connection(execution_options={"graph": "north"})
+        with pytest.raises(exc.SQLAlchemyError, match="not on a statement"):
+            session.execute(select(1), execution_options={"deadline": 1})
+
+
+# The session's own commit, rollback, savepoint and close.
 
 
 def test_commit_and_rollback_are_the_borrow_s(stack, dsn):
@@ -93,6 +154,27 @@ def test_begin_is_a_block_that_covers_the_connection_too(stack, dsn, autocommit)
     assert sold(dsn) == [1, 3]
 
 
+def test_closing_flushes_and_leaves_the_transaction_to_the_borrow(stack, dsn):
+    with borrowed(stack, dsn, kwargs={"row_factory": dict_row}) as (conn, session):
+        sell(stack, conn, 1)
+        with session:
+            assert session.get(Seat, 1).number == 1
+            session.add(Seat(number=2))
+        assert stack.finish(conn.execute_query("SELECT count(*) FROM seat")).records == [(2,)]
+        assert (sold(dsn), conn.row_factory) == ([], dict_row)
+    assert sold(dsn) == [1, 2]
+
+
+def test_a_session_that_a_handler_makes_is_flushed_by_its_close(stack, dsn):
+    with borrowed(stack, dsn) as (conn, _):
+        try:
+            raise KeyError
+        except KeyError:
+            (session := another_session(conn)).add(Seat(number=1))
+            session.close()
+    assert sold(dsn) == [1]
+
+
 @pytest.mark.parametrize("fails_in", ["the server", "Python"])
 def test_a_swallowed_flush_fails_the_commit(stack, dsn, fails_in):
     with pytest.raises(errors.TransactionAborted), borrowed(stack, dsn) as (conn, session):
@@ -102,107 +184,35 @@ def test_a_swallowed_flush_fails_the_commit(stack, dsn, fails_in):
     assert sold(dsn) == []
 
 
-def test_in_autocommit_a_flush_is_stored_whole_or_not_at_all(stack, dsn):
-    with borrowed(stack, dsn, kwargs={"autocommit": True}) as (conn, session):
-        sell(stack, conn, 1)
-        sell(stack, conn, 2)
-        first, second = session.scalars(select(Seat).order_by(Seat.number))
-        first.number = 3
-        session.add(Seat(number=2**40))
-        with pytest.raises(exc.DataError):
-            session.flush()
-        session.rollback()
-        session.delete(second)
-        session.commit()
-        assert sold(dsn) == [1]
+# The connection's commit, rollback and blocks.
 
 
-@pytest.mark.parametrize("end", ["rollback", "failed commit", "exception", "commit", "close"])
-def test_a_session_on_a_detached_connection_has_a_transaction(stack, dsn, end):
-    with borrowed(stack, dsn) as (conn, session):
-        stack.finish(conn.detach())
-        with suppress(KeyError, exc.IntegrityError), session:
-            session.execute(text("INSERT INTO seat VALUES (1)"))
-            session.add(Seat(number=2))
-            assert (session.scalar(select(func.count(Seat.number))), sold(dsn)) == (2, [])
-            if end == "exception":
-                raise KeyError
-            if end == "failed commit":
-                session.add(Seat(number=1))
-            getattr(session, end.split()[-1])()
-        sell(stack, conn, 3)
-        assert sold(dsn) == ([1, 2, 3] if end in ("commit", "close") else [3])
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("end", ["commit", "detach"])
+def test_a_session_follows_the_connection_s_commit_and_rollback(stack, dsn, end, autocommit):
+    with borrowed(stack, dsn, kwargs={"autocommit": autocommit}) as (conn, session), session:
+        session.add(stored := Seat(number=1))
+        another_session(conn).add(Seat(number=2))
+        gc.collect()
+        stack.finish(getattr(conn, end)())
+        assert (sold(dsn), conn.autocommit) == ([1, 2], autocommit or end == "detach")
+        session.add(again := Seat(number=3))
+        session.flush()
+        session.add(Seat(number=4))
+        stack.finish(conn.rollback())
+        stored.number = 5
+        session.add(again)
+    assert sold(dsn) == [2, 3, 5]
 
 
-def test_a_detached_session_holds_a_connection_only_for_more_than_a_read(stack, dsn):
+def test_a_commit_whose_flush_fails_stores_nothing(stack, dsn):
     with borrowed(stack, dsn) as (conn, session), session:
         sell(stack, conn, 1)
-        stack.finish(conn.detach())
-        assert session.get(Seat, 1).number == 1
-        assert (conn.idle, conn.autocommit) == (True, True)
-        session.scalar(select(Seat).with_for_update())
-        assert not conn.idle
-        session.commit()
-        assert [*session.scalars(select(Seat.number).execution_options(yield_per=1))] == [1]
-
-
-@pytest.mark.cypher
-def test_cypher_runs_on_the_borrow_s_graph(stack, dsn):
-    with borrowed(stack, dsn, graph="moviekb") as (conn, session):
-        execute_query(session, "CREATE (:film {title: %s})", ["123"])
-        found = stack.finish(conn.execute_query("MATCH (f:film) RETURN f.title"))
-        assert found.records == [("123",)]
-
-
-def test_a_transaction_can_still_choose_its_isolation(stack, dsn):
-    joined_engine.cache_clear()
-    with borrowed(stack, dsn) as (_, session):
-        session.execute(text("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
-        assert session.scalar(text("SHOW transaction_isolation")) == "serializable"
-
-
-def test_it_works_on_a_connection_class_of_the_user_s(stack, dsn):
-    own = type("Own", (psycopg.AsyncConnection if stack.awaits else psycopg.Connection,), {})
-    with borrowed(stack, dsn, connection_class=own) as (conn, session), session:
-        assert isinstance(conn, own)
         session.add(Seat(number=1))
-    assert sold(dsn) == [1]
-
-
-def test_it_never_borrows_for_itself(stack, dsn):
-    with borrowed(stack, dsn) as (_, session):
-        assert session.scalar(select(func.abs(-1))) == 1
-    with pytest.raises(exc.SQLAlchemyError, match="gone back to the pool"):
-        session.scalar(select(1))
-
-
-def test_what_cannot_work_is_refused(stack, dsn):
-    with pytest.raises(TypeError, match="a borrowed connection"):
-        session_on(stack.pool(dsn))
-    with borrowed(stack, dsn) as (conn, session):
-        with pytest.raises(TypeError, match="takes a subclass of"):
-            session_on(conn, Session if stack.awaits else AsyncSession)
-        with pytest.raises(exc.ArgumentError, match="set graph on that"):
-            session.connection(execution_options={"graph": "north"})
-        with pytest.raises(exc.SQLAlchemyError, match="not on a statement"):
-            session.execute(select(1), execution_options={"deadline": 1})
-
-
-@contextmanager
-def block(stack, conn):
-    manager = conn.transaction()
-    enter, leave = ("__aenter__", "__aexit__") if stack.awaits else ("__enter__", "__exit__")
-    stack.finish(getattr(manager, enter)())
-    try:
-        yield
-    except Exception as error:
-        stack.finish(getattr(manager, leave)(type(error), error, None))
-        raise
-    stack.finish(getattr(manager, leave)(None, None, None))
-
-
-def another_session(conn):
-    return getattr(session := session_on(conn), "sync_session", session)
+        with pytest.raises(exc.IntegrityError):
+            stack.finish(conn.commit())
+        session.add(Seat(number=2))
+    assert sold(dsn) == [2]
 
 
 @pytest.mark.parametrize("whose", ["the connection's", "another session's"])
@@ -253,32 +263,51 @@ def test_a_flush_that_is_swallowed_in_a_block_fails_the_block(stack, dsn):
     assert sold(dsn) == [1]
 
 
-@pytest.mark.parametrize("autocommit", [False, True])
-@pytest.mark.parametrize("end", ["commit", "detach"])
-def test_a_session_follows_the_connection_s_commit_and_rollback(stack, dsn, end, autocommit):
-    with borrowed(stack, dsn, kwargs={"autocommit": autocommit}) as (conn, session), session:
-        session.add(stored := Seat(number=1))
-        another_session(conn).add(Seat(number=2))
-        gc.collect()
-        stack.finish(getattr(conn, end)())
-        assert (sold(dsn), conn.autocommit) == ([1, 2], autocommit or end == "detach")
-        session.add(again := Seat(number=3))
-        session.flush()
-        session.add(Seat(number=4))
-        stack.finish(conn.rollback())
-        stored.number = 5
-        session.add(again)
-    assert sold(dsn) == [2, 3, 5]
+# In autocommit.
 
 
-def test_a_commit_whose_flush_fails_stores_nothing(stack, dsn):
+def test_in_autocommit_a_flush_is_stored_whole_or_not_at_all(stack, dsn):
+    with borrowed(stack, dsn, kwargs={"autocommit": True}) as (conn, session):
+        sell(stack, conn, 1)
+        sell(stack, conn, 2)
+        first, second = session.scalars(select(Seat).order_by(Seat.number))
+        first.number = 3
+        session.add(Seat(number=2**40))
+        with pytest.raises(exc.DataError):
+            session.flush()
+        session.rollback()
+        session.delete(second)
+        session.commit()
+        assert sold(dsn) == [1]
+
+
+@pytest.mark.parametrize("end", ["rollback", "failed commit", "exception", "commit", "close"])
+def test_a_session_on_a_detached_connection_has_a_transaction(stack, dsn, end):
+    with borrowed(stack, dsn) as (conn, session):
+        stack.finish(conn.detach())
+        with suppress(KeyError, exc.IntegrityError), session:
+            session.execute(text("INSERT INTO seat VALUES (1)"))
+            session.add(Seat(number=2))
+            assert (session.scalar(select(func.count(Seat.number))), sold(dsn)) == (2, [])
+            if end == "exception":
+                raise KeyError
+            if end == "failed commit":
+                session.add(Seat(number=1))
+            getattr(session, end.split()[-1])()
+        sell(stack, conn, 3)
+        assert sold(dsn) == ([1, 2, 3] if end in ("commit", "close") else [3])
+
+
+def test_a_detached_session_holds_a_connection_only_for_more_than_a_read(stack, dsn):
     with borrowed(stack, dsn) as (conn, session), session:
         sell(stack, conn, 1)
-        session.add(Seat(number=1))
-        with pytest.raises(exc.IntegrityError):
-            stack.finish(conn.commit())
-        session.add(Seat(number=2))
-    assert sold(dsn) == [2]
+        stack.finish(conn.detach())
+        assert session.get(Seat, 1).number == 1
+        assert (conn.idle, conn.autocommit) == (True, True)
+        session.scalar(select(Seat).with_for_update())
+        assert not conn.idle
+        session.commit()
+        assert [*session.scalars(select(Seat.number).execution_options(yield_per=1))] == [1]
 
 
 def test_one_session_s_read_does_not_commit_another_s_work(stack, dsn):
@@ -286,20 +315,3 @@ def test_one_session_s_read_does_not_commit_another_s_work(stack, dsn):
         session.add(Seat(number=1))
         assert another_session(conn).get(Seat, 1) is None
         assert sold(dsn) == []
-
-
-def test_a_session_that_a_handler_makes_is_flushed_by_its_close(stack, dsn):
-    with borrowed(stack, dsn) as (conn, _):
-        try:
-            raise KeyError
-        except KeyError:
-            (session := another_session(conn)).add(Seat(number=1))
-            session.close()
-    assert sold(dsn) == [1]
-
-
-def test_nothing_can_be_added_once_the_borrow_has_ended(stack, dsn):
-    with borrowed(stack, dsn) as (_, session):
-        pass
-    with pytest.raises(errors.ReleasedConnection):
-        session.add(Seat(number=1))

@@ -1,8 +1,5 @@
 """An engine from a URL."""
 
-import subprocess
-import sys
-
 import pytest
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
@@ -22,12 +19,7 @@ def one(engine, query):
         return connection.scalar(text(query))
 
 
-def test_the_url_needs_no_import(url):
-    code = (
-        "import sys, sqlalchemy as s; print(s.create_engine(sys.argv[1]).connect().dialect.lender)"
-    )
-    command = [sys.executable, "-c", code, url.render_as_string(hide_password=False)]
-    assert "<ConnectionPool" in subprocess.check_output(command, text=True)
+# The engine's own pool.
 
 
 def test_it_connects_at_first_use_and_again_after_dispose(stack, dsn, url):
@@ -40,6 +32,32 @@ def test_it_connects_at_first_use_and_again_after_dispose(stack, dsn, url):
         engine.dispose()
         assert pool_of(engine) is pool_of(copy) is pool
     assert stack.finish(pool.execute_query("SELECT 1")).records == [(1,)]
+
+
+def test_a_missing_database_fails_the_first_use_at_once(stack, url):
+    with pytest.raises(exc.OperationalError, match='"missing" does not exist'):
+        stack.from_url(url.set(database="missing")).connect()
+
+
+def test_a_pool_with_no_limit_grows_on_demand(stack, dsn, url):
+    engine = stack.from_url(url, max_overflow=-1, connect_args={"options": "-c work_mem=77MB"})
+    with engine.connect(), engine.connect():
+        assert one(engine, "SHOW work_mem") == "77MB"
+    assert 3 <= backends(dsn) <= 6
+
+
+def test_a_url_can_be_given_a_pool(url, dsn):
+    with ConnectionPool(dsn) as pool:
+        engine = sqlalchemy.create_engine("postgresql+agensgraph_pool://", pool=pool)
+        assert (pool_of(engine), one(engine, "SELECT 1")) == (pool, 1)
+
+
+def test_pool_of_refuses_another_engine():
+    with pytest.raises(TypeError, match="URL begins with postgresql"):
+        pool_of(sqlalchemy.create_engine("sqlite://"))
+
+
+# Options.
 
 
 def test_the_query_string_has_options_of_the_pool_the_engine_and_libpq(stack, url, graph):
@@ -73,41 +91,6 @@ def test_the_query_string_has_options_of_the_pool_the_engine_and_libpq(stack, ur
 )
 def test_sqlalchemy_s_pool_arguments_are_translated(stack, given, option, value):
     assert getattr(pool_of(stack.from_url(NOWHERE, **given)), option) == value
-
-
-def test_a_pool_with_no_limit_grows_on_demand(stack, dsn, url):
-    engine = stack.from_url(url, max_overflow=-1, connect_args={"options": "-c work_mem=77MB"})
-    with engine.connect(), engine.connect():
-        assert one(engine, "SHOW work_mem") == "77MB"
-    assert 3 <= backends(dsn) <= 6
-
-
-@pytest.mark.parametrize(
-    ("query", "given", "message"),
-    [
-        ("?max_size=many", {}, "max_size must be a whole number"),
-        ("?grahp=shop", {}, "unknown connection option 'grahp'"),
-        ("?skip_guards=nothing", {}, "nothing"),
-        ("?deadline=soon", {}, "soon"),
-        ("", {"poolclass": StaticPool}, "any poolclass= but"),
-        ("", {"creator": lambda: None}, "leave out creator="),
-        ("", {"pool_reset_on_return": "commit"}, "rolls it back"),
-        ("", {"pool": NullPool(lambda: None)}, "got NullPool"),
-    ],
-)
-def test_what_cannot_work_is_refused_when_the_engine_is_made(stack, query, given, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        stack.from_url(NOWHERE + query, **given)
-
-
-def test_pool_of_refuses_another_engine():
-    with pytest.raises(TypeError, match="URL begins with postgresql"):
-        pool_of(sqlalchemy.create_engine("sqlite://"))
-
-
-def test_a_missing_database_fails_the_first_use_at_once(stack, url):
-    with pytest.raises(exc.OperationalError, match='"missing" does not exist'):
-        stack.from_url(url.set(database="missing")).connect()
 
 
 @pytest.mark.parametrize("live_is_first", [False, True])
@@ -145,10 +128,35 @@ def test_parameters_are_hidden_unless_asked_for(stack):
     assert not stack.from_url(NOWHERE, hide_parameters=False).hide_parameters
 
 
-def test_a_url_can_be_given_a_pool(url, dsn):
-    with ConnectionPool(dsn) as pool:
-        engine = sqlalchemy.create_engine("postgresql+agensgraph_pool://", pool=pool)
-        assert (pool_of(engine), one(engine, "SELECT 1")) == (pool, 1)
+@pytest.mark.cypher
+def test_a_guard_can_be_skipped_in_the_url_or_for_one_statement(stack, url):
+    query, url = "RETURN range(1, 1)", url.update_query_dict({"graph": "moviekb"})
+    with Session(stack.from_url(url)) as session:
+        assert execute_query(session, query).records == [([1],)]
+        assert execute_query(session, query, skip_guards=["range-of-one"]).records == [([],)]
+    with stack.from_url(url.update_query_dict({"skip_guards": "range-of-one"})).connect() as conn:
+        assert execute_query(conn, query).records == [([],)]
+
+
+@pytest.mark.parametrize(
+    ("query", "given", "message"),
+    [
+        ("?max_size=many", {}, "max_size must be a whole number"),
+        ("?grahp=shop", {}, "unknown connection option 'grahp'"),
+        ("?skip_guards=nothing", {}, "nothing"),
+        ("?deadline=soon", {}, "soon"),
+        ("", {"poolclass": StaticPool}, "any poolclass= but"),
+        ("", {"creator": lambda: None}, "leave out creator="),
+        ("", {"pool_reset_on_return": "commit"}, "rolls it back"),
+        ("", {"pool": NullPool(lambda: None)}, "got NullPool"),
+    ],
+)
+def test_what_cannot_work_is_refused_when_the_engine_is_made(stack, query, given, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        stack.from_url(NOWHERE + query, **given)
+
+
+# A graph that does not exist yet.
 
 
 @pytest.mark.cypher
@@ -171,13 +179,3 @@ def test_a_missing_graph_never_falls_back_to_the_server_s_default(stack, url):
     with pytest.raises(exc.OperationalError) as missing:
         stack.from_url(url.update_query_dict(given)).connect()
     assert isinstance(missing.value.orig, errors.GraphNotFound)
-
-
-@pytest.mark.cypher
-def test_a_guard_can_be_skipped_in_the_url_or_for_one_statement(stack, url):
-    query, url = "RETURN range(1, 1)", url.update_query_dict({"graph": "moviekb"})
-    with Session(stack.from_url(url)) as session:
-        assert execute_query(session, query).records == [([1],)]
-        assert execute_query(session, query, skip_guards=["range-of-one"]).records == [([],)]
-    with stack.from_url(url.update_query_dict({"skip_guards": "range-of-one"})).connect() as conn:
-        assert execute_query(conn, query).records == [([],)]

@@ -13,6 +13,8 @@ def upgrade():
     if op.get_bind().engine.url.query.get("graph"):
         op.execute("CREATE GRAPH shop")
         execute_query(op.get_bind(), "CREATE (:shelf {name: %s})", ["new"])
+    with op.get_context().autocommit_block():
+        op.create_index("by_title", "film", ["title"], postgresql_concurrently=True)
 
 
 def downgrade():

@@ -14,6 +14,7 @@ db = SQLAlchemy()
 
 
 class Film(db.Model):
+    __table_args__ = (db.Index("by_title", "title"),)
     title = db.Column(db.String, primary_key=True)
 
 
