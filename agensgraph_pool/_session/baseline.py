@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from psycopg.pq.abc import PGconn
 
@@ -23,9 +23,6 @@ _ALWAYS_TRACKED = (
 # It applies any others that it tracks with SET, and reports them to the client.
 SET_BY_POOLER_QUERY = b"""SELECT pg_catalog.string_agg(name, ',') FROM pg_catalog.pg_settings
 WHERE source = 'session' AND context = 'user' AND name NOT IN ('graph_path', 'statement_timeout')"""
-
-# DISCARD ALL in parts, without those that would drop the prepared statements and their plans.
-WIPE = (b"CLOSE ALL", b"RESET ALL", b"UNLISTEN *", b"DISCARD TEMP", b"DISCARD SEQUENCES")
 
 # pg_settings lists neither the role nor custom settings, so those are asked for by name: the
 # names that the hook sent ($1), and those that the database's functions set.
@@ -59,8 +56,7 @@ UNION SELECT 'an advisory lock' FROM pg_catalog.pg_locks
 """
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
+class Baseline(NamedTuple):
     graph: str
     """Empty when there is none."""
     limit: int
@@ -69,7 +65,7 @@ class Baseline:
     """In an order that can be replayed: the role, which may lack the right to set, is last."""
 
     def restore(self) -> bytes:
-        """What follows WIPE. Its parameter is the next borrower's limit."""
+        """The last step of a reset. Its parameter is the next borrower's limit."""
         graph = (("graph_path", self.graph),) if self.graph else ()
         limit = b", pg_catalog.set_config('statement_timeout', $1, false)"
         return restore_command(graph + self.settings) + limit

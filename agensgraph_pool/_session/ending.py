@@ -13,6 +13,7 @@ from .carried import PARTS_QUERY, differing_parts, parts_in
 from .failures import NeverRan, from_server, pooler_had_no_server
 from .framing import DIRECT, NESTED, SHARED, PoolMode
 from .health import Health
+from .reset import APART, UNDER_OURS, WITH_COMMIT_OF_READS
 from .restarts import IDENTITY_COLUMNS, identity_from
 from .session import Session
 from .transaction import IDLE
@@ -35,17 +36,24 @@ def end(session: Session, commit: bool, text: bytes | None = None) -> PQGen[None
     (session.state.committed if commit else session.state.rolled_back)()
 
 
-def end_without_waiting(session: Session, commit: bool) -> bool:
-    """Queue the end of a transaction that only read. The caller flushes, or sends the reset.
+def end_without_waiting(session: Session, commit: bool, reset_for: float = 0.0) -> bool:
+    """Queue the end of a transaction that only read. The caller flushes, or ends the borrow.
 
+    With a budget in `reset_for`, the reset may go inside the transaction and share its COMMIT.
     A view that calls pg_notify() looks like a read, so a failure of its commit is not reported.
     """
-    framing = session.framing
+    framing, state = session.framing, session.state
     has_question = session.plans.overrides or (framing is SHARED and session.asks_identity)
     if has_question or framing is NESTED:
         return False
-    _queue_end(session, framing.commit if commit else framing.rollback)
-    (session.state.committed if commit else session.state.rolled_back)()
+    is_whole_borrow = reset_for and session.in_first_transaction and not state.reports_stale
+    if is_whole_borrow and commit and framing is DIRECT:
+        session.wire.start()
+        state.restored(session.reset.send(reset_for, WITH_COMMIT_OF_READS, state.baseline))
+        session.status, session.reset_sent = IDLE, True
+    else:
+        _queue_end(session, framing.commit if commit else framing.rollback)
+        (state.committed if commit else state.rolled_back)()
     return True
 
 
@@ -108,7 +116,7 @@ def take_end(session: Session) -> None:
     """The transaction has ended, though the pooler's reset behind it may have failed."""
     if session.wire.failed_at >= 0:
         session.mark(Health.FAILED)
-    session.status = IDLE
+    session.status, session.in_first_transaction = IDLE, False
     session.refresh()  # COMMIT AND CHAIN begins another.
 
 
@@ -146,11 +154,12 @@ def send_reset(session: Session, budget: float) -> None:
     session.dead_cursors.clear()
     if session.status != IDLE:
         _queue_end(session, session.framing.rollback)
-    if session.framing is SHARED:
+    if state.shared:  # Each transaction has had its own reset.
         state.restored(NO_LIMIT)
     elif session.reset.deallocates or not session.reset_sent:
         session.wire.start()
-        state.restored(session.reset.send(budget, session.framing, state.baseline))
+        steps = APART if session.framing is DIRECT else UNDER_OURS
+        state.restored(session.reset.send(budget, steps, state.baseline))
     session.used = session.reset_sent = False
 
 

@@ -26,14 +26,17 @@ _OTHER = 32
 # The settings that can change what a plan means, and not only how fast it is.
 _WATCHED = {"graph_path": GRAPH, "session_authorization": ROLE, "role": ROLE, "search_path": _OTHER}
 _WATCHED |= dict.fromkeys(
-    """timezone timezone_abbreviations datestyle intervalstyle lc_monetary extra_float_digits
+    """timezone datestyle intervalstyle timezone_abbreviations lc_monetary extra_float_digits
     bytea_output xmloption array_nulls transform_null_equals standard_conforming_strings
     allow_null_properties enable_eager enable_multiple_update""".split(),  # noqa: SIM905
     SETTING,
 )
-WATCHED_VALUES = b"pg_catalog.concat(%b)" % b", E'\\1', ".join(
-    b"pg_catalog.current_setting('%b', true)" % name.encode() for name in _WATCHED
-)
+_FIRST = 6
+_CALLS = [b"pg_catalog.current_setting('%b', true)" % name.encode() for name in _WATCHED]
+_CALLS[0] = b"coalesce(%b, '')" % _CALLS[0]  # PostgreSQL lacks it, and a NULL would be left out.
+WATCHED_VALUES = b"pg_catalog.concat_ws(E'\\1', %b)" % b", ".join(_CALLS)
+FIRST_WATCHED_VALUES = b"pg_catalog.concat_ws(E'\\1', %b, '')" % b", ".join(_CALLS[:_FIRST])
+"""Enough after a plain read, where only a view or a row policy could have set anything."""
 _RUN_NO_PLANS = (b"set", b"reset", b"show", b"lock", b"savepoint", b"release", b"rollback")
 _OF_ANY_CLIENT = GRAPH | SETTING | HIDDEN
 """Behind a pooler, how the server connection's last client may have differed from this one."""
@@ -150,10 +153,12 @@ class Plans:
         if statement.calls or UNKNOWN_SETTING in self._named:
             self._changes, self.is_due = self._changes | HIDDEN, True
 
-    def see(self, shown: bytes | None, in_transaction: bool = True) -> None:
-        """Take the server's answer to `WATCHED_VALUES`."""
-        self._has_run = True
-        if shown != self._shown or self.is_unsure:
+    def see(self, shown: bytes, in_transaction: bool = True) -> None:
+        """Take the server's answer to `WATCHED_VALUES` or `FIRST_WATCHED_VALUES`."""
+        self._has_run, last = True, self._shown or b""
+        if shown.endswith(b"\1"):
+            shown = last if last.startswith(shown) else shown + last.split(b"\1", _FIRST)[-1]
+        if shown != last or self.is_unsure:
             usual = watched_values(self._usual.get(_key(self._given)))
             overrides = dict(watched_values(shown).items() - usual.items())
             if in_transaction and overrides != self.overrides:

@@ -6,14 +6,26 @@ next statement, and if it failed the server skips that statement, so nothing run
 A PREPARE or a setseed() that a function runs is not seen, and outlasts the reset.
 """
 
+from functools import lru_cache
 from random import SystemRandom
 
 from .._policy.settings import Settings
-from .baseline import NO_LIMIT, WIPE, Baseline, restore_command
-from .framing import DIRECT, Framing
+from .baseline import NO_LIMIT, Baseline, restore_command
 from .functions import DISCARD
 from .state import limit_for
 from .wire import Wire
+
+Steps = tuple[bytes, ...]
+
+_RESTORE = b"the baseline's command"
+# DISCARD ALL in parts, without those that would drop the prepared statements and their plans.
+_WIPE = (b"CLOSE ALL", b"RESET ALL", b"UNLISTEN *", b"DISCARD SEQUENCES")
+UNDER_OURS = (*_WIPE, b"DISCARD TEMP", _RESTORE)
+"""Inside a transaction of the pool's, which stays open."""
+APART = (b"BEGIN", *UNDER_OURS, b"COMMIT")
+"""Without its own COMMIT, an error in the next statement would undo the reset."""
+WITH_COMMIT_OF_READS = (*_WIPE, _RESTORE, b"COMMIT")
+"""In a borrow's only transaction. With no transaction id, it has made no temporary object."""
 
 
 class Reset:
@@ -22,8 +34,7 @@ class Reset:
         """Whether the prepared statements must go too."""
         self._wire, self._reseeds = wire, False
         # Pgpool-II sends RESET to every server, but set_config() to the primary alone.
-        self._for_pooler = (*WIPE, b"RESET ROLE", restore_command(pooler_settings))
-        self._planned_for: tuple[float, Framing, Baseline] | None = None
+        self._for_pooler = (*UNDER_OURS[:-1], b"RESET ROLE", restore_command(pooler_settings))
 
     def distrust_prepared(self) -> None:
         """DDL, PREPARE and DEALLOCATE spoil prepared statements."""
@@ -33,44 +44,36 @@ class Reset:
         """setseed() would fix what random() gives the next borrower, and no RESET undoes it."""
         self._reseeds = True
 
-    def send(self, budget: float, framing: Framing, baseline: Baseline) -> int:
+    def send(self, budget: float, steps: Steps, baseline: Baseline) -> int:
         """Restore the baseline. Gives the limit left in force, which suits the same budget."""
-        if self.deallocates:
-            self._deallocate()
-        if self._reseeds:
-            self._reseed()
-        if self._planned_for != (budget, framing, baseline):
-            self._plan(budget, framing, baseline)
-        self._wire.send_series(self._commands, self._values)
-        return self._limit
+        if self.deallocates or self._reseeds:
+            self._send_rare_parts()
+        commands, values, limit = _filled_in(budget, steps, baseline)
+        self._wire.send_series(commands, values)
+        return limit
 
     def send_for_pooler(self, discards_plans: bool) -> None:
         """Leave nothing of ours on a server connection that another client gets next."""
         if discards_plans or self.deallocates:
             self._wire.send_once(DISCARD)
-        if self.deallocates:
-            self._deallocate()
-        if self._reseeds:
-            self._reseed()
+        self._send_rare_parts()
         for command in self._for_pooler:
             self._wire.send_once(command)
 
-    def _deallocate(self) -> None:
-        self._wire.deallocate_all()
-        self.deallocates = False
+    def _send_rare_parts(self) -> None:
+        if self.deallocates:
+            self._wire.deallocate_all()
+        if self._reseeds:
+            self._wire.send_once(b"SELECT pg_catalog.setseed(%r)" % SystemRandom().random())
+        self.deallocates = self._reseeds = False
 
-    def _reseed(self) -> None:
-        self._wire.send_once(b"SELECT pg_catalog.setseed($1)", [b"%r" % SystemRandom().random()])
-        self._reseeds = False
 
-    def _plan(self, budget: float, framing: Framing, baseline: Baseline) -> None:
-        after_lending = budget - min(0.0005, budget / 2)
-        self._limit = min(limit_for(after_lending), baseline.limit)
-        restore = baseline.restore()
-        self._commands: tuple[bytes, ...] = (*WIPE, restore)
-        if framing is DIRECT:
-            # Without its own COMMIT, an error in the next statement would undo the reset.
-            self._commands = (b"BEGIN", *self._commands, b"COMMIT")
-        limit = [b"%d" % (self._limit % NO_LIMIT)]
-        self._values = [limit if command is restore else None for command in self._commands]
-        self._planned_for = (budget, framing, baseline)
+@lru_cache(maxsize=64)
+def _filled_in(
+    budget: float, steps: Steps, baseline: Baseline
+) -> tuple[Steps, list[list[bytes] | None], int]:
+    after_lending = budget - min(0.0005, budget / 2)
+    limit = min(limit_for(after_lending), baseline.limit)
+    commands = tuple(baseline.restore() if step is _RESTORE else step for step in steps)
+    values = [[b"%d" % (limit % NO_LIMIT)] if step is _RESTORE else None for step in steps]
+    return commands, values, limit

@@ -1,6 +1,7 @@
 """A borrower's statement, and all that must precede and follow it, in one round trip."""
 
 from collections.abc import Sequence
+from functools import cache
 from time import monotonic
 
 from psycopg.abc import PQGen
@@ -14,8 +15,9 @@ from .dates import DATE_SETTINGS
 from .ending import fail, send_end, take_end
 from .failures import WRITABLE_CHECK, check_runs_alone, from_server
 from .framing import PoolMode
-from .plans import WATCHED_VALUES, runs_plans, watched_values
+from .plans import FIRST_WATCHED_VALUES, WATCHED_VALUES, runs_plans, watched_values
 from .read_only import STAY_READ_ONLY
+from .reset import APART
 from .session import Session
 from .transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint, TransactionState
 from .wire import Execution, rows_of
@@ -26,15 +28,10 @@ _QUERY, _OTHER = Kind.QUERY, Kind.OTHER
 _PREPARED = (b"BEGIN", WRITABLE_CHECK)
 # The probe follows each query. It takes a snapshot, so it cannot follow anything else.
 _PROBE = b"""SELECT CASE WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL THEN 'wrote'
-WHEN pg_catalog.current_setting('transaction_isolation') = 'serializable' OR %b THEN 'unknown' END,
-%b"""
-# By whether pg_foreign_table can be read. A write to a foreign table takes no transaction id here,
-# and can fail at the commit.
-_PROBES = {
-    True: _PROBE % (b"EXISTS (SELECT FROM pg_catalog.pg_foreign_table)", WATCHED_VALUES),
-    False: _PROBE % (b"true", WATCHED_VALUES),
-}
-_ENCODING = b", pg_catalog.current_setting('client_encoding')"
+WHEN %b THEN 'unknown' END, %b"""
+# A write to a foreign table takes no transaction id here.
+_COMMIT_MAY_FAIL = b"""pg_catalog.current_setting('transaction_isolation') = 'serializable'
+OR EXISTS (SELECT FROM pg_catalog.pg_foreign_table)"""
 _FOOTPRINTS = {None: Footprint.READ, b"unknown": Footprint.UNKNOWN, b"wrote": Footprint.WROTE}
 _SAVEPOINT, _RELEASE = b"SAVEPOINT agensgraph_pool_retry", b"RELEASE agensgraph_pool_retry"
 _UNDO = (
@@ -84,6 +81,8 @@ def preamble(
     begins = status == IDLE and bool(commands)
     if begins:
         session.status, commands[0] = IN_TRANSACTION, session.framing.begin or commands[0]
+    if status == IDLE:
+        session.in_first_transaction = not session.used
     if (lacks := state.lacks(graph, tenant.settings)) or tenant != session.tenant or state.shared:
         session.plans.serve(session.settings_for(tenant), resent=lacks)
     if tenant.settings != state.settings:
@@ -142,8 +141,8 @@ def run(
     saved_from = wire.unread
     place = wire.send(execution, plans.key)
     if probes := is_query or wrapped or execution.takes_snapshot:
-        probe = _PROBES[session.server.greeting.reads_catalogs]
-        wire.send_own(probe + _ENCODING if wrapped else probe)
+        is_plain = is_query and statement.reads_only and not plans.is_unsure
+        wire.send_own(_probe(session.server.greeting.reads_catalogs, alone, wrapped, is_plain))
     probed = wire.unread - 1
     if finds_settings:
         wire.send_own(FUNCTIONS_QUERY, [name_list(statement.calls)])
@@ -157,7 +156,7 @@ def run(
         ended = send_end(session, session.framing.commit, asks=not statement.reads_only)
     elif reset_for and alone and is_query and not session.reset.deallocates:
         wire.sync()
-        limit = session.reset.send(reset_for, session.framing, session.state.baseline)
+        limit = session.reset.send(reset_for, APART, session.state.baseline)
         session.reset_sent = True
 
     try:
@@ -172,7 +171,7 @@ def run(
         if wrapped:
             _after_wrapped(session, statement, results[probed], in_force)
         elif probes:
-            plans.see(results[probed].get_value(0, 1))
+            plans.see(results[probed].get_value(0, 1) or b"")
         elif statement.sets or statement.calls or statement.kind is _OTHER:
             plans.ran_unwatched(planned)
         if not (wrapped or (is_query and statement.reads_only)):
@@ -187,6 +186,15 @@ def run(
     return results[place]
 
 
+@cache
+def _probe(reads_catalogs: bool, alone: bool, wrapped: bool, is_plain: bool) -> bytes:
+    """The commit of a statement that is alone is waited for in any case."""
+    shown = FIRST_WATCHED_VALUES if is_plain and not wrapped else WATCHED_VALUES
+    if wrapped:
+        shown += b", pg_catalog.current_setting('client_encoding')"
+    return _PROBE % (b"false" if alone else _COMMIT_MAY_FAIL if reads_catalogs else b"true", shown)
+
+
 def _after_wrapped(
     session: Session, statement: Statement, probe: PGresult, in_force: dict[str, str | None]
 ) -> None:
@@ -194,7 +202,7 @@ def _after_wrapped(
     shown, reported = watched_values(probe.get_value(0, 1)), session.pgconn.parameter_status
     take_end(session)
     if not session.state.shared:
-        session.plans.see(probe.get_value(0, 1))
+        session.plans.see(probe.get_value(0, 1) or b"")
     elif statement.reads_only and differing_parts(shown, in_force, session.server.greeting):
         session.outlasted = None  # A view has set it, and nobody asked whether it lasts.
     session.rows_unreadable = probe.get_value(0, 2) != b"UTF8"
@@ -208,7 +216,7 @@ def ask_watched(
     """Have the server show the watched settings, after `commands`."""
     commands = [*commands, b"SELECT " + WATCHED_VALUES]
     results = yield from _run_apart(session, commands, fresh, wrapped)
-    session.plans.see(results[-1].get_value(0, 0), session.status != IDLE)
+    session.plans.see(results[-1].get_value(0, 0) or b"", session.status != IDLE)
 
 
 def undo_statement(session: Session) -> PQGen[None]:

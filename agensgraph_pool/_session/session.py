@@ -66,6 +66,8 @@ class Session:
     """Whether anything was sent since the last reset."""
     reset_sent = False
     """Whether the reset has already trailed the borrow's last statement."""
+    in_first_transaction = False
+    """Whether all that was sent since the last reset is in the open transaction."""
     asks_identity = False
     """Behind a pooler the server can change while we stay connected, so a commit may ask."""
     tenant: Tenant | None = None

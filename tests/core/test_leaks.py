@@ -41,6 +41,11 @@ MESSES = [
 MESS_FUNCTION = """CREATE FUNCTION make_a_mess() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     SET app.x = 'mess'; SET client_encoding = 'LATIN1'; CREATE TEMP TABLE scratch (n int);
     PERFORM pg_advisory_lock(2); LISTEN news; SET ROLE pg_monitor; END $$"""
+# None of this takes a transaction id.
+MESSY_VIEW = """CREATE FUNCTION quietly() RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+    SET app.x = 'mess'; SET work_mem = '77MB'; PERFORM pg_advisory_lock(2); LISTEN news;
+    EXECUTE 'DECLARE held CURSOR WITH HOLD FOR SELECT 1'; RETURN 1; END $$;
+CREATE VIEW messy AS SELECT quietly()"""
 
 
 def session_of(pool):
@@ -58,6 +63,20 @@ def test_the_next_borrower_sees_nothing_of_the_last(keeping, dsn, graph):
         with pytest.raises(psycopg.DataError):
             pool.execute_query("SELECT 1 / 0")
         assert session_of(pool) == clean, mess
+
+
+@pytest.mark.parametrize("end", ["", "COMMIT", "COMMIT AND CHAIN", "COMMIT; BEGIN"])
+def test_nor_of_one_whose_last_transaction_plainly_only_read(keeping, dsn, end):
+    ask(dsn, MESSY_VIEW)
+    pool = keeping.open(dsn)
+    clean = session_of(pool)
+    for query in ("SELECT 1", "TABLE messy"):
+        with pool.connection() as conn:
+            if end:
+                conn.execute("CREATE TEMP TABLE scratch (n int)")
+                conn.execute(end)
+            conn.execute(query)
+        assert session_of(pool) == clean
 
 
 def test_client_side_changes_and_queued_notifications_do_not_leak(keeping, dsn):

@@ -204,6 +204,16 @@ def test_a_time_zone_that_the_pool_never_saw_reaches_no_other_borrower(
     assert pool.execute_query(query).scalar() == ask(dsn, query)
 
 
+def test_a_time_zone_that_a_view_sets_reaches_no_other_borrower(keeping, dsn, route):
+    ask(dsn, "CREATE VIEW east AS SELECT set_config('timezone', 'Asia/Kathmandu', true)")
+    query, pool = "SELECT '1970-01-02'::timestamptz", keeping.open(route)
+    with pool.connection() as conn:
+        conn.execute("TABLE east")
+        assert by_cursor(conn, query) != ask(dsn, query)
+    with pool.connection() as conn:
+        assert by_cursor(conn, query) == ask(dsn, query)
+
+
 def test_a_schema_that_is_closed_later_is_checked_for_each_role(keeping, dsn, route, roles):
     ask(dsn, f"CREATE SCHEMA vault; GRANT USAGE ON SCHEMA vault TO PUBLIC, {roles[0]}")
     ask(dsn, "CREATE TABLE vault.t AS SELECT 'gold' AS x; GRANT SELECT ON vault.t TO PUBLIC")

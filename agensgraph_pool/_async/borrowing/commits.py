@@ -63,7 +63,9 @@ async def end_in_turn(borrow: AsyncBorrow, backend: AsyncBackend, commit: bool) 
     await (commit_now(borrow, backend) if commit else roll_back(borrow, backend))
 
 
-def _end_without_waiting(borrow: AsyncBorrow, backend: AsyncBackend, commit: bool) -> bool:
+def _end_without_waiting(
+    borrow: AsyncBorrow, backend: AsyncBackend, commit: bool, reset_for: float = 0.0
+) -> bool:
     """A transaction that only read has nothing that its end could fail to store."""
     session, transaction = backend.session, borrow.transaction
     if transaction.footprint or session.status == IDLE or session.status == ABORTED:
@@ -74,7 +76,7 @@ def _end_without_waiting(borrow: AsyncBorrow, backend: AsyncBackend, commit: boo
         return False  # A pooler drops what a client sent just before it hung up.
     if transaction.pending:
         transaction.end()
-    return borrow.pgconn.status != BAD and ending.end_without_waiting(session, commit)
+    return borrow.pgconn.status != BAD and ending.end_without_waiting(session, commit, reset_for)
 
 
 async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | None = None) -> None:
@@ -156,7 +158,7 @@ async def keep_streams_write(borrow: AsyncBorrow) -> None:
 
 
 def try_finish(borrow: AsyncBorrow, commit: bool = True) -> bool:
-    """End the transaction if that needs no waiting. The reset must follow, to flush it."""
+    """End the transaction if that needs no waiting. The backend's return must follow."""
     backend, transaction = borrow.backend, borrow.transaction
     if (
         transaction.deferred_error
@@ -169,8 +171,11 @@ def try_finish(borrow: AsyncBorrow, commit: bool = True) -> bool:
         return borrow.phase is not ENDED
     if borrow.pins:
         return False
-    borrow.current_deadline()
-    return _end_without_waiting(borrow, backend, commit)
+    options, budget = borrow.options, borrow.current_deadline().total
+    # reset= must come first, and another thread's statement could miss what a hook has set.
+    has_hooks = options.reset or options.setup or backend.reconfigures
+    resets = options.keeps_connections and not has_hooks
+    return _end_without_waiting(borrow, backend, commit, budget if resets else 0.0)
 
 
 async def finish(borrow: AsyncBorrow) -> None:

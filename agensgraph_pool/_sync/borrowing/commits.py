@@ -64,7 +64,9 @@ def end_in_turn(borrow: Borrow, backend: Backend, commit: bool) -> None:
     (commit_now(borrow, backend) if commit else roll_back(borrow, backend))
 
 
-def _end_without_waiting(borrow: Borrow, backend: Backend, commit: bool) -> bool:
+def _end_without_waiting(
+    borrow: Borrow, backend: Backend, commit: bool, reset_for: float = 0.0
+) -> bool:
     """A transaction that only read has nothing that its end could fail to store."""
     session, transaction = backend.session, borrow.transaction
     if transaction.footprint or session.status == IDLE or session.status == ABORTED:
@@ -75,7 +77,7 @@ def _end_without_waiting(borrow: Borrow, backend: Backend, commit: bool) -> bool
         return False  # A pooler drops what a client sent just before it hung up.
     if transaction.pending:
         transaction.end()
-    return borrow.pgconn.status != BAD and ending.end_without_waiting(session, commit)
+    return borrow.pgconn.status != BAD and ending.end_without_waiting(session, commit, reset_for)
 
 
 def commit_now(borrow: Borrow, backend: Backend, text: bytes | None = None) -> None:
@@ -157,7 +159,7 @@ def keep_streams_write(borrow: Borrow) -> None:
 
 
 def try_finish(borrow: Borrow, commit: bool = True) -> bool:
-    """End the transaction if that needs no waiting. The reset must follow, to flush it."""
+    """End the transaction if that needs no waiting. The backend's return must follow."""
     backend, transaction = borrow.backend, borrow.transaction
     if (
         transaction.deferred_error
@@ -170,8 +172,11 @@ def try_finish(borrow: Borrow, commit: bool = True) -> bool:
         return borrow.phase is not ENDED
     if borrow.pins:
         return False
-    borrow.current_deadline()
-    return _end_without_waiting(borrow, backend, commit)
+    options, budget = borrow.options, borrow.current_deadline().total
+    # reset= must come first, and another thread's statement could miss what a hook has set.
+    has_hooks = options.reset or options.setup or backend.reconfigures
+    resets = options.keeps_connections and not has_hooks
+    return _end_without_waiting(borrow, backend, commit, budget if resets else 0.0)
 
 
 def finish(borrow: Borrow) -> None:
