@@ -5,9 +5,25 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from django.db.backends.utils import CursorWrapper
+
 from agensgraph_pool import Result
 
 orm_is_running = ContextVar("agensgraph_orm_is_running", default=False)
+
+
+class FetchedCursor(CursorWrapper):
+    """An unnamed cursor has its rows already, so the ORM's reads of them need no wrapping."""
+
+    def fetchmany(self, size: int = 0) -> Any:
+        try:
+            return self.cursor.fetchmany(size)
+        except Exception:
+            with self.db.wrap_database_errors:
+                raise
+
+    def close(self) -> None:
+        self.cursor.close()
 
 
 @cache

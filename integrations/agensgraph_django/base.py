@@ -14,6 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.postgresql import base as postgresql
 from django.db.backends.signals import connection_created
+from django.db.backends.utils import CursorWrapper
 from django.utils.asyncio import async_unsafe
 from psycopg import sql
 from psycopg.abc import Params
@@ -278,6 +279,9 @@ class DatabaseWrapper(Transactions):
         factory = psycopg.ServerCursor if on_server else postgresql.ServerSideCursor
         conn.server_cursor_factory = _cursors.pinning(factory)
         return conn.cursor(name, scrollable=False, withhold=conn.autocommit)
+
+    def make_cursor(self, cursor: Any) -> CursorWrapper:
+        return (CursorWrapper if hasattr(cursor, "name") else _cursors.FetchedCursor)(cursor, self)
 
     @contextmanager
     def temporary_connection(self) -> Iterator[Any]:

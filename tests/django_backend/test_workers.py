@@ -69,3 +69,8 @@ def test_outside_a_request_the_tenant_follows_the_context_and_threads_hold_nothi
 
 def test_a_scheduler_s_thread_works_after_its_connections_were_lost(migrated):
     migrated.run_scenario()
+
+
+@pytest.mark.cypher
+def test_a_plain_thread_names_its_tenant_by_the_calls(migrated):
+    migrated.run_scenario()

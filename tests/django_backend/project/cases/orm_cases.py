@@ -26,6 +26,13 @@ def test_fields_come_back_as_they_were_saved():
     assert found.values(*fields).get() == fields
 
 
+def test_a_value_that_cannot_be_read_raises_django_s_error():
+    Ticket.objects.create(seat=1)
+    connection.execute_query("UPDATE box_ticket SET sold = 'infinity'")
+    with pytest.raises(db.DataError):
+        Ticket.objects.get()
+
+
 def test_an_inner_block_rolls_back_alone_and_hooks_wait_for_the_commit():
     called = []
     with transaction.atomic():

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from box.models import Ticket
-from cases.helpers import value
+from cases.helpers import fetch, value
 from django.conf import settings
 from django.db import close_old_connections, connection, transaction
 
@@ -81,3 +81,20 @@ def test_a_scheduler_s_thread_works_after_its_connections_were_lost():
         Ticket.objects.create(seat=seat)
         assert ask(settings.DSN, f"{kill} WHERE {others}")
     assert Ticket.objects.count() == 3
+
+
+def test_a_plain_thread_names_its_tenant_by_the_calls():
+    def job():
+        with pytest.raises(errors.TenantError):
+            Ticket.objects.count()
+        connection.set_graph("moviekb")
+        with pytest.raises(errors.TenantError):
+            Ticket.objects.count()
+        connection.set_settings({"app.tenant": "south"})
+        tenant = value("SHOW app.tenant")
+        close_old_connections()
+        return tenant
+
+    assert fetch("/run", graph="moviekb", settings='{"app.tenant": "north"}').status_code == 200
+    with ThreadPoolExecutor(1) as thread:
+        assert [thread.submit(job).result() for _ in range(2)] == ["south"] * 2
