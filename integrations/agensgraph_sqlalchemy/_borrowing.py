@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from greenlet import getcurrent  # type: ignore[import-untyped]
 from psycopg.pq import TransactionStatus
@@ -27,7 +27,7 @@ from agensgraph_pool.scope import current_scope
 
 from ._dialect import BORROW_OPTIONS, Dialect, conn_of, wrapping_errors
 from ._url import make_pool
-from ._work import ConnectionWork, watch_sessions
+from ._work import OF_SESSION, ConnectionWork, watch_sessions
 from .sqlalchemy_internals import OptionEngine, as_dbapi, type_options
 
 _getconn_arguments: ContextVar[dict[str, Any]] = ContextVar("getconn_arguments")
@@ -194,10 +194,15 @@ class BorrowingDialect(Dialect):
 
     def do_commit(self, dbapi_connection: PoolProxiedConnection) -> None:
         try:
-            dbapi_connection.commit()
+            if not _ends_with_reset(dbapi_connection, commit=True):
+                dbapi_connection.commit()
         except TenantError:
             dbapi_connection.rollback()  # SQLAlchemy takes a failed commit to have done so.
             raise
+
+    def do_rollback(self, dbapi_connection: PoolProxiedConnection) -> None:
+        if not _ends_with_reset(dbapi_connection, commit=False):
+            dbapi_connection.rollback()
 
     def do_close(self, dbapi_connection: DBAPIConnection) -> None:
         with suppress(ReleasedConnection):  # Under close_returns, closing it has returned it.
@@ -235,6 +240,18 @@ class BorrowingDialect(Dialect):
 
 class AsyncBorrowingDialect(BorrowingDialect, PGDialectAsync_psycopg):
     supports_statement_cache = True
+
+
+def _ends_with_reset(proxy: PoolProxiedConnection, commit: bool) -> bool:
+    """End a session's read and return its backend, in one write to the socket in place of two."""
+    conn = cast(AnyConnection, proxy.driver_connection)
+    if OF_SESSION not in (proxy.record_info or ()) or conn.idle:
+        return False
+    if commit:
+        conn.borrow.check_commit()
+    if has_ended := conn.try_detach(commit=commit):
+        conn.borrow.transaction.autocommit = False  # In case it is used again after all.
+    return has_ended
 
 
 def _change_borrow(

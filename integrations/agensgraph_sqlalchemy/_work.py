@@ -25,6 +25,8 @@ from .sqlalchemy_internals import connections_of
 
 S = TypeVar("S", bound=Connection | Session)
 
+OF_SESSION = "agensgraph_of_session"
+"""In a connection's `record_info`: a session made it, and closes it when its transaction ends."""
 _NOT_KEPT = (
     "the route set a role or settings by SQL, and they cannot be kept for this later transaction: "
     "they could not be read, or it has another tenant. Give them as settings="
@@ -34,11 +36,17 @@ _NOT_KEPT = (
 @cache
 def watch_sessions() -> None:
     event.listen(Session, "after_transaction_create", _enlist)
+    event.listen(Session, "after_begin", _mark)
 
 
 def _enlist(session: Session, transaction: SessionTransaction) -> None:
     if (scope := current_scope()) and not transaction.parent:
         scope.enlist(session, SessionWork)
+
+
+def _mark(session: Session, transaction: SessionTransaction, connection: Connection) -> None:
+    if _is_ours(connection) and (connection, True) in connections_of(session):
+        cast(dict[str, bool], connection.connection.record_info)[OF_SESSION] = True
 
 
 class _Work(Generic[S]):
@@ -53,8 +61,7 @@ class _Work(Generic[S]):
         self._run: Callable[..., Awaitable[None] | None] = greenlet_spawn if is_async else call
         self._listeners = ExitStack()
 
-    def connections(self) -> dict[Connection, bool]:
-        """Its connections from our engines, each with whether it is the one to commit that."""
+    def connections(self) -> list[Connection]:
         raise NotImplementedError
 
     def has_failed(self) -> bool:
@@ -127,15 +134,16 @@ class ConnectionWork(_Work[Connection]):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, connection.dialect.is_async)
 
-    def connections(self) -> dict[Connection, bool]:
-        return {self.subject: True}
+    def connections(self) -> list[Connection]:
+        return [self.subject]
 
     def is_pending(self) -> bool:
-        if self._closed or (connection := self.subject).closed:
-            return False
-        sessions = [each for each in self._request.enlisted() if isinstance(each, SessionWork)]
-        if any(each.connections().get(connection) for each in sessions):
-            return False  # A session made it, and it is a part of that session's work.
+        connection = self.subject
+        if self._closed or connection.closed or connection.invalidated:
+            return not self._closed and connection.in_transaction()  # Its commit will raise.
+        if OF_SESSION in (connection.connection.record_info or ()):
+            return False  # It is a part of that session's work.
+        sessions = (each for each in self._request.enlisted() if isinstance(each, SessionWork))
         # A session that is bound to it will flush when its own dependency exits.
         is_due = any(each.subject.bind is connection and each.is_pending() for each in sessions)
         return is_due or _has_written(connection)
@@ -160,8 +168,8 @@ class SessionWork(_Work[Session]):
         super().__init__(session, async_session(session) is not None)
         self._expires, self._was_active = session.expire_on_commit, session.is_active
 
-    def connections(self) -> dict[Connection, bool]:
-        return {each: made for each, made in connections_of(self.subject) if _is_ours(each)}
+    def connections(self) -> list[Connection]:
+        return [each for each, _ in connections_of(self.subject) if _is_ours(each)]
 
     def is_pending(self) -> bool:
         session = self.subject

@@ -29,10 +29,10 @@ def type_options(dialect: PGDialect_psycopg) -> tuple[Any, Any, bool | None]:
     return dialect._json_serializer, dialect._json_deserializer, dialect._native_inet_types
 
 
-def connections_of(session: Session) -> list[tuple[Connection, bool]]:
+def connections_of(session: Session) -> set[tuple[Connection, bool]]:
     """Those of its transaction, each with whether the session made it."""
     held = transaction._connections.values() if (transaction := session.get_transaction()) else ()
-    return [(connection, made) for connection, _, _, made in held]
+    return {(connection, made) for connection, _, _, made in held}
 
 
 def is_clean(session: Session) -> bool:

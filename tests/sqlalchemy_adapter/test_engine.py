@@ -358,6 +358,15 @@ def test_the_driver_s_transaction_block_stays_a_savepoint(stack, dsn):
     assert ask(dsn, TICKETS) == 0
 
 
+def test_a_session_whose_connection_was_committed_still_has_transactions(stack, dsn):
+    with Session(stack.engine(stack.pool(dsn))) as session:
+        assert session.get(Ticket, 1) is None
+        (conn := session.connection()).commit()
+        conn.execute(insert(Ticket).values(seat=1))
+        conn.rollback()
+    assert ask(dsn, TICKETS) == 0
+
+
 # Graphs and settings.
 
 
