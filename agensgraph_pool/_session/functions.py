@@ -6,6 +6,7 @@ becomes part of its caller's plan. The patterns match too much rather than too l
 
 from time import monotonic
 
+import psycopg
 from psycopg.pq.abc import PGresult
 
 from .wire import Wire
@@ -17,7 +18,9 @@ HIDDEN = 16
 VISIBLE = GRAPH | ROLE | SETTING | CUSTOM
 
 DISCARD = b"DISCARD PLANS"
+_NEW_FUNCTION = "agensgraph-pool found a new function or schema, and will try again"
 _SURVEY_LASTS = 1.0
+_NO_CHECKSUMS = [b"0", b"0"]
 
 # Every pattern follows one of these words, or stands in exists(), size() or a subquery's braces.
 _CYPHER = r"""\m(graph_path|(all)?shortestpaths?|dijkstra)\M
@@ -67,11 +70,22 @@ SELECT functions, schemas, CASE WHEN (functions, schemas) <> ($1::int8, $2::int8
     FROM own, lower(coalesce(nullif(prosrc, ''), pg_get_functiondef(oid)) COLLATE "C") AS source
 ) END FROM (SELECT {_OF_FUNCTIONS}, {_OF_SCHEMAS} OFFSET 0) AS now (functions, schemas)""".encode()
 
-_ONE_SNAPSHOT = "pg_catalog.current_setting('transaction_isolation') <> 'read committed'"
+_FUNCTIONS_DIFFER = f"{_OF_FUNCTIONS} <> $1".encode()
+_EITHER_DIFFERS = f"{_OF_FUNCTIONS} <> $1 OR {_OF_SCHEMAS} <> $2".encode()
+_ONE_SNAPSHOT = b" OR pg_catalog.current_setting('transaction_isolation') <> 'read committed'"
+_CHECK = b"SELECT pg_catalog.current_setting('%b') WHERE " % _NEW_FUNCTION.encode()
+
+
+def is_new_function(error: psycopg.Error) -> bool:
+    """Whether `Functions.send_check()` has failed."""
+    return error.sqlstate == "42704" and _NEW_FUNCTION in (error.diag.message_primary or "")
 
 
 class Functions:
-    """What the last survey of the functions found. It holds while their checksum is the same."""
+    """What the last survey of the functions found.
+
+    Any client can create one at any moment, so the server compares the checksums at each change.
+    """
 
     def __init__(self, wire: Wire) -> None:
         self.unsafe = VISIBLE
@@ -79,7 +93,7 @@ class Functions:
         self._checksums: list[bytes] = []
 
     def send_survey(self) -> None:
-        self._wire.send_own(_SURVEY, self._checksums or [b"0", b"0"])
+        self._wire.send_own(_SURVEY, self._checksums or _NO_CHECKSUMS)
         self._wire.expect(self._take_survey)
 
     def renew_survey(self) -> None:
@@ -90,17 +104,26 @@ class Functions:
         self._checksums = [result.get_value(0, column) or b"" for column in (0, 1)]
         self.unsafe, self._surveyed_at = int(result.get_value(0, 2) or self.unsafe), monotonic()
 
-    def discard_for(self, changes: int, has_snapshot: bool) -> bytes:
-        """The command that makes the plans safe after `changes`.
+    def forget_survey(self) -> None:
+        self.unsafe, self._checksums, self._surveyed_at = VISIBLE | HIDDEN, _NO_CHECKSUMS, 0.0
 
-        Any client can create a function at any moment, so the server itself compares the checksum.
-        """
-        if changes & self.unsafe or not self._checksums:
+    def seem_safe(self, changes: int) -> bool:
+        return bool(self._checksums) and not changes & self.unsafe
+
+    def discard_for(self, changes: int, has_snapshot: bool) -> bytes:
+        """The command that makes the plans safe after `changes`."""
+        if not self.seem_safe(changes):
             return DISCARD
-        functions, schemas = map(int, self._checksums)
-        doubts = f"{_OF_FUNCTIONS} <> {functions}"
+        doubt = _EITHER_DIFFERS if changes & ROLE else _FUNCTIONS_DIFFER
+        doubt = doubt.replace(b"$1", self._checksums[0]).replace(b"$2", self._checksums[1])
+        if changes & GRAPH and has_snapshot:  # A statement can call a function that it cannot see.
+            doubt += _ONE_SNAPSHOT
+        return b"DO $$ BEGIN IF %b THEN DISCARD PLANS; END IF; END $$" % doubt
+
+    def send_check(self, changes: int) -> None:
+        """A tenth of the cost of that DO, since it is prepared. But SQL can only fail the batch,
+        which it does on a setting that cannot exist."""
         if changes & ROLE:
-            doubts += f" OR {_OF_SCHEMAS} <> {schemas}"
-        if changes & GRAPH and has_snapshot:  # It can call a function that it cannot see.
-            doubts += f" OR {_ONE_SNAPSHOT}"
-        return f"DO $$ BEGIN IF {doubts} THEN DISCARD PLANS; END IF; END $$".encode()
+            self._wire.send_own(_CHECK + _EITHER_DIFFERS, self._checksums)
+        else:
+            self._wire.send_own(_CHECK + _FUNCTIONS_DIFFER, self._checksums[:1])

@@ -74,7 +74,7 @@ def _key(values: tuple[tuple[str, str | None], ...]) -> PlanKey:
 class Plans:
     key: PlanKey = frozenset()
     is_due = True
-    """Whether `discard()` must be asked before the next statement."""
+    """Whether `discard()` must be called before the next statement."""
     is_unsure = False
     """Whether SQL may have changed a watched setting since the server last showed them."""
 
@@ -92,6 +92,7 @@ class Plans:
         self._planned_under: dict[str, str | None] | None = None
         self._changes = self._past_changes = 0
         """The kinds of change since the plans were last made safe, and those before that."""
+        self._to_check = 0
         self._undoable = 0
         """The borrower's changes that the end of its transaction may undo."""
         self._has_run = False
@@ -117,20 +118,29 @@ class Plans:
             self._changes |= _kinds(name for name, _ in now.items() ^ self._planned_under.items())
         self._planned_under, self.key = now, _key((*now.items(),))
 
-    def discard(self) -> list[bytes]:
-        """The command that must precede the statement, if any."""
+    def discard(self, may_fail: bool = False) -> list[bytes]:
+        """The command that must precede the statement, if any.
+
+        With `may_fail` the batch can be sent again, and `send_questions()` may do the job.
+        """
         self._note_changes()
+        functions, commands = self.functions, []
         changes = self._changes | (_kinds(self._named) if self.is_unsure else 0)
-        # A hidden change waits for the next borrow, unless it is known to be unsafe.
-        is_due = changes & (VISIBLE | (self.functions.unsafe if self._has_run else HIDDEN))
-        commands = [self.functions.discard_for(changes, self._has_run)] if is_due else []
-        self._past_changes |= changes
-        self._changes = 0 if is_due else changes & HIDDEN
+        self._past_changes, self._changes = self._past_changes | changes, 0
+        if not changes & (VISIBLE | (functions.unsafe if self._has_run else HIDDEN)):
+            self._changes = changes & HIDDEN  # It can wait for the next borrow.
+        elif may_fail and self._wire.prepares and functions.seem_safe(changes):
+            self._to_check = changes
+        else:
+            commands = [functions.discard_for(changes, self._has_run)]
         self._has_run, self.is_due = True, self.is_unsure
         return commands
 
     def send_questions(self) -> None:
-        """Learn how the server shows a new tenant, before its statement can change that."""
+        if changes := self._to_check:
+            self._to_check = 0
+            self.functions.send_check(changes)
+        # Learn how the server shows a new tenant, before its statement can change that.
         if self._shown is None and not (self.is_unsure or self.overrides):
             self._wire.send_own(b"SELECT " + WATCHED_VALUES)
             self._wire.expect(partial(self._take_usual, _key(self._given)))

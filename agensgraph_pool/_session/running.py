@@ -108,7 +108,8 @@ def run(
     trail it. `finds_settings` asks what the statement's functions have set."""
     wire, plans, statement = session.wire, session.plans, execution.statement
     is_query, fresh = statement.kind is _QUERY, not session.used
-    alone = session.status == IDLE and transaction.autocommit and not transaction.depth
+    first = session.status == IDLE
+    alone = first and transaction.autocommit and not transaction.depth
     wrapped = alone and session.framing.wraps
     session.stopped_before_commit, session.date_settings = False, None
     if alone and not is_query:
@@ -122,7 +123,7 @@ def run(
         if plans.is_unsure and wire.prepares:  # The answer decides whose plan to use.
             yield from ask_watched(session, commands, fresh, wrapped)
             commands = []
-        commands += plans.discard()
+        commands += plans.discard(may_fail=first and is_query)
     if statement.kind is _OTHER:
         session.reset.distrust_prepared()
         if alone and not wrapped:  # VACUUM and its like refuse to share their transaction.

@@ -21,6 +21,7 @@ from .baseline import NO_LIMIT, Baseline
 from .carried import differing_parts
 from .failures import NeverRan, explain_writable_check, is_refused_write, is_stale_plan
 from .framing import DIRECT, NESTED, SHARED, PoolMode
+from .functions import is_new_function
 from .greeting import Greeting
 from .health import Health
 from .plans import Plans
@@ -278,6 +279,8 @@ class Session:
             self.mark(Health.SUSPECT)  # Its real reply may still be on the way.
         elif is_refused_write(explained):
             self._note_refused_write()
+        elif is_new_function(error):
+            self.plans.functions.forget_survey()
         elif is_stale_plan(error) and self.server.mode is PoolMode.TRANSACTION:
             abandon_pooled_statements()
             self.wire.forget_prepared()

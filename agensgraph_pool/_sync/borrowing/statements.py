@@ -20,6 +20,7 @@ from ..._session import running
 from ..._session.effects import effects_for
 from ..._session.failures import NeverRan
 from ..._session.framing import NESTED
+from ..._session.functions import is_new_function
 from ..._session.health import Health
 from ..._session.read_only import check_read_only
 from ..._session.retries import Retries, as_retryable, most_savepoints
@@ -219,9 +220,12 @@ def _may_move(
 
 
 def _may_repeat(borrow: Borrow, error: Exception, statement: Statement, retries: Retries) -> bool:
-    if not isinstance(error, psycopg.Error) or borrow.closed or borrow.sync_pipeline:
+    if not isinstance(error, psycopg.Error) or borrow.closed:
         return False
-    return retries.may_repeat(error, statement, borrow.options.guard_updates)
+    if is_new_function(error):
+        return True
+    guards = borrow.options.guard_updates
+    return not borrow.sync_pipeline and retries.may_repeat(error, statement, guards)
 
 
 def _gets_savepoint(borrow: Borrow, statement: Statement) -> bool:
