@@ -66,7 +66,7 @@ class Transactions(PooledBackend):
         lost = TransactionAborted(_LOST_WRITE)
         lost.__cause__ = error
         request = _scopes.served_here()
-        if not (request and request.has_view and request.phase is Phase.OPEN):
+        if not (request and request.target and request.phase is Phase.OPEN):
             raise lost
         request.lost_write = lost
 

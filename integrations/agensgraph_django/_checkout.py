@@ -7,8 +7,8 @@
 | A thread                    | The same, and for good after a statement that may have left state |
 """
 
-import os
 from contextlib import suppress
+from threading import Lock
 from weakref import ref
 
 from psycopg.pq import TransactionStatus
@@ -29,7 +29,7 @@ _NOT_CARRIED = {"statement_timeout", ""}
 
 class Checkout:
     def __init__(self, source: Source, owner: Owner) -> None:
-        self.source, self.owner, self.process = source, ref(owner), os.getpid()
+        self.source, self.owner = source, ref(owner)
         self.request = request = owner if isinstance(owner, Request) else None
         self.asks_for_state = (
             request.phase is not Phase.OPEN if request else type(owner) is not Thread
@@ -39,27 +39,20 @@ class Checkout:
         """The core's scopes have only the main alias's."""
         if source.pool.closed:
             source.open(deadline_of(source.alias))
-        scope = current_scope()
+        scope, self.lacks_graph = current_scope(), source.lacks_graph
         self.conn = conn = source.pool.getconn(
             deadline=deadline_of(source.alias) if self.has_own_deadline else None,
             holder=request or (scope and scope.name) or calling_line(_NOT_THE_CALLER),
         )
-        self.borrow, self._unreturned, self.lacks_graph = conn.borrow, [conn], source.lacks_graph
+        self.borrow, self._unreturned = conn.borrow, Lock()
         self.borrow.track_scope()
         self.borrow.keep_state(orm_is_running.get)
-        if source.found_graph_late:
-            self.borrow.fall_back_on(source.pool.graph)
         if request is None:
             conn.managed = True
 
     @property
     def in_transaction(self) -> bool:
         return not self.conn.autocommit or not (self.conn.idle or self.conn.closed)
-
-    @property
-    def is_over(self) -> bool:
-        """Whether the next query needs another checkout, since this or its pool has been closed."""
-        return not self._unreturned or (self.borrow.is_detached and self.borrow.pool_has_closed)
 
     @property
     def is_needed_to_the_end(self) -> bool:
@@ -94,12 +87,8 @@ class Checkout:
 
     def end(self) -> None:
         """Return the connection, from any thread."""
-        try:
-            conn = self._unreturned.pop()  # Of two threads, only one gets it.
-        except IndexError:
-            return
-        if self.process == os.getpid():  # After a fork the socket is still the parent's.
-            conn.close()  # This returns it, unless the program has done that itself.
+        if self._unreturned.acquire(blocking=False):  # Of two threads, only one gets it.
+            self.conn.close()  # This returns it, unless the program has, or it is a parent's.
 
     # While the configured graph is waiting for `migrate`.
 

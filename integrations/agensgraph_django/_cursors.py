@@ -1,4 +1,4 @@
-"""Django's cursors: the named one, which needs its connection to stay, and `execute_query`'s."""
+"""Django's cursors: the plain one, the named one, and the one that `execute_query` runs through."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,10 +6,12 @@ from functools import cache
 from typing import Any
 
 from django.db.backends.utils import CursorWrapper
+from psycopg.sql import Composable
 
 from agensgraph_pool import Result
 
 orm_is_running = ContextVar("agensgraph_orm_is_running", default=False)
+"""Whether the running statement is the ORM's, which leaves no state on the session."""
 
 
 class FetchedCursor(CursorWrapper):
@@ -27,7 +29,7 @@ class FetchedCursor(CursorWrapper):
 
 
 @cache
-def pinning(theirs: Any) -> Any:
+def pinning(theirs: type) -> type:
     """A class of named cursors, each of which keeps a detached borrow's connection while open."""
 
     class Cursor(theirs):  # type: ignore[misc]
@@ -50,12 +52,14 @@ def pinning(theirs: Any) -> Any:
     return Cursor
 
 
-def run_through(cursor: Any, run: Callable[..., Result], query: Any, params: object) -> Result:
+def run_through(
+    cursor: CursorWrapper, run: Callable[..., Result], query: str | Composable, params: Any
+) -> Result:
     """Call `run` from the bottom of Django's `cursor.execute()`, so that its hooks all see it."""
     results: list[Result] = []
     text = query if isinstance(query, str) else query.as_string()
 
-    def execute(sql: Any, *args: Any) -> Result:
+    def execute(sql: str, *args: Any) -> Result:
         # Hooks expect text. The pool needs a Composable, to keep its literals out of traces.
         results.append(run(query if sql is text else sql, *args))
         return results[-1]
@@ -66,5 +70,5 @@ def run_through(cursor: Any, run: Callable[..., Result], query: Any, params: obj
     return answer if isinstance(answer, Result) or not results else results[-1]
 
 
-def runs_execute_query(cursor: Any) -> bool:
+def runs_execute_query(cursor: object) -> bool:
     return "execute" in getattr(cursor, "__dict__", ())

@@ -39,7 +39,7 @@ class DatabaseOperations(operations.DatabaseOperations):
 
 @cache
 def _marking(compiler: Any) -> type:
-    """The ORM's statements leave no state, whatever functions they call."""
+    """The compiler, made to mark its statements as the ORM's."""
 
     def execute_sql(self: Any, *args: Any, **kwargs: Any) -> Any:
         token = orm_is_running.set(True)

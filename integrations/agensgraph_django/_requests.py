@@ -20,7 +20,7 @@ from django.core.handlers.base import BaseHandler
 from django.core.handlers.exception import response_for_exception
 from django.core.signals import request_finished, request_started
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
-from django.urls import Resolver404, get_urlconf, resolve
+from django.urls import get_urlconf
 
 from agensgraph_pool.scope import Phase, current_scope, make_current
 
@@ -34,22 +34,6 @@ _TASK_KEY = "agensgraph.task"
 _LOADED_LATE = apps.ready
 _found_running: dict[int, Request] = {}
 """Requests by thread, since under ASGI their last signal comes in another context."""
-
-
-class _Route:
-    """A request's name. Unlike the path it holds no user's data, and only a log asks for it."""
-
-    def __init__(self, description: dict[str, Any]) -> None:
-        self._description = description
-
-    def __str__(self) -> str:
-        given = self._description
-        method = given.get("REQUEST_METHOD") or given.get("method") or "a request"
-        path = given.get("PATH_INFO") or given.get("path", "")
-        try:
-            return f"{method} /{resolve(path.removeprefix(given.get('root_path', ''))).route}"
-        except Resolver404:
-            return f"{method} (no route)"
 
 
 class _File:
@@ -83,7 +67,7 @@ def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
         request.thread = threading.get_ident()
         request.refund(request.began)  # Under ASGI the body has arrived by now.
     elif alias := main_alias():
-        request = Request(alias, _Route(environ or scope or {}))
+        request = Request(alias)
         request.thread = threading.get_ident()
         if scope:
             scope[_REQUEST_KEY] = request  # Django 5.2 drops what a signal does to the context.
@@ -105,7 +89,7 @@ def notice_running_request() -> None:
     """A project with no models loads its backend in the first request, after that one's signal."""
     is_running = _LOADED_LATE and get_urlconf() is not None and current_request() is None
     if is_running and (alias := main_alias()):
-        request = _found_running[threading.get_ident()] = Request(alias, "a request")
+        request = _found_running[threading.get_ident()] = Request(alias)
         request.thread = threading.get_ident()
 
 
@@ -116,7 +100,7 @@ async def _handle(handler: ASGIHandler, scope: dict[str, Any], receive: Any, sen
     """
     if not (alias := main_alias()):
         return await _stock_handle(handler, scope, receive, send)
-    outside, request = current_scope(), Request(alias, _Route(scope))
+    outside, request = current_scope(), Request(alias)
     try:
         await _stock_handle(handler, scope, receive, send)
     finally:
@@ -134,9 +118,9 @@ async def _handle(handler: ASGIHandler, scope: dict[str, Any], receive: Any, sen
 
 def _respond(handler: BaseHandler, request: HttpRequest) -> HttpResponseBase:
     served = current_request()
-    if served is None or served.has_view:  # A view may call a handler by itself, for a preview.
+    if served is None or served.target:  # A view may call a handler by itself, for a preview.
         return _stock_respond(handler, request)
-    served.has_view, outside = True, served.outside
+    served.target, outside = (request.method, request.path_info), served.outside
     try:
         return _paused(served, _answered(served, request, _stock_respond(handler, request)))
     except BaseException:
@@ -151,9 +135,9 @@ async def _respond_async(handler: BaseHandler, request: HttpRequest) -> HttpResp
     if _REQUEST_KEY in scope:
         make_current(scope.pop(_REQUEST_KEY))
     served = current_request()
-    if served is None or served.has_view:
+    if served is None or served.target:
         return await _stock_respond_async(handler, request)
-    served.has_view, outside = True, served.outside
+    served.target, outside = (request.method, request.path_info), served.outside
     if isinstance(handler, ASGIHandler):  # It sends the response before `_handle` goes on.
         scope[_TASK_KEY] = asyncio.current_task()
         return await _answer_async(served, handler, request)
@@ -180,7 +164,7 @@ def _set_body(response: StreamingHttpResponse, content: object) -> None:
     request = current_request()
     if request and request.phase is Phase.OPEN and "close" not in vars(response):
         request.body_tenant = {**present_tenant(), **(request.body_tenant or {})}
-        if not request.has_view:  # Nothing will tell us when its middleware is done.
+        if not request.target:  # Nothing will tell us when its middleware is done.
             request.start_streaming()
     _stock_set_body(response, content)
 
@@ -262,7 +246,7 @@ def _paused(request: Request, response: Any) -> HttpResponseBase:
 def _finish(**_: object) -> None:
     """End a request that never came to `_respond`, such as one for a static file."""
     request = _found_running.pop(threading.get_ident(), None) or current_request()
-    if request and not request.has_view and request.phase is not Phase.ENDED:
+    if request and not request.target and request.phase is not Phase.ENDED:
         make_current(request.outside)
         request.finish()
 

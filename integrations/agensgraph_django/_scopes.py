@@ -7,11 +7,13 @@ code that runs in other contexts: its other tasks and `request_finished`.
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from time import monotonic
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.urls import Resolver404, resolve
 
 from agensgraph_pool import ConnectionPool, Deadline
 from agensgraph_pool.scope import GRAPH, Phase, Scope, current_scope, leave_alone, make_current
@@ -22,6 +24,8 @@ from .django_internals import PooledBackend, runs_for_a_task
 
 Values = Mapping[tuple[str, str], Any]
 """By alias and name: a setting's, `GRAPH` or `DEADLINE`. None gives a value up."""
+Choice = str | Mapping[str, object] | Deadline
+"""What one call gives: a graph, settings or a deadline."""
 
 DEADLINE = "statement_timeout"
 """No `settings=` can hold this name."""
@@ -60,19 +64,31 @@ class Request(AliasScope, Owner):
     """One HTTP request. Django keeps its connections in one thread, under ASGI too."""
 
     thread: int | None = None
-    has_view = False
+    target: tuple[str | None, str] | None = None
+    """Its method and path, once Django's handler has it."""
     lost_write: BaseException | None = None
     """The error that the view swallowed, and that undid a write."""
     body_tenant: Values | None = None
     """The tenant that the streamed response was made under, if there is one."""
 
-    def __init__(self, alias: str, name: object) -> None:
+    def __init__(self, alias: str) -> None:
         self.began, self.checkouts, self.outside = monotonic(), {}, current_scope()
         self.deadlines = {alias: Deadline(_settings.deadline_of(alias))}
         # It has the tenant of a test that makes it, and never that of another request.
         inherits = self.outside is not None and self.outside.request is None
-        super().__init__(self.deadlines[alias], name=name, inherit=inherits, request=True)
+        super().__init__(self.deadlines[alias], inherit=inherits, request=True)
         self.open()
+
+    @property
+    def name(self) -> object:
+        return self
+
+    def __str__(self) -> str:
+        """The route, which unlike the path holds no user's data."""
+        with suppress(Resolver404):
+            if self.target:
+                return f"{self.target[0]} /{resolve(self.target[1]).route}"
+        return "a request with no route"
 
     def deadline_of(self, alias: str) -> Deadline:
         """Every alias counts from the request's arrival."""
@@ -150,11 +166,13 @@ class WithScope(CallScope):
 class Call:
     """A call holds at once. Under `with`, it is taken back and holds for the block alone."""
 
-    def __init__(self, alias: str, pool: ConnectionPool, **choice: Any) -> None:
-        deadline = choice.pop("deadline", None)
+    def __init__(self, alias: str, pool: ConnectionPool, choice: Choice) -> None:
         checked = Scope(request=current_request() is not None)  # A request's switches on rule 2.
-        checked.assign(pool, **choice)
-        news = {DEADLINE: deadline} if deadline else checked.own(pool)
+        if isinstance(choice, str):
+            checked.assign(pool, graph=choice)
+        elif isinstance(choice, Mapping):
+            checked.assign(pool, settings=choice)
+        news = {DEADLINE: choice} if isinstance(choice, Deadline) else checked.own(pool)
         self._values = {(alias, name): it for name, it in news.items()}
         self._replaced = choose(self._values)
 

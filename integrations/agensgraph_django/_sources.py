@@ -34,6 +34,9 @@ _locks: dict[object, "threading.Lock"] = {}
 class Source:
     """A pool, with the settings that it was made from."""
 
+    lacks_graph = False
+    """Whether the pool is open without the configured graph, which `migrate` has yet to make."""
+
     def __init__(self, wrapper: PooledBackend) -> None:
         self.alias, self.settings = wrapper.alias, _settings.snapshot(wrapper.settings_dict)
         self.timezone, self.timezone_name = wrapper.timezone, wrapper.timezone_name
@@ -43,8 +46,6 @@ class Source:
         vars(self._template).update(timezone=self.timezone, timezone_name=self.timezone_name)
         self._template.check_settings()
         self.params = self._template.get_connection_params()
-        self.found_graph_late = False
-        """Whether some of the pool's connections may have been made before the graph was."""
         options = self.settings["OPTIONS"]
         self.graph: str | None = options.get("graph") or None
         self.prepare_threshold: int | None = options.get("prepare_threshold", 5)
@@ -88,29 +89,24 @@ class Source:
             self._their_configure(conn)
 
     def open(self, deadline: Deadline, at_startup: bool = False) -> None:
-        """Open on the configured graph, or on none while `migrate` has yet to make it."""
         opening, open_pool = _lock(self.alias), self.pool.start if at_startup else self.pool.open
         if not opening.acquire(timeout=min(deadline.remaining(), DEFAULT_TIMEOUT)):
             raise BorrowTimeout("the deadline passed while the pool made its first connection")
         try:
             for graph in (self.graph, None) if self.pool.closed else ():
-                self.pool.graph = graph
+                self.pool.graph, self.lacks_graph = graph, graph != self.graph
                 with suppress(GraphNotFound):
                     open_pool(timeout=max(min(deadline.remaining(), DEFAULT_TIMEOUT), 0.001))
                     return
         finally:
             opening.release()
 
-    @property
-    def lacks_graph(self) -> bool:
-        return self.pool.graph != self.graph
-
     def found_graph(self) -> None:
-        """New connections start on the graph from now on, which saves setting it each time."""
+        """Replace the connections that were made without the graph."""
         if self.lacks_graph:
-            self.found_graph_late = True
             self.pool.graph = self.graph
-            self.pool.invalidate()
+            self.pool.drain()
+            self.lacks_graph = False
 
 
 def find(wrapper: PooledBackend) -> Source:

@@ -1,6 +1,5 @@
 """Django's PostgreSQL backend, with a borrow in place of a connection."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -51,7 +50,6 @@ class DatabaseWrapper(Transactions):
     introspection_class = DatabaseIntrospection
     ops_class = DatabaseOperations
 
-    _thread_local: threading.local | None = None
     _is_new = True
 
     def __init__(self, settings_dict: dict[str, Any], alias: str = DEFAULT_DB_ALIAS) -> None:
@@ -83,7 +81,9 @@ class DatabaseWrapper(Transactions):
             conn: Connection = self.connection
             return conn.as_sent(query, params, skip_guards=skip_guards)
 
-    def _run(self, skip_guards: Iterable[str], query: Query, params: Any = None) -> Result:
+    def _run(
+        self, skip_guards: Iterable[str], query: Query, params: Params | None = None
+    ) -> Result:
         checkout = self.checkout
         assert checkout
         conn = checkout.conn
@@ -105,23 +105,23 @@ class DatabaseWrapper(Transactions):
     @async_unsafe("In async code, use `await connection.aset_graph(...)`.")
     def set_graph(self, name: str) -> AbstractContextManager[object]:
         """Another graph, for the rest of the request, the task or the job."""
-        self._owner()
+        self._owner()  # It may open the first request's scope, which must come before ours.
         with _scopes.without_graph(self.alias, self.pool), self.cursor(), self.wrap_database_errors:
             conn: Connection = self.connection
             conn.require_graph(name)
-        return self._call(graph=name)
+        return self._call(name)
 
     @async_unsafe("In async code, use `await connection.aset_settings(...)`.")
     def set_settings(self, settings: Mapping[str, object]) -> AbstractContextManager[object]:
         """Settings such as a tenant's `role`, merged by name with those set before."""
         if not isinstance(settings, Mapping):
             raise TypeError(f"set_settings() takes a dict, got {type(settings).__name__}")
-        return self._call(settings=settings)
+        return self._call(settings)
 
     @async_unsafe("In async code, use `await connection.aset_deadline(...)`.")
     def set_deadline(self, seconds: float | str | None) -> AbstractContextManager[object]:
         """A new budget, counted from now."""
-        return self._call(deadline=Deadline(seconds))
+        return self._call(Deadline(seconds))
 
     async def aset_graph(self, name: str) -> None:
         await self._in_thread(lambda it: it.set_graph(name))
@@ -132,10 +132,10 @@ class DatabaseWrapper(Transactions):
     async def aset_deadline(self, seconds: float | str | None) -> None:
         await self._in_thread(lambda it: it.set_deadline(seconds))
 
-    def _call(self, **choice: object) -> AbstractContextManager[object]:
+    def _call(self, choice: _scopes.Choice) -> AbstractContextManager[object]:
         if isinstance(self._owner(), _owners.Thread):
             _testing.before_call(self)
-        return _scopes.Call(self.alias, self.pool, **choice)
+        return _scopes.Call(self.alias, self.pool, choice)
 
     @cached_property
     def wrap_database_errors(self) -> ErrorWrapper:
@@ -167,9 +167,8 @@ class DatabaseWrapper(Transactions):
         """The pool checks health."""
 
     def ensure_connection(self) -> None:
-        if (checkout := self.checkout) and checkout.process != os.getpid():
-            self._abandon()
-        elif not self.in_atomic_block:
+        self._drop_if_ended()
+        if not self.in_atomic_block:
             self._find_checkout()
         if self.connection is None:
             super().ensure_connection()
@@ -185,10 +184,13 @@ class DatabaseWrapper(Transactions):
             return request
         if _scopes.current_request():
             return _owners.current_executor_call()
-        if self._thread_local is None:
-            self._thread_local = threading.local()  # Not sooner, since gevent replaces the class.
-        local = vars(self._thread_local)
-        return local.get("owner") or local.setdefault("owner", _owners.Thread())  # type: ignore[no-any-return]
+        local: dict[str, _owners.Thread] = vars(self._thread_local)
+        return local.get("owner") or local.setdefault("owner", _owners.Thread())
+
+    @cached_property
+    def _thread_local(self) -> threading.local:
+        """Made at first use, since gevent replaces the class."""
+        return threading.local()
 
     def _find_checkout(self) -> None:
         checkout = self.checkout
@@ -200,13 +202,13 @@ class DatabaseWrapper(Transactions):
                 checkout.end()  # Its owner has ended.
             self.checkout = checkout = owner.checkouts.get(self)
             self.connection = checkout and checkout.conn
-        if checkout and (checkout.is_over or self._has_moved(checkout)):
+        if checkout and (checkout.borrow.has_ended or self._has_moved(checkout)):
             self.return_connection()
 
     def _has_moved(self, checkout: Checkout) -> bool:
         """The test runner changes NAME in place, and then no borrow may stay, whatever it holds."""
         if checkout.borrow.is_detached and not checkout.in_transaction:
-            return _sources.find(self) is not checkout.source
+            return checkout.borrow.pool_has_closed or _sources.find(self) is not checkout.source
         return bool(checkout.source.settings["NAME"] != self.settings_dict["NAME"])
 
     def connect(self) -> None:
@@ -245,9 +247,14 @@ class DatabaseWrapper(Transactions):
                 owner.checkouts.pop(self, None)
             checkout.end()
 
+    def _drop_if_ended(self) -> None:
+        """A borrow ends with its owner or at a fork, after which gevent may refuse `close()`."""
+        if self.checkout and self.checkout.borrow.has_ended:
+            self.return_connection()
+            self.closed_in_transaction = self.needs_rollback = self.in_atomic_block
+
     def close_if_unusable_or_obsolete(self) -> None:
-        if (checkout := self.checkout) and checkout.process != os.getpid():
-            self._abandon()
+        self._drop_if_ended()
         if not (checkout := self.checkout):
             _scopes.end_job(self.alias)
         elif not checkout.is_needed_to_the_end:
@@ -257,12 +264,9 @@ class DatabaseWrapper(Transactions):
         super().close()
         _scopes.end_job(self.alias)
 
-    def _abandon(self) -> None:
-        self.return_connection()
-        self.closed_in_transaction = self.needs_rollback = self.in_atomic_block
-
     def get_autocommit(self) -> bool:
-        if self.checkout and self.checkout.process == os.getpid():
+        """Django's own would borrow a connection to answer."""
+        if self.checkout and not self.checkout.borrow.has_ended:
             return bool(self.autocommit)
         if self.settings_dict["AUTOCOMMIT"] and not (self.checkout or self.in_atomic_block):
             return True
@@ -270,7 +274,7 @@ class DatabaseWrapper(Transactions):
 
     # Cursors.
 
-    def create_cursor(self, name: str | None = None) -> Any:
+    def create_cursor(self, name: str | None = None) -> psycopg.Cursor[Any]:
         conn: Connection = self.connection
         # Outside a transaction, a pooler may send the next FETCH to another server connection.
         if not name or (conn.autocommit and conn.shares_server):
@@ -280,11 +284,11 @@ class DatabaseWrapper(Transactions):
         conn.server_cursor_factory = _cursors.pinning(factory)
         return conn.cursor(name, scrollable=False, withhold=conn.autocommit)
 
-    def make_cursor(self, cursor: Any) -> CursorWrapper:
+    def make_cursor(self, cursor: object) -> CursorWrapper:
         return (CursorWrapper if hasattr(cursor, "name") else _cursors.FetchedCursor)(cursor, self)
 
     @contextmanager
-    def temporary_connection(self) -> Iterator[Any]:
+    def temporary_connection(self) -> Iterator[CursorWrapper]:
         """Django's own ends with `close()`, which would drop the graph and the settings too."""
         with self.cursor() as cursor:
             yield cursor

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+GUNICORN = "-m gunicorn --no-control-socket "
 SERVERS = {
-    "gunicorn": "-m gunicorn --preload --workers 1 --threads 16 --bind fd://{fd} serving:wsgi()",
-    "recycling gunicorn": "-m gunicorn --max-requests 1 --bind fd://{fd} "
+    "gunicorn": GUNICORN + "--preload --workers 1 --threads 16 --bind fd://{fd} serving:wsgi()",
+    "recycling gunicorn": GUNICORN + "--max-requests 1 --bind fd://{fd} "
     "django.core.wsgi:get_wsgi_application()",
     "uvicorn": "-m uvicorn --factory --fd {fd} serving:asgi",
     "channels": "-m uvicorn --fd {fd} box.consumers:application",
-    "gevent": "-m gunicorn -k gevent --bind fd://{fd} serving:wsgi()",
-    "gevent after preload": "-m gunicorn -k gevent --preload --bind fd://{fd} serving:wsgi()",
+    "gevent": GUNICORN + "-k gevent --bind fd://{fd} serving:wsgi()",
+    "gevent after preload": GUNICORN + "-k gevent --preload --bind fd://{fd} serving:wsgi()",
     "uwsgi": "run_uwsgi.py --master --processes 4 --die-on-term --need-app "
     "--http-socket fd://{fd} --module serving:wsgi()",
 }
