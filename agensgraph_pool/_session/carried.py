@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from psycopg.pq.abc import PGresult
 
-from .._policy.settings import Settings, Tenant, in_order, literal, merged
+from .._policy.settings import Tenant, in_order, literal, merged
 from .._query import UNKNOWN_SETTING
 from .greeting import Greeting
 from .wire import first_row
@@ -74,7 +74,7 @@ def parts_in(result: PGresult) -> dict[str, str]:
 def differing_parts(
     shown: Mapping[str, str], in_force: Mapping[str, str | None], greeting: Greeting
 ) -> dict[str, str]:
-    """Those that are neither what the pool has set nor, where it has set none, the default."""
+    """The parts that are neither what the pool has set nor, where it has set none, the default."""
     defaults = (greeting.graph, greeting.login, greeting.role, greeting.search_path)
     expected = dict(zip(PARTS, defaults, strict=True)) | dict(in_force)
     return {
@@ -96,6 +96,11 @@ class Carried:
         """Whether something was set that could not be read."""
         self._values: dict[str, str] = {}
         self.seen_before_commit: dict[str, str] | None = None
+        """The values at the last commit, local ones too, until another statement runs."""
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self.names or self.functions)
 
     def note_names(self, names: Iterable[str], lasts: bool) -> None:
         for name in names:
@@ -103,19 +108,12 @@ class Carried:
         if "all" in self.names:  # RESET ALL
             self.names.update(dict.fromkeys(self._values, True))
 
-    def note_calls(self, functions: Iterable[str]) -> None:
-        self.functions.update(functions)
-
     def note_functions(self, rows: Iterable[Row]) -> dict[str, str]:
         """Take the answer to `FUNCTIONS_QUERY`, and give the values in it."""
         self.functions.clear()
         for name, _, lasts in rows:
             self.note_names([name or UNKNOWN_SETTING], lasts == "t")
         return {name: value for name, value, _ in rows if name and value is not None}
-
-    def note_statement(self) -> None:
-        """It ran after the commit, and so no longer saw the local settings."""
-        self.seen_before_commit = None
 
     def read_query(self) -> bytes:
         calls = (b"pg_catalog.current_setting(%b, true)" % literal(name) for name in self.names)
@@ -133,27 +131,20 @@ class Carried:
             self._values.update((name, it) for name, it in (seen or {}).items() if name in lasting)
 
     def keep(self, values: dict[str, str] | None) -> None:
-        """None says that they could not be read."""
+        """None says that the values could not be read."""
         self.is_lost |= values is None
         self._values.update(values or {})
-
-    def keep_all(self, seen: dict[str, str] | None) -> None:
-        """At `detach()` the local settings are kept too."""
-        self.is_lost |= UNKNOWN_SETTING in self.names
-        self.keep(seen)
-        self.forget_names()
 
     def forget_names(self) -> None:
         self.names.clear()
         self.functions.clear()
 
     def override(self, names: Iterable[str]) -> None:
-        """The borrower has chosen these anew, by other means."""
+        """The borrower has chosen these settings anew, by other means."""
         for name in names:
             self._values.pop(name, None)
 
     def applied_to(self, tenant: Tenant) -> Tenant:
         values = {name: it for name, it in self._values.items() if name not in _NOT_CARRIED}
         graph = values.pop("graph_path", None)
-        settings: Settings = in_order(values)
-        return Tenant(graph or tenant.graph, merged(tenant.settings, settings))
+        return Tenant(graph or tenant.graph, merged(tenant.settings, in_order(values)))

@@ -5,10 +5,10 @@ go by what libpq was last told.
 """
 
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
-from typing import Any
 
-from psycopg import postgres
+from psycopg import abc, postgres
 from psycopg.abc import AdaptContext
 from psycopg.adapt import AdaptersMap, Loader
 from psycopg.pq import Format
@@ -18,14 +18,13 @@ DATE_SETTINGS = ("TimeZone", "DateStyle", "IntervalStyle")
 _OIDS = [postgres.types[name].oid for name in ("date", "timestamp", "timestamptz", "interval")]
 
 
-def reading_under(values: dict[str, str], context: AdaptContext) -> Any:
+def reading_under(values: dict[str, str], context: AdaptContext) -> AdaptContext:
     """Like `context`, but its loaders of dates take the `DATE_SETTINGS` to have these values."""
     adapters = AdaptersMap(context.adapters)
     pgconn = SimpleNamespace(parameter_status=lambda name: values[name.decode().lower()].encode())
     told = SimpleNamespace(adapters=adapters, connection=SimpleNamespace(pgconn=pgconn))
-    for oid in _OIDS:
-        for format in Format:
-            theirs: Any = adapters.get_loader(oid, format)
+    for oid, format in product(_OIDS, Format):
+        if theirs := adapters.get_loader(oid, format):
             if theirs.__module__.startswith(("psycopg_c.", "psycopg_binary.")):
                 theirs = getattr(datetime, theirs.__name__)  # Those in C ask libpq itself.
             members = {"format": format, "__new__": partial(_make, theirs, told)}
@@ -33,5 +32,7 @@ def reading_under(values: dict[str, str], context: AdaptContext) -> Any:
     return SimpleNamespace(adapters=adapters, connection=context.connection)
 
 
-def _make(loader: Any, context: object, _: type, oid: int, *__: object) -> Any:
+def _make(
+    loader: type[abc.Loader], context: AdaptContext, _: type, oid: int, *__: object
+) -> object:
     return loader(oid, context)

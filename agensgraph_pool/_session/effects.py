@@ -52,7 +52,7 @@ def command_tag(statement: Statement) -> bytes:
 
 
 def runs_query(statement: Statement) -> bool:
-    """And so has taken its transaction's snapshot."""
+    """Whether the open transaction has taken its snapshot by the statement's end."""
     kinds = [kind for kind, _ in statement.commands] or [statement.kind]
     return kinds[-1] in (Kind.QUERY, Kind.SCRIPT) or (Kind.QUERY in kinds and Kind.END not in kinds)
 

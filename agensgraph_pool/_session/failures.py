@@ -48,19 +48,20 @@ def is_refused_write(error: psycopg.Error) -> bool:
     return error.sqlstate == "25006" or message == "cannot assign TransactionIds during recovery"
 
 
-# The server lets some Cypher writes through in a READ ONLY transaction. SQL has no way to raise, so
-# this fails on a setting that cannot exist.
-_READ_ONLY = "a write in a read-only transaction"
-WRITABLE_CHECK = (
-    b"SELECT pg_catalog.current_setting('%b') "
-    b"WHERE pg_catalog.current_setting('transaction_read_only') = 'on'" % _READ_ONLY.encode()
+def failing_if(condition: bytes, reason: str) -> bytes:
+    """SQL has no way to raise, so this query fails on a setting that cannot exist."""
+    return b"SELECT pg_catalog.current_setting('%b') WHERE %b" % (reason.encode(), condition)
+
+
+def has_failed_for(reason: str, error: psycopg.Error) -> bool:
+    return error.sqlstate == "42704" and reason in (error.diag.message_primary or "")
+
+
+# The server lets some Cypher writes through in a READ ONLY transaction.
+READ_ONLY = "a write in a read-only transaction"
+WRITABLE_CHECK = failing_if(
+    b"pg_catalog.current_setting('transaction_read_only') = 'on'", READ_ONLY
 )
-
-
-def explain_writable_check(error: psycopg.Error) -> psycopg.Error:
-    if error.sqlstate == "42704" and _READ_ONLY in (error.diag.message_primary or ""):
-        return refused_write()
-    return error
 
 
 def refused_write() -> psycopg.Error:

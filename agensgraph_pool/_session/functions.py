@@ -6,9 +6,9 @@ becomes part of its caller's plan. The patterns match too much rather than too l
 
 from time import monotonic
 
-import psycopg
 from psycopg.pq.abc import PGresult
 
+from .failures import failing_if
 from .wire import Wire
 
 # The kinds of change, as bits.
@@ -18,11 +18,11 @@ HIDDEN = 16
 VISIBLE = GRAPH | ROLE | SETTING | CUSTOM
 
 DISCARD = b"DISCARD PLANS"
-_NEW_FUNCTION = "agensgraph-pool found a new function or schema, and will try again"
+NEW_FUNCTION = "agensgraph-pool found a new function or schema, and will try again"
 _SURVEY_LASTS = 1.0
 _NO_CHECKSUMS = [b"0", b"0"]
 
-# Every pattern follows one of these words, or stands in exists(), size() or a subquery's braces.
+# A Cypher pattern follows one of these words, or stands in exists(), size() or a subquery's braces.
 _CYPHER = r"""\m(graph_path|(all)?shortestpaths?|dijkstra)\M
     | \m(match|merge|create|insert)\s*([("]|[^\s=]*\s*(=|/\*|--)) | \mload\s*(from\M|/\*|--)
     | \m(exists|size)\s*(\(\s*)?(\([\s(]*(?![\s(]|select\M)|\{|/\*|--)
@@ -73,12 +73,8 @@ SELECT functions, schemas, CASE WHEN (functions, schemas) <> ($1::int8, $2::int8
 _FUNCTIONS_DIFFER = f"{_OF_FUNCTIONS} <> $1".encode()
 _EITHER_DIFFERS = f"{_OF_FUNCTIONS} <> $1 OR {_OF_SCHEMAS} <> $2".encode()
 _ONE_SNAPSHOT = b" OR pg_catalog.current_setting('transaction_isolation') <> 'read committed'"
-_CHECK = b"SELECT pg_catalog.current_setting('%b') WHERE " % _NEW_FUNCTION.encode()
-
-
-def is_new_function(error: psycopg.Error) -> bool:
-    """Whether `Functions.send_check()` has failed."""
-    return error.sqlstate == "42704" and _NEW_FUNCTION in (error.diag.message_primary or "")
+_CHECK_FUNCTIONS = failing_if(_FUNCTIONS_DIFFER, NEW_FUNCTION)
+_CHECK_BOTH = failing_if(_EITHER_DIFFERS, NEW_FUNCTION)
 
 
 class Functions:
@@ -121,9 +117,8 @@ class Functions:
         return b"DO $$ BEGIN IF %b THEN DISCARD PLANS; END IF; END $$" % doubt
 
     def send_check(self, changes: int) -> None:
-        """A tenth of the cost of that DO, since it is prepared. But SQL can only fail the batch,
-        which it does on a setting that cannot exist."""
+        """Prepared, and so far cheaper than a DO block. In place of discarding, it fails."""
         if changes & ROLE:
-            self._wire.send_own(_CHECK + _EITHER_DIFFERS, self._checksums)
+            self._wire.send_own(_CHECK_BOTH, self._checksums)
         else:
-            self._wire.send_own(_CHECK + _FUNCTIONS_DIFFER, self._checksums[:1])
+            self._wire.send_own(_CHECK_FUNCTIONS, self._checksums[:1])

@@ -1,7 +1,8 @@
 """Keeping a borrow read-only, whatever text it is given.
 
 Each statement is sent behind `STAY_READ_ONLY`, so none can free the next. What is left to refuse
-is a text that could both leave read-only and write.
+is a text that could both leave read-only and write. The check is made before a script runs, so it
+misses a script that turns itself read-only.
 """
 
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ _UPDATES = re.compile(rb"\b(?:set|remove|delete|merge)\b", re.IGNORECASE)
 
 
 def most_savepoints(statement: Statement) -> int:
-    """Each takes a transaction id, and more than 64 in one transaction slow the whole server.
+    """A savepoint takes a transaction id, and over 64 in one transaction slow the whole server.
 
     A plain CREATE conflicts only at a label's first use, so it leaves some to the others.
     """

@@ -13,7 +13,7 @@ from ..errors import DeadlineExceeded, GraphNotFound, PoolerLimit
 from .carried import FUNCTIONS_QUERY, differing_parts, name_list
 from .dates import DATE_SETTINGS
 from .ending import fail, send_end, take_end
-from .failures import WRITABLE_CHECK, check_runs_alone, from_server
+from .failures import WRITABLE_CHECK, check_runs_alone, failing_if, from_server
 from .framing import PoolMode
 from .plans import FIRST_WATCHED_VALUES, WATCHED_VALUES, runs_plans, watched_values
 from .read_only import STAY_READ_ONLY
@@ -34,12 +34,10 @@ _COMMIT_MAY_FAIL = b"""pg_catalog.current_setting('transaction_isolation') = 'se
 OR EXISTS (SELECT FROM pg_catalog.pg_foreign_table)"""
 _FOOTPRINTS = {None: Footprint.READ, b"unknown": Footprint.UNKNOWN, b"wrote": Footprint.WROTE}
 _SAVEPOINT, _RELEASE = b"SAVEPOINT agensgraph_pool_retry", b"RELEASE agensgraph_pool_retry"
-_UNDO = (
-    b"ROLLBACK TO agensgraph_pool_retry",
-    # Above READ COMMITTED a retry is of no use, and this leaves the transaction aborted.
-    b"SELECT pg_catalog.current_setting('a conflict that needs its whole transaction repeated') "
-    b"WHERE pg_catalog.current_setting('transaction_isolation') !~ 'committed'",
-    _RELEASE,
+# Above READ COMMITTED a retry is of no use, and this leaves the transaction aborted.
+_CHECK_LEVEL = failing_if(
+    b"pg_catalog.current_setting('transaction_isolation') !~ 'committed'",
+    "a conflict that needs its whole transaction repeated",
 )
 _NO_TRANSACTIONS = (
     "the pooler in front of the server is in statement mode, which allows no transactions. Use "
@@ -223,7 +221,7 @@ def ask_watched(
 def undo_statement(session: Session) -> PQGen[None]:
     """Go back to just before the statement that failed under its savepoint."""
     session.is_saved = False
-    yield from _run_apart(session, _UNDO)
+    yield from _run_apart(session, [b"ROLLBACK TO agensgraph_pool_retry", _CHECK_LEVEL, _RELEASE])
     session.refresh()
 
 

@@ -19,24 +19,23 @@ from .._query import Dialect, dialect_for, explain_error, guard_names
 from ..errors import DeadlineExceeded, GraphNotFound
 from .baseline import NO_LIMIT, Baseline
 from .carried import differing_parts
-from .failures import NeverRan, explain_writable_check, is_refused_write, is_stale_plan
+from .failures import (
+    READ_ONLY,
+    NeverRan,
+    has_failed_for,
+    is_refused_write,
+    is_stale_plan,
+    refused_write,
+)
 from .framing import DIRECT, NESTED, SHARED, PoolMode
-from .functions import is_new_function
+from .functions import NEW_FUNCTION
 from .greeting import Greeting
 from .health import Health
 from .plans import Plans
 from .reset import Reset
 from .state import SessionState
 from .transaction import ABORTED, IDLE, IN_TRANSACTION, Footprint
-from .wire import (
-    BAD,
-    OUT_OF_STEP,
-    Rows,
-    Wire,
-    abandon_pooled_statements,
-    first_row,
-    sever,
-)
+from .wire import BAD, OUT_OF_STEP, Rows, Wire, abandon_pooled_statements, first_row, sever
 
 _BETWEEN_STATEMENTS = (IDLE, IN_TRANSACTION, ABORTED)
 # From 1.21 PgBouncer can prepare statements on each server connection, under such names.
@@ -72,20 +71,20 @@ class Session:
     asks_identity = False
     """Behind a pooler the server can change while we stay connected, so a commit may ask."""
     tenant: Tenant | None = None
-    """The one that the last statement was sent for."""
+    """The tenant that the last statement was sent for."""
 
     # What the last statement showed.
     footprint = Footprint.READ
     function_settings: Rows | None = None
-    """What its functions may have set, if that was asked."""
+    """What the statement's functions may have set, if that was asked."""
     stopped_before_commit = False
-    """Whether the server itself said that it failed."""
+    """Whether the server itself said that the statement failed."""
     is_saved = False
-    """Whether it failed under a savepoint, so that `undo_statement()` can undo it."""
+    """Whether the statement failed under a savepoint, to which `undo_statement()` can go back."""
     date_settings: dict[str, str] | None = None
-    """The settings that its dates were written under, if libpq has not heard of them."""
+    """The settings that the rows' dates were written under, if libpq has not heard of them."""
     rows_unreadable = False
-    """Whether its rows came in an encoding that libpq has not heard of."""
+    """Whether the rows came in an encoding that libpq has not heard of."""
 
     def __init__(self, pgconn: PGconn) -> None:
         self.pgconn = pgconn
@@ -149,7 +148,7 @@ class Session:
         self.plans.handed_back(self.server.pooler_settings)
         self.state.handed_back()
 
-    # Its condition.
+    # The session's condition.
 
     @property
     def broken(self) -> bool:
@@ -179,7 +178,7 @@ class Session:
             strings = self.pgconn.parameter_status(b"standard_conforming_strings")
             self.dialect = self._dialect_for(standard_strings=strings != b"off")
 
-    # Its tenant.
+    # The tenant.
 
     def graph_of(self, tenant: Tenant) -> str:
         """An empty name asks for no graph, not even the pool's."""
@@ -240,7 +239,7 @@ class Session:
         self.take_notifications(stale=not self.used)
 
     def take_notifications(self, stale: bool) -> None:
-        """Those that come with a reset's replies were the last borrower's."""
+        """Notifications that come with a reset's replies were the last borrower's."""
         while notification := self.pgconn.notifies():
             if not stale and self.pgconn.notify_handler:
                 self.pgconn.notify_handler(notification)
@@ -261,7 +260,9 @@ class Session:
 
     def explain(self, error: psycopg.Error) -> psycopg.Error:
         """What a server error means for the borrow and the session."""
-        explained = explain_error(error) or explain_writable_check(error)
+        explained = explain_error(error) or error
+        if has_failed_for(READ_ONLY, error):
+            explained = refused_write()
         message = error.diag.message_primary or ""
         graph = self.graph_of(self.tenant) if self.tenant else ""
         if error.sqlstate == "57014" and monotonic() >= self.state.limit_ends_at - 0.001:
@@ -279,7 +280,7 @@ class Session:
             self.mark(Health.SUSPECT)  # Its real reply may still be on the way.
         elif is_refused_write(explained):
             self._note_refused_write()
-        elif is_new_function(error):
+        elif has_failed_for(NEW_FUNCTION, error):
             self.plans.functions.forget_survey()
         elif is_stale_plan(error) and self.server.mode is PoolMode.TRANSACTION:
             abandon_pooled_statements()

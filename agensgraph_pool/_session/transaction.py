@@ -32,9 +32,9 @@ class TransactionState(Struct):
     two_phase: object = None
     """psycopg's record of a two-phase transaction."""
     is_for_stream: bool = False
-    """Whether it is open only for a stream's cursor."""
+    """Whether the transaction is open only for a stream's cursor."""
     cursors: tuple[bytes, ...] = ()
-    """Those of the unfinished streams."""
+    """The cursors of the unfinished streams."""
     deferred_error: Exception | None = None
     """The failure of a write that the borrower was no longer watching, for the next commit."""
 
@@ -62,7 +62,7 @@ class TransactionState(Struct):
         return unsent
 
     def forget_cursor(self, name: bytes) -> bool:
-        """Whether it was open."""
+        """Whether the cursor was open."""
         was_open, self.cursors = name in self.cursors, tuple(c for c in self.cursors if c != name)
         return was_open
 

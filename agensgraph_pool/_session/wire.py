@@ -10,11 +10,10 @@ from operator import attrgetter
 from os import dup, urandom
 from threading import get_native_id
 from time import monotonic
-from typing import Any
 
 import psycopg
 from msgspec import Struct
-from psycopg import generators, pq
+from psycopg import pq
 from psycopg.abc import Buffer, PQGen
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Ready, Wait
@@ -119,7 +118,6 @@ class Wire:
         self._is_pooled = False
         self._own: dict[bytes, bytes] = {}
         self._prepared: dict[_Key, _Prepared] = {}
-        self._series: dict[tuple[bytes, ...], list[bytes]] = {}
         self._synced_after: int | None = None
         self._uses: dict[tuple[bytes, tuple[int, ...]], int] = {}
         self._expected: list[tuple[int, _Take | None, Callable[[], object] | None]] = []
@@ -147,20 +145,19 @@ class Wire:
             return self.send_once(text, values)
         if not (name := self._own.get(text)):
             name = self._own[text] = self._prepare(text, (), frozenset())
-            self.expect(None, partial(self._forget_own, text))
+            self.expect(None, partial(self._own.pop, text, None))
         self._calls.send_query_prepared(name, values)
         self.unread += 1
         return None
 
     def send_series(self, series: tuple[bytes, ...], values: Sequence[list[bytes] | None]) -> None:
         """Send several of the pool's commands, each with its values."""
-        if self.prepares and (names := self._series.get(series)):
+        names = [*filter(None, map(self._own.get, series))]
+        if self.prepares and len(names) == len(series):  # The usual case, with no loop in Python.
             self.unread += len([*map(self._calls.send_query_prepared, names, values)])
-            return
-        for text, its_values in zip(series, values, strict=False):
-            self.send_own(text, its_values)
-        if self.prepares:
-            self._series[series] = [self._own[text] for text in series]
+        else:
+            for text, its_values in zip(series, values, strict=True):
+                self.send_own(text, its_values)
 
     def send(self, execution: Execution, plan_key: PlanKey) -> int:
         """Send a borrower's statement, prepared once it is used often enough. Gives its place."""
@@ -232,13 +229,8 @@ class Wire:
         self.pgconn.send_close_portal(name)
         self.unread += 1
 
-    def _forget_own(self, text: bytes) -> None:
-        self._own.pop(text, None)
-        self._series.clear()
-
     def forget_prepared(self) -> None:
         self._own.clear()
-        self._series.clear()
         self._prepared.clear()
 
     def deallocate_all(self) -> None:
@@ -257,25 +249,28 @@ class Wire:
         self._calls = pgconn if reader == _last_reader[0] else self._among_threads
         _last_reader[0] = reader
         is_busy, get_result = self._calls.is_busy, pgconn.get_result
-        results: list[Any] = []
+        results: list[PGresult] = []
         try:
-            if self._synced_after is None:
-                if self.syncs_late and self.unread:
-                    yield from self._read_before_sync(results)
+            if is_late := self.syncs_late and self.unread and self._synced_after is None:
+                pgconn.send_flush_request()
+            elif self._synced_after is None:
                 pgconn.pipeline_sync()
-                self._synced_after = self.unread
             while pgconn.flush():
                 if (yield _READ_OR_WRITE) & Ready.R:
                     pgconn.consume_input()
-            count = self._synced_after or 0
+            count = self.unread if self._synced_after is None else self._synced_after
             # The hottest loop of a borrow, so errors are looked for afterwards.
-            for _ in range(count - len(results)):
+            for _ in range(count):
                 while is_busy():
                     yield _READ
-                results.append(get_result())
+                if (result := get_result()) is None:
+                    raise OutOfStep
+                results.append(result)
                 # libpq ends each command with None. While it is busy it would wait, with the GIL.
                 if is_busy() or get_result():
                     raise OutOfStep
+            if is_late:
+                pgconn.pipeline_sync()
             while True:
                 while is_busy():
                     yield _READ
@@ -306,26 +301,15 @@ class Wire:
             self._hand_out(results, count)
         return results
 
-    def _read_before_sync(self, results: list[Any]) -> PQGen[None]:
-        pgconn = self.pgconn
-        pgconn.send_flush_request()
-        yield from generators.send(pgconn)
-        while len(results) < self.unread and self._find_failure(results[-1:]) < 0:
-            while pgconn.is_busy():
-                yield _READ
-            results.append(pgconn.get_result())
-            if pgconn.is_busy() or pgconn.get_result():
-                raise OutOfStep
-
-    def _check_failure(self, results: list[Any]) -> None:
+    def _check_failure(self, results: list[PGresult]) -> None:
         """An error with no SQLSTATE is libpq's own: it could not make sense of a reply."""
         place = self._find_failure(results)
         has_code = place >= 0 and results[place].error_field(pq.DiagnosticField.SQLSTATE)
         if not has_code and self.pgconn.status != BAD:
             raise OutOfStep
 
-    def _find_failure(self, results: list[PGresult | None]) -> int:
-        failures = (n for n, result in enumerate(results) if result and result.status == _FAILED)
+    def _find_failure(self, results: list[PGresult]) -> int:
+        failures = (n for n, result in enumerate(results) if result.status == _FAILED)
         self.failed_at = next(failures, -1)
         return self.failed_at
 

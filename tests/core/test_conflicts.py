@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -106,6 +107,18 @@ def test_only_the_first_32_writes_get_a_savepoint(keeping, dsn, graph, lose):
             with pytest.raises(SerializationFailure) if earlier == 32 else ExitStack():
                 lose(conn, SELL)
             conn.rollback()
+
+
+def test_a_conflict_in_a_pipeline_is_not_retried(dsn, graph, lose):
+    with ConnectionPool(dsn, graph=graph) as pool, pool.connection() as conn:
+
+        def in_pipeline(statement):
+            with conn.pipeline():
+                conn.execute(ORDER)
+                conn.execute_query(statement)
+
+        pytest.raises(SerializationFailure, lose, SimpleNamespace(execute_query=in_pipeline), SELL)
+        conn.rollback()
 
 
 def test_a_deadlock_is_not_retried_alone(dsn, graph):

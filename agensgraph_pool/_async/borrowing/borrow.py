@@ -444,7 +444,7 @@ class AsyncBorrow(AsyncBorrowTenant):
         """No probe comes after this statement to show what its functions did."""
         self.last_was_read = False
         if statement.calls and self.phase is not HOOK:
-            self.ensure_carried().note_calls(statement.calls)
+            self.ensure_carried().functions.update(statement.calls)
 
     def keep_state(self, is_trusted: Callable[[], bool]) -> None:
         """When detached, attach again for a lock or a temporary table, and do not refuse it."""

@@ -88,7 +88,7 @@ async def commit_now(borrow: AsyncBorrow, backend: AsyncBackend, text: bytes | N
         await roll_back(borrow, backend)
         raise TransactionAborted
     seen = None
-    if not (carried and (carried.names or carried.functions)):
+    if not (carried and carried.has_unread):
         carried = None
     elif borrow.goes_on_elsewhere(session):
         seen = await session_state.read_settings(backend, carried, borrow.wind_up_by())
@@ -209,7 +209,7 @@ async def detach(borrow: AsyncBorrow, commit: bool) -> None:
     if borrow.phase is HOOK:
         raise psycopg.ProgrammingError("a hook cannot detach() the connection it is setting up")
     if borrow.was_detached and borrow.is_trusted and borrow.carried:
-        borrow.carried.note_statement()  # Only the route's local settings outlast their commit.
+        borrow.carried.seen_before_commit = None  # Only a route's local settings outlast a commit.
     try:
         if session_state.has_unread_settings(borrow):
             await session_state.keep_all_settings(borrow, borrow.ensure_carried())

@@ -6,6 +6,7 @@ from copy import deepcopy
 import psycopg
 
 from ..._policy.settings import Tenant
+from ..._query import UNKNOWN_SETTING
 from ..._runtime import Expired
 from ..._session.baseline import LEFTOVERS_QUERY
 from ..._session.carried import FUNCTIONS_QUERY, Carried, name_list
@@ -21,10 +22,10 @@ from .tenant import SETTINGS_LOST
 async def read_settings(
     backend: AsyncBackend, carried: Carried, expires_at: float
 ) -> dict[str, str] | None:
-    """Their values, during a turn. None if they cannot be read."""
+    """The values of what `carried` names, during a turn. None if they cannot be read."""
     session = backend.session
     if session.broken or session.status == ABORTED or not session.speaks_utf8():
-        return None if carried.names or carried.functions else session.overridden()
+        return None if carried.has_unread else session.overridden()
     if carried.functions and not session.server.greeting.reads_functions:
         return None
     with suppress(Expired, psycopg.Error):
@@ -62,14 +63,13 @@ async def keep_settings(
     """A statement has committed by itself, and the next may run on another connection."""
     await keep_lasting_parts(borrow, backend)
     carried, shared = borrow.carried, backend.session.state.shared
-    if not (carried and (carried.names or carried.functions)):
+    if not (carried and carried.has_unread):
         return
-    if borrow.phase is DETACHED and not shared:
+    if is_read := borrow.phase is DETACHED and not shared:
         seen = await read_settings(backend, carried, borrow.wind_up_by())
+    if is_read or (shared and (seen is not None or carried.functions)):
         carried.committed(seen, leaves_connection=True)
-    elif shared and (seen is not None or carried.functions):
-        carried.committed(seen, leaves_connection=True)
-    carried.note_statement()
+    carried.seen_before_commit = None
 
 
 async def keep_lasting_parts(borrow: AsyncBorrow, backend: AsyncBackend) -> None:
@@ -87,10 +87,11 @@ async def keep_lasting_parts(borrow: AsyncBorrow, backend: AsyncBackend) -> None
 def has_unread_settings(borrow: AsyncBorrow) -> bool:
     carried, backend = borrow.carried, borrow.backend
     has_overrides = backend and (backend.session.can_ask_more or backend.session.overridden())
-    return bool(has_overrides or (carried and (carried.names or carried.functions)))
+    return bool(has_overrides or (carried and carried.has_unread))
 
 
 async def keep_all_settings(borrow: AsyncBorrow, carried: Carried) -> None:
+    """Keep all that the last statement ran under, the local settings too."""
     seen = None
     try:
         await borrow.take_turn()
@@ -100,11 +101,12 @@ async def keep_all_settings(borrow: AsyncBorrow, carried: Carried) -> None:
         finally:
             borrow.leave_turn()
     finally:
-        carried.keep_all(seen)
+        carried.keep(None if UNKNOWN_SETTING in carried.names else seen)
+        carried.forget_names()
 
 
 async def look_for_state(borrow: AsyncBorrow) -> None:
-    """Whether the session has what cannot be carried, such as a lock. In doubt, it has."""
+    """Whether the session has what cannot be carried, such as a lock. In doubt, assume so."""
     backend = borrow.backend
     if backend is None or backend.session.state.shared:
         return

@@ -17,9 +17,9 @@ from ..._runtime import Expired
 from ..._runtime import tasks as runtime
 from ..._session import running
 from ..._session.effects import effects_for
-from ..._session.failures import NeverRan
+from ..._session.failures import NeverRan, has_failed_for
 from ..._session.framing import NESTED
-from ..._session.functions import is_new_function
+from ..._session.functions import NEW_FUNCTION
 from ..._session.health import Health
 from ..._session.read_only import check_read_only
 from ..._session.retries import Retries, as_retryable, most_savepoints
@@ -223,7 +223,7 @@ def _may_repeat(
 ) -> bool:
     if not isinstance(error, psycopg.Error) or borrow.closed:
         return False
-    if is_new_function(error):
+    if has_failed_for(NEW_FUNCTION, error):
         return True
     guards = borrow.options.guard_updates
     return not borrow.sync_pipeline and retries.may_repeat(error, statement, guards)

@@ -50,7 +50,7 @@ class AsyncBorrowTenant:
             return self.tenant
         if self.carried.is_lost:
             raise psycopg.ProgrammingError(SETTINGS_LOST)
-        self.carried.note_statement()
+        self.carried.seen_before_commit = None
         return self.carried.applied_to(self.tenant)
 
     def ensure_carried(self) -> Carried:

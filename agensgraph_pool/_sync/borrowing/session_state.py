@@ -7,6 +7,7 @@ from copy import deepcopy
 import psycopg
 
 from ..._policy.settings import Tenant
+from ..._query import UNKNOWN_SETTING
 from ..._runtime import Expired
 from ..._session.baseline import LEFTOVERS_QUERY
 from ..._session.carried import FUNCTIONS_QUERY, Carried, name_list
@@ -20,10 +21,10 @@ from .tenant import SETTINGS_LOST
 
 
 def read_settings(backend: Backend, carried: Carried, expires_at: float) -> dict[str, str] | None:
-    """Their values, during a turn. None if they cannot be read."""
+    """The values of what `carried` names, during a turn. None if they cannot be read."""
     session = backend.session
     if session.broken or session.status == ABORTED or not session.speaks_utf8():
-        return None if carried.names or carried.functions else session.overridden()
+        return None if carried.has_unread else session.overridden()
     if carried.functions and not session.server.greeting.reads_functions:
         return None
     with suppress(Expired, psycopg.Error):
@@ -57,14 +58,13 @@ def keep_settings(borrow: Borrow, backend: Backend, seen: dict[str, str] | None 
     """A statement has committed by itself, and the next may run on another connection."""
     keep_lasting_parts(borrow, backend)
     carried, shared = borrow.carried, backend.session.state.shared
-    if not (carried and (carried.names or carried.functions)):
+    if not (carried and carried.has_unread):
         return
-    if borrow.phase is DETACHED and not shared:
+    if is_read := borrow.phase is DETACHED and not shared:
         seen = read_settings(backend, carried, borrow.wind_up_by())
+    if is_read or (shared and (seen is not None or carried.functions)):
         carried.committed(seen, leaves_connection=True)
-    elif shared and (seen is not None or carried.functions):
-        carried.committed(seen, leaves_connection=True)
-    carried.note_statement()
+    carried.seen_before_commit = None
 
 
 def keep_lasting_parts(borrow: Borrow, backend: Backend) -> None:
@@ -82,10 +82,11 @@ def keep_lasting_parts(borrow: Borrow, backend: Backend) -> None:
 def has_unread_settings(borrow: Borrow) -> bool:
     carried, backend = borrow.carried, borrow.backend
     has_overrides = backend and (backend.session.can_ask_more or backend.session.overridden())
-    return bool(has_overrides or (carried and (carried.names or carried.functions)))
+    return bool(has_overrides or (carried and carried.has_unread))
 
 
 def keep_all_settings(borrow: Borrow, carried: Carried) -> None:
+    """Keep all that the last statement ran under, the local settings too."""
     seen = None
     try:
         borrow.take_turn()
@@ -95,11 +96,12 @@ def keep_all_settings(borrow: Borrow, carried: Carried) -> None:
         finally:
             borrow.leave_turn()
     finally:
-        carried.keep_all(seen)
+        carried.keep(None if UNKNOWN_SETTING in carried.names else seen)
+        carried.forget_names()
 
 
 def look_for_state(borrow: Borrow) -> None:
-    """Whether the session has what cannot be carried, such as a lock. In doubt, it has."""
+    """Whether the session has what cannot be carried, such as a lock. In doubt, assume so."""
     backend = borrow.backend
     if backend is None or backend.session.state.shared:
         return

@@ -128,7 +128,7 @@ def _set_up(conn: Connection, hook: Hook, name: str) -> None:
 def _commit_and_keep(conn: Connection, backend: Backend, sent: list[Statement]) -> None:
     """What a function or a trigger has set for the hook's transaction is set again after it."""
     found, by = Carried(), conn.borrow.deadline.expires_at
-    found.note_calls(name for each in sent for name in each.calls if name != "set_config")
+    found.functions.update(name for each in sent for name in each.calls if name != "set_config")
     session = backend.session
     is_plain = all(each.sets and each.session_state for each in sent)
     if not (found.functions or (not is_plain and (session.can_ask_more or session.overridden()))):
