@@ -59,6 +59,8 @@ TIMINGS = [
     Timing("prepared-add", "One person", _ONE + "SET p += %(map)s"),
     Timing("set-key", "1,000 people", _SOME + "SET p['page'] = 1"),
     Timing("nested-key", "1,000 people", _SOME + "SET p.address.zip = 1"),
+    Timing("long-set", "Five items for 1,000 people",
+           _SOME + "SET p.a = 1, p.b = 2, p.c = p.city, p.d = p.email, p.e = NULL"),
     Timing("merge-set", "1,000 rows", _ROWS + "MERGE (p:person {number: r.number}) SET p.page = 1"),
     Timing("deleted-values", "One person", _ONE + "DETACH DELETE p RETURN p.email", False),
     Timing("lost-update", "One person", _ONE + "SET p.city = p.city + 1"),

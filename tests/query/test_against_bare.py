@@ -67,6 +67,13 @@ def test_the_last_row_for_a_key_wins(db):
             assert sorted(db.column("MATCH (s:state) RETURN s.last")) == [*range(990, 1000)]
 
 
+def test_a_set_after_several_merges_takes_every_row(db):
+    merges = "UNWIND %s AS r MERGE (a:state {id: r[0]}) MERGE (b:state {id: r[1]}) "
+    db.run(merges + "SET a.n = coalesce(a.n, 0) + 1 SET b.last = r[0]", [[[1, 2], [2, 3], [1, 3]]])
+    found = db.run("MATCH (s:state) RETURN s.id, s.n, s.last ORDER BY s.id")
+    assert found.records == [(1, 2, None), (2, 1, 1), (3, None, 1)]
+
+
 def test_every_row_of_a_merge_counts(db):
     rows = [{"id": 1, "a": 1}, {"id": 2}, {"id": 1, "b": 2}, {"id": 1, "a": 3}]
     merge = "UNWIND %s AS r MERGE (n:state {id: r.id}) SET n += r SET n.n = coalesce(n.n, 0) + 1"
@@ -94,6 +101,8 @@ def test_every_row_of_a_merge_counts(db):
         ("MATCH (v:v) WITH v.n AS n ORDER BY v.n DESC RETURN collect(n)", [([9, 7, 5],)]),
         ("MATCH (n) RETURN label(n), count(*) ORDER BY count(*), label(n) LIMIT 1", [("w", 1)]),
         ("MATCH (w:w) SET w.a.b.c = 1, w.a.b.d = 2, w.a.e = 3 RETURN w.a", [({"b": {"c": 1, "d": 2}, "e": 3},)]),
+        ("UNWIND ['k'] AS k MATCH (w:w) SET w.a[k] = 1, w['b'].c = 2 RETURN w.a, w.b", [({"k": 1}, {"c": 2})]),
+        ("UNWIND [0] AS i MATCH (w:w) SET w.l = [{a: 1}], w.l[i].b = 2, w.m[0] = 1 RETURN w.l, w.m", [([{"a": 1, "b": 2}], None)]),
         ("MERGE (w:w) ON CREATE SET w.a.b = 1 ON MATCH SET w.a.b = 2 RETURN w.a", [({"b": 2},)]),
         ("UNWIND [1, 2] AS i MERGE (s:state) SET s.a.b = i RETURN s.a.b", [(2,), (2,)]),
         ("UNWIND [[], [5]] AS l UNWIND range(1, length(l)) AS i RETURN i", [(1,)]),

@@ -59,6 +59,7 @@ WRITES = [
     "MERGE (c:v {k: 2}) ON MATCH SET c.x = 1 WITH c AS a, b, i",
     "MERGE (c:w {k: i}) SET c.x = coalesce(c.x, 0) + 1" + NEW_B,
     "MERGE (a)-[s:f]->(b) SET s.x = 1, a.x = 1" + KEEP,
+    "MERGE (c:w {k: i}) SET a.y = coalesce(a.y, 0) + 1, b.z = 1" + NEW_B,
     "SET a.x = 1" + KEEP,
     "REMOVE a.n" + KEEP,
     "DETACH DELETE b WITH a, a AS b, i",

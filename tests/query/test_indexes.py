@@ -18,7 +18,7 @@ from tests.query.client import Client, analyse
 pytestmark = pytest.mark.cypher
 
 PEOPLE = """
-    UNWIND range(1, 3000)::jsonb AS i CREATE (:p {id: i, email: 'U' + toString(i)});
+    UNWIND range(1, 3000)::jsonb AS i CREATE (:p {id: i, email: 'U' + toString(i), l: [i]});
     MATCH (a:p) WITH a MATCH (b:p {id: a.id + 1}) CREATE (a)-[:k]->(b);
     CREATE VLABEL log; CREATE PROPERTY INDEX by_id ON p (id); ANALYZE
 """
@@ -35,7 +35,13 @@ def rows_read(db, query, params=None):
 @pytest.mark.parametrize("maker", ["bare", "run"])
 def test_an_index_on_a_function_is_used_whoever_made_it(db, maker):
     db.conn.execute(PEOPLE)
-    for key in "toLower(email)", "abs(id)", "toUpper(trim(email))":
+    for key in (
+        "toLower(email)",
+        "abs(id)",
+        "toUpper(trim(email))",
+        "replace(email, 'U', 'v')",
+        "head(l)",
+    ):
         getattr(db, maker)(f"CREATE PROPERTY INDEX ON p (({key}))")
     db.conn.execute("ANALYZE; SET random_page_cost = 1")
     for condition, value in [
@@ -44,10 +50,34 @@ def test_an_index_on_a_function_is_used_whoever_made_it(db, maker):
         ("toLower(p.email) IN %s", ["u7"]),
         ("%s = toUpper(trim(p.email)) OR abs(p.id) < 0", "U7"),
         ("abs(p.id) = %s", 7),
+        ("replace(p.email, 'U', 'v') = %s", "v7"),
+        ("head(p.l) = %s", 7),
     ]:
         query = f"MATCH (p:p) WHERE {condition} RETURN p.id"
         assert db.column(query, [value]) == [7]
         assert rows_read(db, query, [value]) < 10, condition
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("coalesce(toLower(#email), '')", "u7"),
+        ("abs(#id + 1)", 8),
+        ("length(#email)", 2),
+    ],
+)
+def test_any_other_guarded_expression_uses_the_pools_own_index(db, key, value):
+    db.conn.execute(PEOPLE)
+    db.run(f"CREATE PROPERTY INDEX ON p (({key.replace('#', '')}))")
+    db.conn.execute("ANALYZE")
+    assert rows_read(db, f"MATCH (p:p) WHERE {key.replace('#', 'p.')} = %s RETURN p", [value]) < 10
+
+
+def test_an_index_on_text_serves_a_batch_of_lookups(db):
+    db.conn.execute(f"{PEOPLE}; CREATE PROPERTY INDEX ON p ((lower(email::text))); ANALYZE")
+    db.conn.execute("SET random_page_cost = 1")
+    lookup = "UNWIND %s AS e MATCH (p:p) WHERE lower(p.email::text) = e::text RETURN p"
+    assert rows_read(db, lookup, [["u1", "u2"]]) == 2
 
 
 @pytest.mark.parametrize("join", ["nestloop", "hashjoin", "mergejoin"])
@@ -69,6 +99,7 @@ def test_no_join_computes_a_key_before_its_type_is_tested(db, join):
             "p.email = toUpper(a.name) OR p.id = 0",
             "toUpper(a.name) = 'U1' AND p.email = 'U1'",
             "toUpper(a.name) IN %s",
+            "p.email = replace(a.name, 'x', 'y')",
         ],
     ):
         query, params = (
@@ -181,6 +212,20 @@ def test_what_the_bare_server_can_store_and_restore_so_can_the_pool(db, server, 
                 if f"bare{n}" in labels and f"run{n}" not in labels
             ]
             assert lost == []
+
+
+def test_the_manuals_cure_gives_a_restored_graph_its_default_properties(db, server, dsn):
+    db.run("CREATE (:v)-[:e]->(:v)")
+    copy = restored(server, dsn)
+    with copy.conn:
+        for label in "ag_vertex", "ag_edge":
+            copy.run(
+                f"ALTER TABLE moviekb.{label} ALTER properties SET DEFAULT jsonb_build_object()"
+            )
+        assert copy.value("CREATE (a:v)-[r:e]->(:v) RETURN [properties(a), properties(r)]") == [
+            {},
+            {},
+        ]
 
 
 def test_no_value_under_an_index_or_a_constraint_crashes_the_server(db):

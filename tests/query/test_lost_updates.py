@@ -100,6 +100,8 @@ def test_a_guarded_statement_has_the_same_results_and_effects(db):
         "CREATE TABLE copied AS (MATCH (a:v {k: 1}) SET a.n = 1 RETURN a.n)",
         "MERGE (a:v {k: 1}) ON MATCH SET a.n = a.n + 1",
         "MERGE (a:v {k: 1}) SET a.n = a.n + 1",
+        "MATCH (a:v {k: 1}) MERGE (:w {k: 3}) SET a.n = a.n + 1",
+        "MATCH (:v {k: 1})-[r]->() MERGE (:w {k: 8}) SET r.n = r.n + 1",
         "MATCH (by:v {k: 1}) WITH by SET by.n = by.n + 1",
         "CREATE (:w) WITH 1 AS x MATCH (a:v {k: 1}) SET a.n = 1",
         "MATCH (a:v {k: 1}) DETACH DELETE a",

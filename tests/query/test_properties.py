@@ -202,6 +202,7 @@ CLAUSES = [
     "WITH * WHERE exists((a {k: 1})-[*1..2]->())", "WITH * MATCH (d:v {k: 1}), (c), (d)-[]->(a)",
     "MERGE (c:w {k: a.k}) SET c.x = b.k, c.y.z = 1", "MERGE (a)-[s:f]->(b) SET s += b, a.x = 1",
     "WITH * WHERE exists((a)-[*]-(b)) AND toLower(b.name) = 'bo' OR abs(a.name) > 1",
+    "MERGE (c:w {k: 3}) SET a.x = b.k, r.x = 1", "MERGE (c:w {k: 8}) SET b += a, b.y['z'] = 1",
     "WITH * ORDER BY a.n DESC", "WITH a, collect(a.k) AS l",
 ]  # fmt: skip
 LAST_CLAUSES = [
@@ -278,6 +279,7 @@ def steps(text):
         ("CREATE (a) WITH a MATCH (b {k: 1})", ", (c# {k: 1})", " RETURN a"),
         ("MATCH (a) RETURN 0", " + toLower(a.x#) + %s", ""),
         ("RETURN 1", " UNION RETURN # NEXT RETURN 1", ""),
+        ("MATCH (a) SET a.k = 1", ", a.k# = a.k#", ""),
         ("MATCH (a) SET a = ", "(", ""),
         ("SELECT ", "(a.", ""),
         ("RETURN ", "+", ""),

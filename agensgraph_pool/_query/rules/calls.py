@@ -10,7 +10,7 @@ from ..rewriting import Part
 from ..tokens import word_set
 from ..tree import ARITHMETIC, Expression, Form, Role, Span
 from .common import can_repeat, named_as, repeatable, without_casts
-from .indexes import test_type_first
+from .indexes import as_indexed, test_type_first
 
 TAKE_STRINGS = word_set("tolower toupper trim ltrim rtrim left right replace string_reverse")
 _GIVE_STRINGS = TAKE_STRINGS | word_set("tostring label type")
@@ -28,7 +28,7 @@ _ONLY_STRING = (
 
 def check_strings(draft: Draft) -> None:
     """toLower() and its like crash on jsonb that is no string, so a check raises first."""
-    tested = test_type_first(draft, TAKE_STRINGS, b"string")
+    tested, indexed = test_type_first(draft, TAKE_STRINGS, b"string"), as_indexed(draft)
     for call in draft.calls(TAKE_STRINGS):
         is_cut = call.word in (b"left", b"right")
         if call.word in (b"ltrim", b"rtrim") and len(call.parts) > 1:
@@ -46,15 +46,15 @@ def check_strings(draft: Draft) -> None:
             cast = b"::jsonb" if kind is Type.JSON and not is_cut else b""
             opening = b"btrim(coalesce(jsonb_path_query_first([("
             check: list[Part] = [opening, argument, _ONLY_STRING, cast]
-            draft.edits.wrap(
-                argument, *(_unless(b"string", draft, argument, check) if cast else check)
-            )
+            if cast and argument not in indexed:
+                check = _unless(b"string", draft, argument, check)
+            draft.edits.wrap(argument, *check)
 
 
 def _unless(kind: bytes, draft: Draft, argument: Expression, check: list[Part]) -> list[Part]:
-    """The check, behind a quicker test of a property. An index cannot hold a CASE."""
+    """The check, behind a quicker test of a property. An index cannot hold its CASE."""
     is_plain = argument.form is Form.PROPERTY and draft.facts.types[argument] is Type.JSON
-    if argument in draft.facts.stored or not (is_plain and can_repeat(draft, argument)):
+    if not (is_plain and can_repeat(draft, argument)):
         return check
     test: list[Part] = [b"CASE WHEN jsonb_typeof(", argument, b") = '%b' THEN " % kind]
     return [*test, argument, b" ELSE ", *check, b" END"]
@@ -80,7 +80,7 @@ def _as_list(draft: Draft, call: Expression, argument: Expression) -> list[Part]
 
 def check_numbers(draft: Draft) -> None:
     """abs() and its like crash on jsonb that is no number, so a check raises first."""
-    tested = test_type_first(draft, TAKE_NUMBERS, b"number")
+    tested, indexed = test_type_first(draft, TAKE_NUMBERS, b"number"), as_indexed(draft)
     for call in draft.calls(TAKE_NUMBERS):
         for argument in call.parts:
             if not (_is_number(draft, argument) or argument in tested):
@@ -88,7 +88,9 @@ def check_numbers(draft: Draft) -> None:
                 # The subscript turns JSON's null into NULL.
                 closing = b")], 'strict $[0] ? (%b)', {}, false)][0]" % test
                 check: list[Part] = [b"[jsonb_path_query_first([(", argument, closing]
-                draft.edits.wrap(argument, *_unless(b"number", draft, argument, check))
+                if argument not in indexed:
+                    check = _unless(b"number", draft, argument, check)
+                draft.edits.wrap(argument, *check)
 
 
 def _is_number(draft: Draft, expression: Expression) -> bool:

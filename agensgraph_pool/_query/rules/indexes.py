@@ -11,6 +11,7 @@ from ..tree import COMPARISONS, Clause, Expression, Form, Query, Span, operands_
 from .common import within
 
 _INDEXED = COMPARISONS - {b"<>", b"!="} | {b"in"}
+_FILTERS = (b"where", b"filter")
 _INPUTS = (Form.VARIABLE, Form.SUBQUERY)
 _NOT_SQL = (Form.PROPERTY, Form.LIST, Form.MAP, Form.COMPREHENSION)
 
@@ -34,15 +35,15 @@ def test_type_first(draft: Draft, functions: Container[bytes], kind: bytes) -> s
         for before, clause in zip([None, *query.clauses], query.clauses, strict=False):
             if clause.modifier == b"index":
                 _make_partial(draft, clause, functions, tests_for(clause.items))
-            elif before and clause.keyword in (b"where", b"filter"):
-                for test, operands in _comparisons(draft, query, before, clause.items[0]):
+            elif before and clause.keyword in _FILTERS:
+                for test, operands in _comparisons(draft, query, before, clause):
                     if tests := tests_for(operands):
                         draft.edits.wrap(test, b"(", *tests, test, b")")
     return tested
 
 
 def _comparisons(
-    draft: Draft, query: Query, match: Clause, condition: Expression
+    draft: Draft, query: Query, match: Clause, where: Clause
 ) -> Iterator[tuple[Expression, list[Expression]]]:
     """The comparisons that an index can serve, each with the operands that a test can protect.
 
@@ -52,24 +53,32 @@ def _comparisons(
     scanned = {
         each.name for each in match.elements() if not (each in draft.facts.bound or is_split)
     }
-    conjuncts = set(operands_of(condition, b"and"))
-    for test in operands_of(condition, b"and", b"or"):
-        if test.form is Form.INFIX and test.word in _INDEXED:
-            inputs = [{it.word for it in within(side) if it.form in _INPUTS} for side in test.parts]
-            yield (
-                test,
-                [
-                    side
-                    for side, own, other in zip(test.parts, inputs, reversed(inputs), strict=True)
-                    if not other or (test in conjuncts and own <= scanned)
-                ],
-            )
+    conjuncts = set(operands_of(where.items[0], b"and"))
+    for test in comparisons_in(where):
+        inputs = [{it.word for it in within(side) if it.form in _INPUTS} for side in test.parts]
+        sides = zip(test.parts, inputs, reversed(inputs), strict=True)
+        is_pushed = test in conjuncts
+        yield test, [it for it, own, other in sides if not other or (is_pushed and own <= scanned)]
+
+
+def comparisons_in(clause: Clause) -> list[Expression]:
+    """The tests of a WHERE that an index could serve. False and NULL both drop the row there."""
+    tests = operands_of(clause.items[0], b"and", b"or") if clause.keyword in _FILTERS else ()
+    return [test for test in tests if test.form is Form.INFIX and test.word in _INDEXED]
+
+
+def as_indexed(draft: Draft) -> set[Expression]:
+    """The expressions of an index, and those that must be spelled like them to use it."""
+    tests = (test for clause in draft.clauses for test in comparisons_in(clause))
+    return draft.facts.stored.union(*map(within, tests))
 
 
 def _property_in(draft: Draft, call: Expression, functions: Container[bytes]) -> Expression | None:
     """The property of a vertex or an edge that these functions alone are applied to."""
     argument = call
-    while argument.form is Form.CALL and argument.word in functions and len(argument.parts) == 1:
+    while argument.form is Form.CALL and argument.word in functions and argument.parts:
+        if any(other.form is not Form.STRING for other in argument.parts[1:]):
+            return None
         argument = argument.parts[0]
     owner = argument
     while owner.form is Form.PROPERTY:

@@ -6,7 +6,9 @@ from ..rewriting import Part
 from ..tokens import quoted_name
 from ..tree import COMPARISONS, Expression, Form, Role
 from .common import redefine, repeatable
+from .indexes import comparisons_in
 
+_GIVEN = (Form.STRING, Form.NUMBER, Form.PARAMETER)
 _HAVE_NO_NULL = (b"range", b"keys", b"labels")
 
 
@@ -33,8 +35,11 @@ def _may_hold_null(draft: Draft, items: Expression) -> bool:
 
 def compare_null_members(draft: Draft) -> None:
     """A comprehension, head() and last() give JSON's null too. A subscript turns it into NULL."""
+    # JSON's null equals no literal or parameter anyway, and as it stands the test can use an index.
+    equalities = (it for each in draft.clauses for it in comparisons_in(each) if it.word == b"=")
+    lookups = {it for it in equalities if any(part.form in _GIVEN for part in it.parts)}
     for test in draft.expressions:
-        is_comparison = test.form is Form.INFIX and test.word in COMPARISONS
+        is_comparison = test.form is Form.INFIX and test.word in COMPARISONS and test not in lookups
         is_choice = test.form is Form.CALL and test.word == b"coalesce"
         for part in test.parts if test.form is Form.NULL_TEST or is_comparison or is_choice else ():
             is_picked = part.form is Form.CALL and part.word in (b"head", b"last")

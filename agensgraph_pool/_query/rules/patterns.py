@@ -43,7 +43,7 @@ def refuse_merge_of_bound(draft: Draft) -> None:
             if element in draft.facts.bound and (element.labels or element.properties):
                 raise UnsafeStatement(
                     "MERGE cannot give a label or properties to a variable that is already bound: "
-                    "it can crash the server. Give MERGE a new variable, or use SET"
+                    "it can crash the server. Leave them out, as in `MERGE (a)-[:e]->(b)`"
                 )
 
 

@@ -1,17 +1,16 @@
 """Rules for what a clause writes, and for the update that a concurrent one would lose."""
 
-from collections import Counter
 from collections.abc import Callable
-from itertools import groupby, pairwise, takewhile
+from itertools import pairwise
 
 from ...errors import ParameterError, UnsafeStatement
 from ..binding import MUST_BE_MAP
 from ..draft import Draft
+from ..functions import Type
 from ..tokens import quoted_name, quoted_string
-from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Role, Span
-from .common import ROW_NUMBER, TAKE_ALL_ROWS, can_repeat, redefine, text_of, within, without_casts
+from ..tree import UPDATES, Assignment, Clause, Expression, Form, Query, Span
+from .common import ROW_NUMBER, TAKE_ALL_ROWS, can_repeat, redefine, text_of, without_casts
 
-_MOST_ITEMS = {b"set": 9, b"remove": 12}
 _ORDER_ROWS = (b"unwind", b"order", b"skip", b"offset", b"limit")
 _SEVERAL_WRITERS = (
     "a statement with several writing Cypher queries cannot be guarded against lost updates. "
@@ -122,7 +121,8 @@ def set_within_merge(draft: Draft) -> None:
     for query in draft.queries:
         kept = query.clauses[:2]
         for clause in query.clauses[2:]:
-            if kept[-1].keyword == b"merge" and _updates_only(clause, merge := kept[-1]):
+            reads = any(each.form is Form.SUBQUERY for each in clause.expressions)
+            if ((merge := kept[-1]).keyword, clause.keyword) == (b"merge", b"set") and not reads:
                 draft.edits.replace(clause, b"ON CREATE ", clause, b" ON MATCH ", clause)
                 # The other rules must see one clause, as the server will.
                 merge.stop = clause.stop
@@ -134,19 +134,6 @@ def set_within_merge(draft: Draft) -> None:
         query.clauses = kept
 
 
-def _updates_only(clause: Clause, merge: Clause) -> bool:
-    targets = {_variable_of(each.target) for each in clause.assignments}
-    reads = any(each.form is Form.SUBQUERY for each in clause.expressions)
-    is_own = targets <= {each.name for each in merge.elements()}
-    return clause.keyword == b"set" and is_own and not reads
-
-
-def _variable_of(target: Expression) -> bytes:
-    while target.parts:
-        target = target.parts[0]
-    return target.word
-
-
 def make_parents(draft: Draft) -> None:
     """`SET n.a.b = 1` does nothing where `a` is missing. So an item before it makes that map."""
     for clause in draft.clauses:
@@ -155,8 +142,7 @@ def make_parents(draft: Draft) -> None:
             # MERGE's ON CREATE and ON MATCH each need their own.
             if draft.tokens[each.target.start - 1] == b"set" or not found:
                 item_list = each
-            parents = takewhile(lambda it: it.form is Form.PROPERTY, within(each.target))
-            for parent in reversed([*parents][1:]):
+            for parent in _parents(each.target):
                 key = item_list, text_of(draft, parent)
                 found.setdefault(key, (each.target, parent, []))[2].append(each.value)
         for target, parent, values in reversed(found.values()):
@@ -170,18 +156,14 @@ def make_parents(draft: Draft) -> None:
             draft.edits.wrap(target, *opening, b" THEN {} END), ", target)
 
 
-def refuse_long_updates(draft: Draft) -> None:
-    """Each item of a SET takes three or four times the time and memory of the one before."""
-    for query in draft.queries:
-        for keyword, run in groupby(query.clauses, lambda clause: clause.keyword):
-            most = _MOST_ITEMS.get(keyword)
-            items = (it for clause in run for it in clause.expressions if it.role is Role.TARGET)
-            if most and max(Counter(map(_variable_of, items)).values()) > most:
-                raise UnsafeStatement(
-                    f"more than {most} items on one variable in a {keyword.decode().upper()} can "
-                    "take all of the server's memory. Write them as one: `SET n += %s`, with a "
-                    "dict in which None removes a key"
-                )
+def _parents(target: Expression) -> list[Expression]:
+    """The maps that hold a target, from the outermost. None where a list may be among them."""
+    chain = [target]
+    while chain[-1].parts:
+        chain.append(chain[-1].parts[0])
+    keys = [it.parts[1].form for it in chain if it.form is Form.INDEX]
+    is_computed = target.form is Form.INDEX and keys[0] is not Form.NUMBER
+    return chain[-2:0:-1] if {Form.STRING}.issuperset(keys[is_computed:]) else []
 
 
 def refuse_missing_ends(draft: Draft) -> None:
@@ -225,7 +207,7 @@ def match_before_writing(draft: Draft) -> None:
         vertices, edges, ordered = 0, False, None
         for before, clause in pairwise(query.clauses):
             if before.keyword == b"match":
-                vertices += len(before.paths)
+                vertices += len(before.paths) + (before is not query.clauses[0])
                 edges |= any(path.edges for path in before.paths)
             elif before.keyword != b"where":
                 ordered = clause if before.keyword in _ORDER_ROWS and clause.paths else None
@@ -233,8 +215,17 @@ def match_before_writing(draft: Draft) -> None:
             if before.keyword in UPDATES:  # SET and REMOVE take in every row anyway.
                 vertices, edges = 0, False
             if _disturbs_match(draft, clause, vertices, edges):
-                draft.edits.wrap(before, before, _in_order_before(draft, ordered, clause))
+                once = _each_once(draft, clause) if clause is query.clauses[-1] else b""
+                draft.edits.wrap(before, before, once, _in_order_before(draft, ordered, clause))
                 vertices, edges = 0, False
+
+
+def _each_once(draft: Draft, write: Clause) -> bytes:
+    """DETACH DELETE visits all of a vertex's edges again for each row that holds it."""
+    names = dict.fromkeys(quoted_name(it.word) for it in write.items)
+    types = {(it.form, draft.facts.types[it]) for it in write.items}
+    is_plain = write.modifier == b"detach" and types == {(Form.VARIABLE, Type.ELEMENT)}
+    return b" WITH DISTINCT " + b", ".join(names) if is_plain else b""
 
 
 def _in_order_before(draft: Draft, match: Clause | None, write: Clause) -> bytes:
