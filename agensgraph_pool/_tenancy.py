@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from ._policy.options import Options
 from ._policy.settings import Tenant
 from .errors import TenantError
-from .scope import GRAPH, Inherited, Phase, Scope, exemptions, is_part
+from .scope import GRAPH, Inherited, Phase, Scope, exemptions, is_part, kinds_of
 
 logger = logging.getLogger("agensgraph_pool")
 
@@ -21,6 +21,10 @@ _OUTLIVED = (
     "Open `with pool.scope({cure}):` round work that outlives a scope, with the tenant's "
     "role and settings, or `pool.scope(inherit=False)` round work that has no tenant"
 )
+_AFTER_FAILURE = (
+    "the route has raised, and the scope that gave it its {what} has ended. Use `get_conn()`, "
+    "which has the route's tenant, or open `pool.scope(inherit=False)` round work that has none"
+)
 _NO_REQUEST = (
     "this thread is outside any request, and requests choose their {what}. Start its work through "
     "`contextvars.copy_context().run`, or open `with pool.scope({cure}):` in it, with the tenant's "
@@ -28,7 +32,7 @@ _NO_REQUEST = (
 )
 _OTHER_TENANT = (
     "this connection has another {what} than the current scope gives, and a connection has one "
-    "tenant. Borrow inside the scope with `pool.connection()`, or make the session there"
+    "tenant. Borrow inside the scope with `pool.connection()`, or make an engine's session there"
 )
 _OTHER_REQUEST = (
     "this connection has the {what} of another request, {scope}. Return it, or close its session, "
@@ -53,24 +57,26 @@ def check_new_borrow(
     parts = set(filter(is_part, named))
     for name, each in given.items():
         if each.is_part and name not in named:
-            if each.scope.phase is Phase.ENDED:
-                _refuse(_OUTLIVED, [name], each.scope, options.chosen_by_requests | _kinds(given))
+            if each.scope.has_lapsed:
+                kinds = options.chosen_by_requests | kinds_of(given)
+                _refuse(_OUTLIVED, [name], each.scope, kinds)
             parts.add(name)
-    if not (lacking := options.chosen_by_requests - _kinds(parts)):
+    request = scope and scope.request
+    request = request if scope and request in scope.lineage() else None
+    if request and request.failed_route:
+        had = request.failed_route.known(options)[0]
+        if lost := [name for name, each in had.items() if each.is_part and name not in parts]:
+            _refuse(_AFTER_FAILURE, lost)
+    if not (lacking := options.chosen_by_requests - kinds_of(parts)):
         return
     for owner, kind, chooser in scope.unanswered(options) if scope else ():
         # A function that was never asked might have given a role, which this borrow would drop.
         if owner.phase is Phase.ENDED and kind in lacking and not (parts and chooser.was_asked):
             _refuse(_OUTLIVED, [kind], owner, options.chosen_by_requests)
-    request = scope.request if scope and not parts else None
-    if scope and request and request.phase is Phase.ENDED and request in scope.lineage():
+    if request and request.phase is Phase.ENDED and not parts:
         _refuse(_OUTLIVED, lacking, request, options.chosen_by_requests)
     if not ((scope and scope.starts_clean) or _is_left_alone()):
         _refuse(_NO_REQUEST, lacking, None, options.chosen_by_requests)
-
-
-def _kinds(names: Iterable[str]) -> set[str]:
-    return {"graph" if name == GRAPH else "settings" for name in names}
 
 
 def _is_left_alone() -> bool:
@@ -107,6 +113,7 @@ class Tenancy:
         if parts and origin and request is not origin and (request or origin.phase is Phase.ENDED):
             _refuse(_OTHER_REQUEST, parts, origin)
         gained, others = {}, []
+        takes_any = takes_any or bool(origin and origin.is_in_dependency)
         for name, wanted in given.items():
             held = self._inherited.get(name)
             if name in self.named or (held and held.value == wanted.value):

@@ -107,12 +107,12 @@ class RequestTransaction:
     failure: Exception | None = None
     """Why the commit failed. No status below 400 may be sent after it."""
     _has_stored = _is_cut_short = False
-    _route_scope: Scope | None = None
+    route_scope: Scope | None = None
     """The innermost that a dependency or a middleware has opened round the route."""
 
     def __init__(self, scope: Scope, answered: bool = False) -> None:
         """A WebSocket is `answered` from the start: it has no transaction."""
-        self.scope = scope
+        self.scope, scope.failed_route = scope, None
         if answered:
             self.stage = _ANSWERED
             scope.start_streaming()
@@ -148,6 +148,8 @@ class RequestTransaction:
         # Under inherit=False it is still the request's connection, with its tenant and deadline.
         holder = scope if scope is base or base in scope.lineage() else base
         if not (conn := self.conns.get(source)):
+            if not was_open and self.route_scope and holder in self.route_scope.lineage():
+                holder = self.route_scope
             conn = await source.borrow(holder)
             if self.stage is _CLOSED or (was_open and self.stage is _RAISED):
                 await source.give_back(conn)
@@ -169,8 +171,6 @@ class RequestTransaction:
                 if isinstance(tenant, str):
                     raise TenantError(tenant)
                 conn.borrow.succeed(dead.borrow.tenancy, tenant)
-            elif self._route_scope:
-                conn.borrow.take_tenant(self._route_scope)
             if not conn.try_detach():
                 await source.call(conn.detach)
         except BaseException:
@@ -179,12 +179,11 @@ class RequestTransaction:
 
     def enclose_route(self, scope: Scope) -> None:
         """`scope` is a dependency's or a middleware's, whose parts the connections gain."""
-        for each in scope.lineage():
-            each.encloses_route = True
-        self._route_scope = scope
+        scope.enclose_route()
+        self.route_scope = scope
         for conn in self.conns.values():
             if not conn.closed:
-                conn.borrow.take_tenant(scope)
+                conn.borrow.take_tenant(scope, checks_lapsed=True)
 
     def pending_work(self) -> list[Work]:
         """What a dependency may yet commit, though a success is about to be reported."""
@@ -255,6 +254,7 @@ class RequestTransaction:
             self._is_cut_short = self.stage is _ANSWERED
             return
         self.stage, conns, self.conns = _RAISED, self.conns, {}
+        self.scope.failed_route = self.route_scope
         try:
             for source, conn in conns.items():
                 self._dead[source] = conn, await _tenant_of(source, conn)
@@ -278,7 +278,7 @@ class RequestTransaction:
     async def close(self, completed: bool) -> None:
         """If the whole response was `completed`, commit what a session has written since."""
         conns, commits = self.conns, completed and self.stage is _ANSWERED
-        self.stage, self._route_scope = _CLOSED, None
+        self.stage, self.route_scope = _CLOSED, None
         try:
             for source, conn in conns.items() if commits and not self._is_cut_short else ():
                 follower = conn.borrow.follower

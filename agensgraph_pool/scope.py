@@ -6,7 +6,7 @@ its pools, opens it and closes it.
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
@@ -99,20 +99,28 @@ def is_part(name: str) -> bool:
     return name in (GRAPH, "role", "search_path") or "." in name
 
 
+def kinds_of(names: Iterable[str]) -> set[str]:
+    """The arguments, `graph=` and `settings=`, that give these parts."""
+    return {"graph" if name == GRAPH else "settings" for name in names}
+
+
 def tenant_of(values: Mapping[str, str]) -> Tenant:
     settings = {name: value for name, value in values.items() if name != GRAPH}
     return Tenant(values.get(GRAPH), in_order(settings)) if values else NO_TENANT
 
 
-class _Choice:
+class _Choice(Struct):
     """What one scope gives one pool."""
 
-    __slots__ = ("choosers", "given")
+    options: Options[Any]
+    given: Inherited
+    choosers: Mapping[str, Chooser]
+    """For "graph" and "settings", the function that has yet to give an answer."""
 
-    def __init__(self, given: Inherited, choosers: Mapping[str, Chooser]) -> None:
-        self.given = given
-        self.choosers = choosers
-        """For "graph" and "settings", the function that has yet to give an answer."""
+    def announce(self) -> None:
+        """Tell the pool what its requests choose, which a plain thread must give from now on."""
+        parts = (name for name, each in self.given.items() if each.is_part)
+        self.options.chosen_by_requests.update(self.choosers, kinds_of(parts))
 
 
 class Scope:
@@ -124,7 +132,7 @@ class Scope:
     __slots__ = (
         *("_choices", "_deadline", "_inherits", "_is_request", "_name", "_outer", "_previous"),
         *("_request", "_shows_tenant", "_work", "encloses_route", "may_have_committed", "phase"),
-        *("_is_closed", "root"),
+        *("_is_closed", "failed_route", "is_in_dependency", "root"),
     )
 
     def __init__(
@@ -148,7 +156,11 @@ class Scope:
         """The outermost scope that was running when this one opened, if that is another."""
         self.phase = _OPEN
         self.encloses_route = request
-        """Whether its request's connections gain the parts that it gives and that they lack."""
+        """Whether its tenant lasts until its request ends, and reaches its `conn`."""
+        self.is_in_dependency = False
+        """For a request: whether a dependency is running, whose scope may enclose the route."""
+        self.failed_route: Scope | None = None
+        """For a request: the innermost scope that enclosed its route, once that has raised."""
         self.may_have_committed = False
         """Whether a write made inside it may be stored, so that repeating the work is not safe."""
 
@@ -170,7 +182,7 @@ class Scope:
 
     def start_streaming(self) -> None:
         if self.phase is _OPEN:
-            self.phase, self._work = _STREAMING, None
+            self.phase = _STREAMING
 
     def stop_streaming(self) -> None:
         """The response was given up before it was sent, and the request is tried again."""
@@ -179,7 +191,8 @@ class Scope:
 
     def close(self) -> None:
         """End it, from any context. The running one goes back to the scope outside."""
-        self.phase, self._work, self._is_closed = _ENDED, None, True
+        self.phase, self._is_closed = _ENDED, True
+        self._work = self.failed_route = None
         if _current.get() is self:
             _current.set(self._previous)
 
@@ -233,9 +246,8 @@ class Scope:
                 choices = dict(scope._choices)
                 for key, under in outer._choices.items() if scope._shows_tenant else ():
                     over = choices.get(key, under)
-                    choices[key] = _Choice(
-                        {**under.given, **over.given}, {**under.choosers, **over.choosers}
-                    )
+                    given = {**under.given, **over.given}
+                    choices[key] = _Choice(over.options, given, {**under.choosers, **over.choosers})
                 scope._choices = choices
                 scope._inherits &= outer._inherits
                 scope._shows_tenant &= outer._shows_tenant
@@ -289,12 +301,12 @@ class Scope:
                 request._work = WeakKeyDictionary()
             request._work[subject] = kind, task
 
-    def enlisted(self) -> list[Work]:
-        """The request's work, but for that of other running tasks, which is only half done."""
+    def enlisted(self, of_any_task: bool = False) -> list[Work]:
+        """The request's work. That of other running tasks is only half done, and is left out."""
         return [
             kind(subject)
-            for subject, (kind, task) in list((self._work or {}).items())
-            if task is None or task.done() or task is asyncio.current_task()
+            for subject, (kind, task) in list(self._work.items() if self._work else ())
+            if of_any_task or task is None or task.done() or task is asyncio.current_task()
         ]
 
     # What reaches only the pools that it was given.
@@ -317,15 +329,26 @@ class Scope:
         for kind, choice in ("graph", graph), ("settings", settings):
             if callable(choice):
                 choosers[kind], self.encloses_route = Chooser(choice), True
-                pool.options.chosen_by_requests.add(kind)
             elif choice is not None:
-                given |= (news := self._checked(kind, choice, fixed))
-                if self._is_request and any(each.is_part for each in news.values()):
-                    pool.options.chosen_by_requests.add(kind)
-        self._choices = {
-            **self._choices,
-            pool.options.scope_key: _Choice(given or NOTHING, choosers),
-        }
+                given |= self._checked(kind, choice, fixed)
+        own = _Choice(pool.options, given or NOTHING, choosers)
+        self._choices = {**self._choices, pool.options.scope_key: own}
+        if self.encloses_route and (given or choosers):
+            own.announce()
+
+    def enclose_route(self) -> None:
+        """A dependency or a middleware has opened this round a route, as the request's tenant."""
+        for scope in self.lineage():
+            if not scope.encloses_route:
+                scope.encloses_route = True
+                for choice in scope._choices.values():
+                    choice.announce()
+
+    @property
+    def has_lapsed(self) -> bool:
+        """Whether its tenant no longer holds. A stream can outlast a scope round its route."""
+        request = self.request if self.encloses_route else None
+        return self.phase is _ENDED and (request or self).phase is _ENDED
 
     def _checked(self, kind: str, choice: object, fixed: bool = False) -> dict[str, Given]:
         values = ((GRAPH, check_graph_name(choice)),) if kind == "graph" else check_settings(choice)
@@ -417,16 +440,6 @@ class Scope:
         """What it gives `pool` by itself, with the graph under `GRAPH`."""
         choice = self._choices.get(pool.options.scope_key)
         return {name: each.value for name, each in choice.given.items()} if choice else {}
-
-    def copy(self) -> "Scope":
-        """A scope to open in its place, with all that it gives now."""
-        copy = Scope(inherit=any(scope._is_request for scope in self.lineage()))
-        copy.encloses_route = self.encloses_route
-        for key in {key for scope in self.lineage() for key in scope._choices}:
-            given = self._known(key)[0].items()
-            own = {name: Given(each.value, copy, each.is_part) for name, each in given}
-            copy._choices[key] = _Choice(own, {})
-        return copy
 
 
 def _end_inherited_scopes() -> None:

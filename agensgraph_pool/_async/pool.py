@@ -185,7 +185,11 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
             raise ValueError(f"this connection was not borrowed from the pool {self.name!r}")
         if conn.borrow.has_ended:
             raise ReleasedConnection("this connection has already been returned to its pool")
-        await give_back(conn.borrow)
+        if conn.borrow.exit_taker:
+            conn.borrow.exit_taker(lambda *_: self.putconn(conn))
+            await conn.detach(commit=False)
+        else:
+            await give_back(conn.borrow)
 
     async def execute_query(
         self,

@@ -186,7 +186,11 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
             raise ValueError(f"this connection was not borrowed from the pool {self.name!r}")
         if conn.borrow.has_ended:
             raise ReleasedConnection("this connection has already been returned to its pool")
-        give_back(conn.borrow)
+        if conn.borrow.exit_taker:
+            conn.borrow.exit_taker(lambda *_: self.putconn(conn))
+            conn.detach(commit=False)
+        else:
+            give_back(conn.borrow)
 
     def execute_query(
         self,

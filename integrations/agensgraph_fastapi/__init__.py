@@ -13,7 +13,7 @@ from agensgraph_starlette import (
     set_rollback,
 )
 
-from . import _values, fastapi_hooks  # noqa: F401 (they register encoders and hooks)
+from . import _values, fastapi_internals  # noqa: F401 (importing them installs them)
 from ._dependencies import (
     Conn,
     SyncConn,

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_starlette import GraphChooser, Pool, PoolMiddleware, SettingsChooser
-from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK
+from agensgraph_starlette.starlette_internals import LIFESPAN_CHECK
 
 from ._values import register_driver_types
 

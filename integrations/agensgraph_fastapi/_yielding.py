@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from agensgraph_pool.errors import TransactionAborted
 from agensgraph_pool.request import RequestTransaction, Stage
-from agensgraph_pool.scope import Phase, Work, current_scope
+from agensgraph_pool.scope import Phase, Work, current_scope, make_current
 from agensgraph_starlette._location import REQUEST_KEY, Location
 from agensgraph_starlette._sources import in_thread
 
@@ -39,16 +39,18 @@ async def enter_dependency(
     if REQUEST_KEY not in asgi or stack not in (asgi.get(_AFTER_RESPONSE), asgi.get(_AFTER_ROUTE)):
         return await solve(stack=stack, **options)
     transaction: RequestTransaction = asgi[REQUEST_KEY].transaction
-    if stack is asgi[_AFTER_RESPONSE] and transaction.is_open:
-        if _KEY not in asgi or asgi[_KEY].stack is not stack:
-            asgi[_KEY] = _Dependencies(transaction, stack)
-            asgi[_AFTER_ROUTE].push_async_exit(asgi[_KEY].after_route)
+    if _KEY not in asgi or asgi[_KEY].stack is not asgi[_AFTER_RESPONSE]:
+        asgi[_KEY] = _Dependencies(transaction, asgi[_AFTER_RESPONSE])
+        asgi[_AFTER_ROUTE].push_async_exit(asgi[_KEY].after_route)
+    transaction.scope.is_in_dependency = True
+    try:
         value = await solve(stack=(own := AsyncExitStack()), **options)
-        stack.push_async_exit(own)
+    finally:
+        transaction.scope.is_in_dependency = False
+    stack.push_async_exit(own)
+    if stack is asgi[_AFTER_RESPONSE]:
         asgi[_KEY].entered.append(_Entered(own, [*options["sub_values"].values()], value))
-    else:
-        value = await solve(stack=stack, **options)
-    if (scope := current_scope()) and scope is not outer:
+    if scope := current_scope():
         transaction.enclose_route(scope)
     return value
 
@@ -62,14 +64,21 @@ class _Dependencies:
 
     async def after_route(self, error_type: type[BaseException] | None, *_: object) -> None:
         transaction = self._transaction
-        if error_type or not (pending := transaction.pending_work()):
+        if error_type or not transaction.is_open:
             return
+        if pending := transaction.pending_work():
+            await self._exit_early(pending)
+        if (scope := transaction.route_scope) and scope.phase is Phase.ENDED:
+            # Its dependency has exited, but streams and background tasks still need the tenant.
+            self.stack.callback(make_current, current_scope())
+            scope.activate()
+
+    async def _exit_early(self, pending: list[Work]) -> None:
+        transaction = self._transaction
         if transaction.stage is Stage.ROLLBACK_ONLY:
             for work in pending:
                 await _call(work, work.rollback)
             pending = transaction.pending_work()
-        scope = current_scope()
-        stand_in = scope and scope.copy()
         try:
             for work in pending:
                 await _call(work, work.hold)
@@ -82,8 +91,6 @@ class _Dependencies:
         except Exception as error:
             transaction.note_failure(error)
             raise
-        if stand_in and scope and scope.phase is Phase.ENDED:  # A dependency had it open.
-            self.stack.enter_context(stand_in)
 
     def _holding(self, pending: list[Work]) -> list[_Entered]:
         """The others, such as one with an open file, stay as they are for the response."""

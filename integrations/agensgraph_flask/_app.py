@@ -11,7 +11,7 @@ from flask.cli import ScriptInfo, run_command
 
 from agensgraph_pool import ConnectionPool
 
-from . import _values, flask_hooks
+from . import _values, flask_internals
 from ._body import Body
 from ._request import Request, new_context
 
@@ -51,5 +51,5 @@ def init_app(
             raise
 
     app.wsgi_app = wsgi_app  # type: ignore[method-assign]
-    flask_hooks.install(app, new_request)
+    flask_internals.install(app, new_request)
     _values.install(app)

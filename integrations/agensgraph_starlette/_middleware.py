@@ -15,7 +15,7 @@ from agensgraph_pool import Deadline
 from agensgraph_pool.pool import DEFAULT_TIMEOUT
 from agensgraph_pool.scope import Phase, Scope, leave_alone
 
-from . import starlette_hooks  # noqa: F401 (it installs them)
+from . import starlette_internals  # noqa: F401 (it installs them)
 from ._answers import AnswerErrors, Place
 from ._client import InFlight
 from ._lifespan import run_lifespan
@@ -52,7 +52,8 @@ class PoolMiddleware:
         if not pools:
             raise ValueError("pool= is empty: give at least one pool")
         self.app = app
-        answers_itself = isinstance(app, Starlette | ServerErrorMiddleware)  # See starlette_hooks.
+        # starlette_internals puts an AnswerErrors inside these.
+        answers_itself = isinstance(app, Starlette | ServerErrorMiddleware)
         self._answering = app if answers_itself else AnswerErrors(app, Place.OUTERMOST)
         self._choosers = Choosers(graph, settings)
         self._chooses = graph is not None or settings is not None
@@ -78,6 +79,7 @@ class PoolMiddleware:
         completed = False
         try:
             await self._answering(scope, request.client.receive, request.send)
+            await request.release()
             completed = True
         finally:
             try:
@@ -110,6 +112,7 @@ class PoolMiddleware:
                 await self._answering(inner, receive, send)
             finally:
                 asgi.update(inner | {SOURCES_KEY: outer})
+                request.scope.failed_route = None  # Its tenant is nothing to the outer app.
 
     def _start_serving(self, asgi: ASGIScope) -> InFlight:
         for source in self._sources:

@@ -48,6 +48,8 @@ class RequestState:
     """The database's error, for which a framework that raises none to us is about to answer 500."""
     _route: ASGIScope | None = None
     """The ASGI scope of the route that is running, and has yet to answer."""
+    _withheld: list[Message] | None = None
+    """The part of a success that waits for a middleware's commit."""
     _is_repeatable = True
     _has_begun = _is_sent = False
 
@@ -172,7 +174,18 @@ class RequestState:
         elif self._has_begun:
             self._is_sent = True
             self.client.when_gone(None)  # A server now reports a disconnect in any case.
-        return self._send(message)
+        return self._pass_on(message)
+
+    def _pass_on(self, message: Message) -> Awaitable[None]:
+        if self._withheld is None:
+            return self._send(message)
+        self._withheld.append(message)
+        return asyncio.sleep(0)
+
+    async def release(self) -> None:
+        """Send what was withheld: the app has returned without an error, or its body streams."""
+        while self._withheld:
+            await self._send(self._withheld.pop(0))
 
     async def _send_status(self, start: Message) -> None:
         if not self.is_decided:
@@ -182,7 +195,9 @@ class RequestState:
             status = 500 if start["status"] == 503 else start["status"]
             start = {**start, "status": status, "headers": headers}
         self._has_begun = True
-        await self._send(start)
+        if start["status"] < 400 and any(it.is_pending() for it in self.scope.enlisted(True)):
+            self._withheld = []  # A middleware's `with session.begin()` ends after the response.
+        await self._pass_on(start)
 
     async def _send_piece(self, message: Message) -> None:
         """A client that stops reading may keep a connection for one budget."""
@@ -198,6 +213,7 @@ class RequestState:
             async with asyncio.timeout(None) as limit:
                 timer = loop.call_later(min(self.deadline.total, _LONGEST_TIMER), stop_if_holding)
                 try:
+                    await self.release()
                     await self._send(message)
                 finally:
                     timer.cancel()

@@ -74,9 +74,10 @@ class SyncSource(Source):
         return in_thread(method, *args, **kwargs)
 
     async def borrow(self, holder: Scope) -> Connection:
-        if not holder.known(self.pool.options)[1]:
-            await holder.ainherited(self.pool.options)
-        return self.pool.try_getconn(holder=holder) or await self._wait_for_conn(holder)
+        # A tenant function may query, which on the event loop would stall every other request.
+        is_known = holder.known(self.pool.options)[1]
+        conn = self.pool.try_getconn(holder=holder) if is_known else None
+        return conn or await self._wait_for_conn(holder)
 
     def _current_gate(self) -> asyncio.Semaphore:
         loop, gate = asyncio.get_running_loop(), self._gate

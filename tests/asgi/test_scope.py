@@ -224,6 +224,21 @@ async def test_a_chooser_borrows_outside_the_scope_and_only_when_needed(service,
         assert (await client.get("/nobody")).status_code == 404
 
 
+async def test_a_def_chooser_that_queries_a_sync_pool_leaves_the_event_loop_free(dsn):
+    def settings(request):
+        return {"app.tenant": s.pool.execute_query("SELECT 'north'").scalar()}
+
+    s = Service(ConnectionPool, dsn, settings=settings, max_size=2)
+
+    @s.app.get("/")
+    def route(conn=s.conn):
+        return conn.execute_query("SHOW app.tenant").scalar()
+
+    async with s.serving() as client:
+        answers = await asyncio.gather(*(client.get("/") for _ in range(20)))
+    assert [each.json() for each in answers] == ["north"] * 20
+
+
 async def test_a_chooser_cannot_use_the_connection_that_it_chooses_for(dsn):
     s = Service(AsyncConnectionPool, dsn, settings=agensgraph_starlette.get_conn)
     s.app.get("/", dependencies=[s.conn])(lambda: None)

@@ -13,6 +13,7 @@ DIFFERENCES = {
     "the pool is async, so no other thread can use it": ("fastapi", "starlette", "litestar"),
     "a middleware runs before the commit": ("litestar",),
     "a middleware runs inside the borrow": DJANGO,
+    "a handler for Exception runs outside the request": ("starlette",),
     "no handler is asked about a failed commit": ("litestar",),
     "the transaction is Django's": DJANGO,
     "the connection is no handle": DJANGO,

@@ -19,6 +19,16 @@ SITES = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """A scenario that applies to none of this process's adapters is no skipped test."""
+    items[:] = [
+        item
+        for item in items
+        if item.path.parent.name != "contract"
+        or not any("empty parameter set" in it.kwargs["reason"] for it in item.iter_markers("skip"))
+    ]
+
+
 @pytest.fixture(scope="session")
 def database(server):
     database = Database(server)

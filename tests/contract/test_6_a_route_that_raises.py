@@ -9,7 +9,7 @@ from psycopg import ProgrammingError
 from agensgraph_pool import errors
 from tests.chaos.styles import done
 
-from .adapters import every_adapter, every_way, the_requests_own
+from .adapters import differs, every_adapter, every_way, the_requests_own
 from .database import raising, until
 from .sites import Declined, result_of
 
@@ -76,7 +76,7 @@ def test_the_route_s_connection_is_dead_in_the_handler(make_site, way):
 
 @every_adapter("the connection is no handle", "handlers cannot await")
 @pytest.mark.parametrize("how", ["named", "by SQL", "by SQL, and then an error"])
-def test_a_handler_has_the_tenant_that_the_route_took_or_is_refused(make_site, how):
+def test_a_handler_has_the_tenant_that_the_route_took_or_is_refused(make_site, adapter, how):
     async def route(db):
         graph, settings = site.database.parts("south").values()
         if graph:
@@ -91,7 +91,9 @@ def test_a_handler_has_the_tenant_that_the_route_took_or_is_refused(make_site, h
         raise Declined
 
     async def handler(request):
-        with suppress(*[ProgrammingError] * how.endswith("error")):
+        is_outside = differs(adapter, "a handler for Exception runs outside the request")
+        refusal = errors.ReleasedConnection if is_outside else ProgrammingError
+        with suppress(*[refusal] * how.endswith("error")):
             assert await (await request.db()).who() == "south"
         return 409
 

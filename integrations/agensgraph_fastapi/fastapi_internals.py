@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from fastapi.dependencies import utils
 
 from agensgraph_pool.scope import current_scope
-from agensgraph_starlette.starlette_hooks import LIFESPAN_CHECK, require
+from agensgraph_starlette.starlette_internals import LIFESPAN_CHECK, require
 
 from ._yielding import enter_dependency
 
