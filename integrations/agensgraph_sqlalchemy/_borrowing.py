@@ -28,7 +28,7 @@ from agensgraph_pool.scope import current_scope
 from ._dialect import BORROW_OPTIONS, Dialect, conn_of, wrapping_errors
 from ._url import make_pool
 from ._work import OF_SESSION, ConnectionWork, watch_sessions
-from .sqlalchemy_internals import OptionEngine, as_dbapi, type_options
+from .sqlalchemy_internals import OptionEngine, as_dbapi
 
 _getconn_arguments: ContextVar[dict[str, Any]] = ContextVar("getconn_arguments")
 """SQLAlchemy passes nothing from an engine through its pool to the dialect that connects."""
@@ -132,7 +132,8 @@ class BorrowingDialect(Dialect):
         self.fixed = {name: given[name] for name in BORROW_OPTIONS & given.keys()}
         self.lender, self.owns_pool = pool, pool is None  # type: ignore[assignment]
         self.hides_parameters = asbool(hide_parameters)
-        self._dumps, self._loads, self._native_inet = type_options(self)
+        self._dumps, self._loads = options.get("json_serializer"), options.get("json_deserializer")
+        self._native_inet = options.get("native_inet_types")
 
     # Making the engine.
 

@@ -19,7 +19,7 @@ from agensgraph_pool.request import AnyConnection
 
 from ._dialect import Dialect
 from ._joined import Joined, joined_engine
-from .sqlalchemy_internals import is_clean, settle
+from .sqlalchemy_internals import settle
 
 S = TypeVar("S", bound=Session)
 A = TypeVar("A", bound=AsyncSession)
@@ -71,17 +71,25 @@ def _session_class(given: Any, is_async: bool) -> type:
     return type(given.__name__, (_JoinedAsyncSession, given), {"sync_session_class": inner})
 
 
+def _has_changes(session: Session) -> bool:
+    return bool(session.new or session.dirty or session.deleted)
+
+
 class _Sessions:
     """A connection's `follower`: tells its sessions of each block, commit and rollback."""
 
     def __init__(self, is_async: bool) -> None:
         self._run: Callable[..., Any] = greenlet_spawn if is_async else call
         self.all: WeakKeyDictionary[_JoinedSession, None] = WeakKeyDictionary()
-        self.adding: set[_JoinedSession] = set()
+        self.in_use: set[_JoinedSession] = set()
         """Kept alive, or the garbage collector would decide whether their objects are stored."""
 
+    def add(self, session: "_JoinedSession") -> None:
+        self.all[session] = None
+        self.in_use = {each for each in self.in_use if each.identity_map or each.new}
+
     def holds_work(self) -> bool:
-        return not all(map(is_clean, self.all))
+        return any(map(_has_changes, self.all))
 
     def flush(self) -> Any:
         return self._run(self._tell, lambda session: session.flush())
@@ -112,17 +120,22 @@ class _JoinedSession(Session):
         self._mirrors: dict[object, SessionTransaction] = {}
         """For each open `conn.transaction()`, a savepoint of the session's that sends nothing."""
         self._sessions = cast(_Sessions, conn.follower or _Sessions(is_async))
-        conn.follower, self._sessions.all[self] = self._sessions, None
+        conn.follower = self._sessions
+        self._sessions.add(self)
+
+    def get_bind(self, *args: Any, **options: Any) -> sqlalchemy.Engine | sqlalchemy.Connection:
+        self._sessions.in_use.add(self)  # The statement may load objects.
+        return super().get_bind(*args, **options)
 
     def before_attach(self, _: object) -> None:
         conn = self.joined.driver_connection
         conn.borrow.check_live()  # Or nothing would ever flush the object.
         if conn.is_in_others_block:
             raise exc.InvalidRequestError(_OTHERS_BLOCK)
-        self._sessions.adding.add(self)
+        self._sessions.in_use.add(self)
 
     def block_began(self, block: object) -> None:
-        if not is_clean(self):  # Changed since the flush, while the block waited for its turn.
+        if _has_changes(self):  # Made since the flush, while the block waited for its turn.
             raise exc.InvalidRequestError(_OTHERS_BLOCK)
         with self.joined.keeping_work():
             self._mirrors[block] = super().begin(nested=True)
@@ -137,7 +150,6 @@ class _JoinedSession(Session):
         elif not (kept and block):  # With no mirror, all the session's work was inside the block.
             self._settle(kept)
         if block is None:
-            self._sessions.adding.discard(self)
             self.joined.end_own(commit=kept)
 
     def _settle(self, kept: bool) -> None:
@@ -190,7 +202,6 @@ class _JoinedSession(Session):
         """Forget what has not been flushed, and roll back a transaction of its own."""
         with self.joined.keeping_work():
             super().close()
-        self._sessions.adding.discard(self)
         self.joined.end_own(commit=False)
 
     reset = discard

@@ -140,7 +140,7 @@ class ConnectionWork(_Work[Connection]):
     def is_pending(self) -> bool:
         connection = self.subject
         if self._closed or connection.closed or connection.invalidated:
-            return not self._closed and connection.in_transaction()  # Its commit will raise.
+            return not self._closed and _has_written(connection)
         if OF_SESSION in (connection.connection.record_info or ()):
             return False  # It is a part of that session's work.
         sessions = (each for each in self._request.enlisted() if isinstance(each, SessionWork))

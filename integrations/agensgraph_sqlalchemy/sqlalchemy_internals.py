@@ -24,20 +24,10 @@ def as_dbapi(dialect: PGDialect_psycopg, conn: object) -> DBAPIConnection:
     return cast(DBAPIConnection, conn)
 
 
-def type_options(dialect: PGDialect_psycopg) -> tuple[Any, Any, bool | None]:
-    """An engine's `json_serializer`, `json_deserializer` and `native_inet_types`."""
-    return dialect._json_serializer, dialect._json_deserializer, dialect._native_inet_types
-
-
 def connections_of(session: Session) -> set[tuple[Connection, bool]]:
     """Those of its transaction, each with whether the session made it."""
     held = transaction._connections.values() if (transaction := session.get_transaction()) else ()
     return {(connection, made) for connection, _, _, made in held}
-
-
-def is_clean(session: Session) -> bool:
-    """Whether a flush would do nothing. `session.dirty` builds a set to say so."""
-    return session._is_clean()
 
 
 def settle(transaction: SessionTransaction, kept: bool) -> None:
@@ -73,9 +63,7 @@ def _check() -> None:
     needs = [
         (Session().begin(), "_connections"),
         (SessionTransaction, "_restore_snapshot _take_snapshot"),
-        (Session, "_is_clean"),
         (dialect, "_get_server_version_info _get_default_schema_name _set_backslash_escapes"),
-        (dialect, "_json_serializer _json_deserializer _native_inet_types"),
     ]
     missing = [name for owner, names in needs for name in names.split() if not hasattr(owner, name)]
     if missing:

@@ -116,8 +116,8 @@ def test_without_sqlalchemy_the_import_names_the_extra(monkeypatch):
 
 
 def test_a_private_name_that_is_gone_stops_the_import(monkeypatch):
-    monkeypatch.delattr(Session, "_is_clean")
-    with pytest.raises(ImportError, match="has no _is_clean, which agensgraph-pool needs"):
+    monkeypatch.delattr(sqlalchemy.orm.SessionTransaction, "_restore_snapshot")
+    with pytest.raises(ImportError, match="has no _restore_snapshot, which agensgraph-pool"):
         importlib.reload(agensgraph_sqlalchemy.sqlalchemy_internals)
 
 

@@ -1,4 +1,5 @@
 import gc
+import weakref
 from contextlib import contextmanager, suppress
 
 import psycopg
@@ -203,6 +204,31 @@ def test_a_session_follows_the_connection_s_commit_and_rollback(stack, dsn, end,
         stored.number = 5
         session.add(again)
     assert sold(dsn) == [2, 3, 5]
+
+
+def test_a_change_is_stored_though_its_session_was_dropped(stack, dsn):
+    with borrowed(stack, dsn) as (conn, _):
+        sell(stack, conn, 1)
+        seat = another_session(conn).get(Seat, 1)
+        stack.finish(conn.commit())
+        another_session(conn)
+        gc.collect()
+        seat.number = 2
+        del seat
+        another_session(conn)
+        gc.collect()
+    assert sold(dsn) == [2]
+
+
+def test_a_long_borrow_keeps_no_session_that_has_no_objects(stack, dsn):
+    with borrowed(stack, dsn) as (conn, _):
+        sell(stack, conn, 1)
+        sessions = weakref.WeakSet()
+        for _ in range(20):
+            sessions.add(session := another_session(conn))
+            assert session.get(Seat, 1).number == 1
+        gc.collect()
+        assert len(sessions) <= 2
 
 
 def test_a_commit_whose_flush_fails_stores_nothing(stack, dsn):
