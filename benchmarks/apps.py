@@ -122,8 +122,8 @@ def starlette_app(wiring: Wiring, setup: Setup) -> Starlette:
     return app
 
 
-def django_app(wiring: DjangoWiring, setup: Setup, orm: bool = False, atomic: bool = False) -> Any:
-    """Settings are global, so there is one such app to a process."""
+def django_app(wiring: DjangoWiring, setup: Setup, orm: int = 0, atomic: bool = False) -> Any:
+    """`orm` is the number of ORM queries. Settings are global, so a process has one such app."""
     server = conninfo_to_dict(setup.dsn)
     server["name"] = server.pop("dbname")
     database: dict[str, Any] = {key.upper(): value for key, value in server.items()}
@@ -142,6 +142,7 @@ def django_app(wiring: DjangoWiring, setup: Setup, orm: bool = False, atomic: bo
         MIDDLEWARE=["agensgraph_django.middleware.PoolMiddleware"] if wiring == "ours" else [],
         ROOT_URLCONF=f"{__package__}.django_site",
         FIND_BY="orm" if orm else wiring,
+        ORM_QUERIES=orm,
         SET_LIMIT=setup.set_limit if wiring == "limited" else None,
     )
     return get_wsgi_application()

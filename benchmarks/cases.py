@@ -91,7 +91,7 @@ D_OURS, D_LIMITED, D_CHECKED = DJANGO = [
     wired(apps.django_app, "stock pool, checks", "checked"),
 ]
 
-D_ORM = [entry.using(orm=True) for entry in DJANGO]
+D_ORM = [entry.using(orm=1) for entry in DJANGO]
 AUTOCOMMIT: dict[str, Any] = {"autocommit": True}
 
 # fmt: off
@@ -146,6 +146,8 @@ WIDE = [
     wide("null", "Null pool, sync", *SYNC, keeps=False),
     wide("null-tasks", "Null pool, 8 tasks", A_OURS, A_OFFICIAL, keeps=False, callers=8),
     wide("starlette", "Starlette request", *asgi(apps.starlette_app), by=web.called),
+    wide("django-ten", "Django request, ten ORM queries",
+         D_OURS.using(orm=10), D_CHECKED.using(orm=10), by=web.called, isolated=True),
     race("django-cypher", "Django request, Cypher",
          D_OURS, D_LIMITED.by(2), D_CHECKED, by=web.called, isolated=True),
     race("django-atomic", "Django, ATOMIC_REQUESTS, 1 ms of delay",

@@ -24,7 +24,8 @@ class Person(models.Model):
 
 
 def by_orm(number: int) -> Any:
-    found = Person.objects.get(number=number)
+    for _ in range(settings.ORM_QUERIES):
+        found = Person.objects.get(number=number)
     return found.name, found.born
 
 
