@@ -83,13 +83,19 @@ def preamble(
         session.in_first_transaction = not session.used
     if (lacks := state.lacks(graph, tenant.settings)) or tenant != session.tenant or state.shared:
         session.plans.serve(session.settings_for(tenant), resent=lacks)
-    if tenant.settings != state.settings:
-        # Ahead of the savepoints, whose rollback would otherwise undo them.
-        commands[begins:begins] = state.put_in_force(tenant.settings, status != IDLE)
+    if lacks:
+        # Ahead of the savepoints, whose rollback would otherwise undo them. But a missing graph
+        # must not abort the earlier work of a transaction.
+        settings = state.put_in_force(tenant.settings, status != IDLE)
+        choice = state.graph_command(graph, status != IDLE)
+        if begins:
+            commands[1:1] = settings + choice
+        else:
+            commands = settings + commands + choice
     if transaction.read_only and session.status == IN_TRANSACTION:
         commands.append(STAY_READ_ONLY)
     session.used, session.reset_sent, session.tenant = True, False, tenant
-    return commands + state.graph_and_limit(graph, now, expires_at)
+    return commands + state.limit_command(now, expires_at)
 
 
 def run(

@@ -47,14 +47,18 @@ class SessionState:
         self._values: dict[str, str | None] = {}
         self._uncommitted: dict[str, bool] = {}
         """The settings that a rollback would undo, and whether one to a savepoint could."""
-        self._left_state = self._set_graph = self._set_limit = False
+        self._left_state = self._set_limit = False
 
-    def graph_and_limit(self, graph: str, now: float, expires_at: float) -> list[bytes]:
-        """The commands that put the graph and the limit in force; in steady state, none."""
+    def graph_command(self, graph: str, under_savepoint: bool) -> list[bytes]:
+        """The command that puts the graph in force, unless it is."""
+        if graph == self._graph or not self._has_graphs:
+            return []
+        self._graph, self._uncommitted["graph_path"] = graph, under_savepoint
+        return [self._set(b"graph_path", literal(graph) if graph else b"DEFAULT")]
+
+    def limit_command(self, now: float, expires_at: float) -> list[bytes]:
+        """The command that puts the limit in force; in steady state, none."""
         commands = []
-        if graph != self._graph and self._has_graphs:
-            commands.append(self._set(b"graph_path", literal(graph) if graph else b"DEFAULT"))
-            self._graph, self._set_graph = graph, True
         if not self.borrower_owns_limit:
             remaining, ceiling = expires_at - now, self._ceiling
             if (wanted := limit_for(remaining)) > ceiling:
@@ -75,6 +79,8 @@ class SessionState:
 
     def put_in_force(self, settings: Settings, in_transaction: bool) -> list[bytes]:
         """The commands that bring the session to `settings`, and restore those no longer named."""
+        if settings == self.settings:
+            return []
         wanted: dict[str, str | None] = {}
         if self._values:
             usual = dict(self.baseline.settings)
@@ -89,7 +95,7 @@ class SessionState:
 
     @property
     def rollback_undoes_tenant(self) -> bool:
-        return bool(self._uncommitted) or self._set_graph
+        return bool(self._uncommitted)
 
     def admit(self, statement: Statement, in_transaction: bool) -> None:
         """Note what a statement will do to the session, or refuse it if that cannot last."""
@@ -118,18 +124,20 @@ class SessionState:
 
     def rolled_back(self, to_savepoint: bool = False) -> None:
         self._plans.transaction_ended(wholly=not to_savepoint)
-        if self._set_graph:
-            self._graph = None
         if self._set_limit:
             self._limit = _UNKNOWN_LIMIT
         for name, under_savepoint in self._uncommitted.items():
-            if under_savepoint or not to_savepoint:
+            if to_savepoint and not under_savepoint:
+                continue  # Sending it again would undo what the borrower has set on top of it.
+            if name == "graph_path":
+                self._graph = None
+            else:
                 self._values[name], self.settings = _UNKNOWN_VALUE, None
 
     def committed(self) -> None:
         """No rollback can undo what was set so far."""
         self._plans.transaction_ended(wholly=True)
-        self._set_graph = self._set_limit = False
+        self._set_limit = False
         self._uncommitted.clear()
 
     def forgive_lost_state(self) -> None:
@@ -145,8 +153,8 @@ class SessionState:
         self._plans.restored()
         self._graph, self._ceiling, self._limit = self.baseline.graph, self.baseline.limit, limit
         self.borrower_owns_limit = self.reports_stale = self._left_state = self.lost_state = False
-        self._set_graph = self._set_limit = False
-        if self._values:
+        self._set_limit = False
+        if self._values or self._uncommitted:
             self._values, self._uncommitted, self.settings = {}, {}, ()
         if self.shared:
             self.local_settings = self.baseline.settings

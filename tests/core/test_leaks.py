@@ -172,6 +172,32 @@ def test_plans_follow_a_graph_that_the_borrower_switched_by_hand(keeping, dsn, t
             assert tenant_seen(conn) == {"b"}
 
 
+@pytest.mark.cypher
+def test_a_graph_set_by_hand_outlasts_a_later_savepoint(keeping, dsn, tenants):
+    with keeping.open(dsn).connection(graph="a") as conn:
+        for _ in range(2):
+            with conn.transaction(force_rollback=True):
+                conn.execute("SELECT 1")
+            conn.execute("SET LOCAL graph_path = b")
+        with conn.transaction(force_rollback=True):
+            conn.execute("SELECT 1")
+        assert tenant_seen(conn) == {"b"}
+
+
+@pytest.mark.cypher
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_missing_graph_fails_only_its_block(keeping, dsn, tenants, stored, earlier):
+    with keeping.open(dsn).connection() as conn:
+        if earlier:
+            conn.execute("INSERT INTO t VALUES (1)")
+        conn.use_graph("missing")
+        with pytest.raises(errors.GraphNotFound), conn.transaction(), conn.transaction():
+            conn.execute("SELECT 1")
+        conn.use_graph("a")
+        assert tenant_seen(conn) == {"a"}
+    assert stored() == [1] * earlier
+
+
 def test_everything_from_a_handle_is_dead_even_while_the_connection_is_lent(keeping, dsn):
     pool = keeping.open(dsn)
     with pool.connection() as conn:

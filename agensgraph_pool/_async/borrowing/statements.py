@@ -26,7 +26,7 @@ from ..._session.retries import Retries, as_retryable, most_savepoints
 from ..._session.session import Session
 from ..._session.transaction import IDLE, NO_OPENING, Footprint, TransactionState
 from ..._session.wire import Execution, Rows, rows_of
-from ...errors import PoolerLimit
+from ...errors import GraphNotFound, PoolerLimit
 from ...http import is_connection_loss
 from ..backend import AsyncBackend
 from . import commits, session_state
@@ -95,6 +95,9 @@ async def run(
             elif saves and await _undone_alone(borrow, backend, error, statement, retries):
                 continue
             else:
+                if first and pending and isinstance(error, GraphNotFound):
+                    await commits.roll_back(borrow, backend)  # Its savepoints were never made.
+                    transaction.pending = pending
                 _fail_statement(borrow, error, statement, alone)
             borrow.transaction.end()
             transaction.pending += pending
