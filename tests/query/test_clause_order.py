@@ -215,6 +215,8 @@ def test_sql_may_read_all_of_a_write(db, rest):
         WRITING + "SELECT * FROM u.t",
         WRITING + "SELECT * FROM u(1)",
         WRITING + "DELETE FROM u",
+        WRITING + "SELECT DISTINCT ON (k) k FROM u",
+        WRITING + "INSERT INTO t TABLE u ON CONFLICT (k) DO UPDATE SET k = '1' WHERE false",
         WRITING + "SELECT conflict FROM u LIMIT 1",
         WRITING + "SELECT * FROM u conflict LIMIT 1",
         WRITING + "SELECT * FROM u ORDER BY conflict LIMIT 1",
