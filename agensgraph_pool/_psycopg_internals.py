@@ -87,7 +87,7 @@ def missing_names() -> list[str]:
 if missing := missing_names():
     raise ImportError(
         f"psycopg {psycopg.__version__} lacks {', '.join(missing)}, which agensgraph-pool needs: "
-        "install an earlier psycopg, or a later agensgraph-pool"
+        "install a psycopg from 3.3.11 to below 3.4, or a later agensgraph-pool"
     )
 
 if not psycopg.capabilities.has_cancel_safe():

@@ -63,7 +63,8 @@ def log_answer(route: object, status: int, error: BaseException) -> None:
         level = logging.ERROR
         times.append(now)
     # With no exc_info, since the error's text and its frames can hold a query's values.
-    logger.log(level, "%s answered %d: %s", str(route), status, describe(error))
+    # Sentry groups by the template, so the status is a part of that.
+    logger.log(level, f"%s answered {status}: %s", str(route), describe(error))
 
 
 def unwrapped(error: BaseException) -> BaseException:

@@ -333,6 +333,8 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         was_closed = self.closed
         try:
             await self.open(wait, timeout)
+            if self._lender:
+                await self._lender.require_graph(Deadline(timeout))
         except psycopg.Error as error:
             if not is_outage(error):
                 raise

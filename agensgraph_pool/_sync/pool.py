@@ -334,6 +334,8 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         was_closed = self.closed
         try:
             self.open(wait, timeout)
+            if self._lender:
+                self._lender.require_graph(Deadline(timeout))
         except psycopg.Error as error:
             if not is_outage(error):
                 raise

@@ -20,7 +20,7 @@ from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.util import asbool
 
 from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline
-from agensgraph_pool.errors import DeadlineExceeded, ReleasedConnection, TenantError
+from agensgraph_pool.errors import DeadlineExceeded, GraphNotFound, ReleasedConnection, TenantError
 from agensgraph_pool.pool import calling_line
 from agensgraph_pool.request import AnyConnection
 from agensgraph_pool.scope import current_scope
@@ -150,7 +150,6 @@ class BorrowingDialect(Dialect):
             _, params = super().create_connect_args(url)  # type: ignore[no-untyped-call]
             del params["context"]  # Each borrow is given the engine's adapters.
             params |= self._given.get("connect_args", {})
-            self.fixed.setdefault("deadline", params.pop("deadline", None))
             pool = self.lender = make_pool(params, self._given, self.is_async)
             pool.kwargs = partial(_ask_listeners, weakref.proxy(self), params)
             pool.open_lazily()
@@ -179,7 +178,12 @@ class BorrowingDialect(Dialect):
     # A borrow.
 
     def borrow(self) -> DBAPIConnection:
-        conn: AnyConnection = self.finish(self.lender.getconn(**_getconn_arguments.get({})))
+        arguments, is_first = _getconn_arguments.get({}), self.server_version_info is None
+        if is_first and self.owns_pool and not (current_scope() or "deadline" in arguments):
+            # A script learns at once that the database is down, where a borrow would wait for it.
+            with suppress(GraphNotFound):
+                self.finish(self.lender.open(timeout=self.lender.options.wait_limit))
+        conn: AnyConnection = self.finish(self.lender.getconn(**arguments))
         # SQLAlchemy counts on these, whatever the pool's other borrowers prefer.
         conn.managed, conn.row_factory = True, tuple_row
         if conn.autocommit:

@@ -72,7 +72,8 @@ def test_sentry_makes_a_few_events_of_a_flood_of_5xx_and_gets_no_value(dsn):
             http.log_answer("GET /films", 503, errors.Overloaded("the pool is overloaded"))
         http.log_answer("GET /films", 504, late.value)
         http.log_answer("GET /films", 409, late.value)
-    assert [event["logentry"]["params"][1] for event in events] == [503] * 10 + [504]
+    templates = [event["logentry"]["message"] for event in events]
+    assert templates == ["%s answered 503: %s"] * 10 + ["%s answered 504: %s"]
     assert {event["level"] for event in events} == {"error"}
     # Under "threads" Sentry adds the caller's lines of source, which here hold the value.
     sent = str([event | {"threads": None} for event in events])

@@ -54,6 +54,17 @@ def test_a_wrong_setting_stops_the_startup_and_fails_a_first_use(pools, dsn, wro
         assert not isinstance(caught.value, errors.PoolTimeout)
 
 
+@pytest.mark.cypher
+def test_a_missing_graph_stops_the_startup_of_a_pool_that_was_used(keeping, dsn):
+    pool = keeping.make(dsn, graph="shop", min_size=1)
+    pool.open_lazily()
+    assert pool.execute_query("RETURN 1", graph="moviekb").scalar() == 1
+    with pytest.raises(errors.GraphNotFound):
+        pool.start()
+    ask(dsn, "CREATE GRAPH shop")
+    assert not pool.start()
+
+
 def test_a_host_that_is_down_does_not_hide_a_wrong_setting(keeping, dsn, server):
     with Proxy(dsn) as gone:
         ports = f"{gone.port},{server.port}"

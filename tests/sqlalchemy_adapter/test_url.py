@@ -39,6 +39,19 @@ def test_a_missing_database_fails_the_first_use_at_once(stack, url):
         stack.from_url(url.set(database="missing")).connect()
 
 
+def test_a_first_use_does_not_wait_for_a_database_that_is_down(stack, own_server):
+    engine = stack.from_url(
+        "postgresql+agensgraph_pool://", connect_args=conninfo_to_dict(own_server.dsn)
+    )
+    own_server.stop()
+    for _ in range(2):
+        with pytest.raises(exc.OperationalError) as down:
+            engine.connect()
+        assert not isinstance(down.value.orig, errors.PoolTimeout)
+    own_server.start()
+    assert one(engine, "SELECT 1") == 1
+
+
 def test_a_pool_with_no_limit_grows_on_demand(stack, dsn, url):
     engine = stack.from_url(url, max_overflow=-1, connect_args={"options": "-c work_mem=77MB"})
     with engine.connect(), engine.connect():
@@ -60,9 +73,11 @@ def test_pool_of_refuses_another_engine():
 # Options.
 
 
-def test_the_query_string_has_options_of_the_pool_the_engine_and_libpq(stack, url, graph):
-    query = {"max_size": "3", "deadline": "0.5", "application_name": "till", "graph": graph}
-    engine = stack.from_url(url.update_query_dict({k: v for k, v in query.items() if v}))
+def test_the_query_string_has_options_of_the_pool_and_of_libpq(stack, url, graph):
+    query = {"max_size": "3", "application_name": "till", "graph": graph}
+    engine = stack.from_url(
+        url.update_query_dict({k: v for k, v in query.items() if v}), deadline=1
+    )
     assert (pool_of(engine).max_size, pool_of(engine).graph) == (3, graph)
     assert one(engine, "SHOW application_name") == "till"
     with pytest.raises(exc.OperationalError) as late:
@@ -144,7 +159,7 @@ def test_a_guard_can_be_skipped_in_the_url_or_for_one_statement(stack, url):
         ("?max_size=many", {}, "max_size must be a whole number"),
         ("?grahp=shop", {}, "unknown connection option 'grahp'"),
         ("?skip_guards=nothing", {}, "nothing"),
-        ("?deadline=soon", {}, "soon"),
+        ("?deadline=5", {}, "deadline"),
         ("", {"poolclass": StaticPool}, "any poolclass= but"),
         ("", {"creator": lambda: None}, "leave out creator="),
         ("", {"pool_reset_on_return": "commit"}, "rolls it back"),
@@ -171,6 +186,12 @@ def test_no_cypher_reaches_another_graph_while_the_url_s_is_missing(stack, dsn, 
         execute_query(connection, "CREATE (:film)")
     assert ask(dsn, "SELECT count(*) FROM shop.film") == 1
     assert one(engine, "SHOW graph_path") == "shop"
+
+
+@pytest.mark.cypher
+def test_sql_works_at_each_checkout_while_the_url_s_graph_is_missing(stack, url):
+    engine = stack.from_url(url.update_query_dict({"graph": "shop", "max_size": "1"}))
+    assert [one(engine, "SELECT 1") for _ in range(3)] == [1] * 3
 
 
 @pytest.mark.cypher

@@ -76,8 +76,15 @@ class AsyncLender:
         began = monotonic()
         graph = self._options.graph
         first = await self.connector.connect(connect_by, graph) if connect_by else None
+        self._has_seen_graph = first is not None
         await self.supply.start(first, monotonic() - began)
         runtime.spawn(self._keep_house, f"{self._options.name}-housekeeper")
+
+    async def require_graph(self, deadline: Deadline) -> None:
+        """Look for the pool's graph, if a borrow started this lender and so nothing has."""
+        if self._options.graph and not self._has_seen_graph:
+            (await self.connector.connect(deadline, self._options.graph)).slot.shut()
+            self._has_seen_graph = True
 
     @property
     def closed(self) -> bool:
