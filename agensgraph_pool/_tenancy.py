@@ -61,8 +61,7 @@ def check_new_borrow(
                 kinds = options.chosen_by_requests | kinds_of(given)
                 _refuse(_OUTLIVED, [name], each.scope, kinds)
             parts.add(name)
-    request = scope and scope.request
-    request = request if scope and request in scope.lineage() else None
+    request = scope.request if scope and scope.request in scope.lineage() else None
     if request and request.failed_route:
         had = request.failed_route.known(options)[0]
         if lost := [name for name, each in had.items() if each.is_part and name not in parts]:

@@ -44,15 +44,27 @@ _LEXERS = {
 }
 # The strings here end at the same quote whether or not a backslash escapes, and hold no `$1`.
 _LITERAL = rb"""\s*+ (?: e?' (?: [^'\\$]++ | \\[^'$] | '' )*+ ' | -?\d[\d.]*+ | null | true | false
-                         | default ) (?: ::\w++ )?"""
+                         | default | current_timestamp | now\(\) | gen_random_uuid\(\) )
+               (?: ::\w++ )?"""
 _ROW = rb"\s*+ \( %b (?: , %b )*+ \)" % (_LITERAL, _LITERAL)
 _PLAIN_NAME = rb'(?: \w++ | "\w++" )'
-# Literals or rows in the middle of a list, or INSERTs of a row that another INSERT follows.
+_PARTS = {
+    b"literal": _LITERAL,
+    b"row": _ROW,
+    b"name": _PLAIN_NAME,
+    b"table": rb"(?: %b \.? ){1,2}" % _PLAIN_NAME,
+    b"equal": rb"\s*+ %b \s*+ = %b \s*+" % (_PLAIN_NAME, _LITERAL),
+}
+# Literals or rows in the middle of a list, or plain writes that another of their kind follows.
 _SKIMMED = re.compile(
-    rb"""(?: , (?: %b | %b ) (?=,) ){4,500}
-       | (?: ; \s*+ insert \s++ into \s++ (?: %b \.? ){1,2} \s*+
-             (?: \( (?: %b [,\s]*+ )++ \) \s*+ )? values %b (?= ; \s*+ insert \s ) ){1,500}"""
-    % (_ROW, _LITERAL, _PLAIN_NAME, _PLAIN_NAME, _ROW),
+    rb"""(?: , (?: %(row)b | %(literal)b ) (?=,) ){4,500}
+       | (?: ; \s*+ insert \s++ into \s++ %(table)b \s*+ (?: \( (?: %(name)b [,\s]*+ )++ \) \s*+ )?
+             values %(row)b (?= ; \s*+ insert \s )
+           | ; \s*+ update \s++ %(table)b \s++ set \s (?: %(equal)b ,? )++
+             where \s %(equal)b (?= ; \s*+ update \s )
+           | ; \s*+ delete \s++ from \s++ %(table)b \s++ where \s %(equal)b (?= ; \s*+ delete \s )
+         ){1,500}"""
+    % _PARTS,
     re.VERBOSE | re.IGNORECASE,
 ).match
 _COMMENT_MARK = re.compile(rb"/\*|\*/")

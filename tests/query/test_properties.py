@@ -335,3 +335,17 @@ def test_skimming_misses_nothing(rng, separator):
 def test_cypher_past_the_limit_is_refused(start):
     with pytest.raises(UnsafeStatement, match="at most 1 MiB"):
         bind(analyse(f"{start}RETURN [{'1, ' * (MAX_CYPHER_BYTES // 3)}1]", False), None, None)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        b"UPDATE t SET a = 1, b = 'x; COMMIT' WHERE id = %d;",
+        b'DELETE FROM public."T" WHERE id = %d;\n',
+        b"INSERT INTO t VALUES (%d, now());",
+    ],
+)
+def test_a_script_of_plain_writes_is_skimmed_up_to_what_is_not_plain(write):
+    half = b"".join(write % n for n in range(2000))
+    words = Tokens(half + b"UPDATE t SET a = f(1) WHERE id = 1; COMMIT;" + half, True, True).words
+    assert (len(words) < 100, words.count(b"commit"), words.count(b"f")) == (True, 1, 1)
