@@ -92,6 +92,8 @@ class Plans:
         self._planned_under: dict[str, str | None] | None = None
         self._changes = self._past_changes = 0
         """The kinds of change since the plans were last made safe, and those before that."""
+        self._unseen = 0
+        """What functions may have changed since the server last showed the watched settings."""
         self._to_check = 0
         self._undoable = 0
         """The borrower's changes that the end of its transaction may undo."""
@@ -125,7 +127,7 @@ class Plans:
         """
         self._note_changes()
         functions, commands = self.functions, []
-        changes = self._changes | (_kinds(self._named) if self.is_unsure else 0)
+        changes = self._changes | (self._in_doubt() if self.is_unsure else 0)
         self._past_changes, self._changes = self._past_changes | changes, 0
         if not changes & (VISIBLE | (functions.unsafe if self._has_run else HIDDEN)):
             self._changes = changes & HIDDEN  # It can wait for the next borrow.
@@ -174,6 +176,7 @@ class Plans:
             if in_transaction and overrides != self.overrides:
                 self._undoable |= _OTHER
             self._shown, self.overrides, self.is_unsure, self.is_due = shown, overrides, False, True
+            self._unseen = 0
             self._note_changes()
 
     def ran_unwatched(self, may_have_planned: bool) -> None:
@@ -189,8 +192,12 @@ class Plans:
         self._changes, self.is_due = self._changes | self._past_changes, True
 
     def _assume_changes(self) -> None:
-        by_calls = ROLE | SETTING if self._changes & HIDDEN else 0
-        self._changes |= GRAPH | by_calls | _kinds(self._named)
+        self._unseen |= ROLE | SETTING if self._changes & HIDDEN else 0
+        self._changes |= GRAPH | self._in_doubt()
+
+    def _in_doubt(self) -> int:
+        """What the borrower may have changed, or its transaction's end changed back."""
+        return self._unseen | _kinds([*self._named, *self.overrides])
 
     def transaction_ended(self, wholly: bool) -> None:
         """The end may undo what the borrower has set in the transaction."""
@@ -201,7 +208,7 @@ class Plans:
 
     def restored(self) -> None:
         """The reset has undone all that the borrower set."""
-        self._has_run = False
+        self._has_run, self._unseen = False, 0
         if self._changes or self._named or self.overrides or self.is_unsure:
             self._shown = None if self.overrides else self._shown
             self._named, self.overrides = set(), {}

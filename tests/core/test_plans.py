@@ -204,6 +204,21 @@ def test_a_time_zone_that_the_pool_never_saw_reaches_no_other_borrower(
     assert pool.execute_query(query).scalar() == ask(dsn, query)
 
 
+@pytest.mark.parametrize("choose_by", [by_query, by_executemany])
+@pytest.mark.parametrize("is_same_borrow", [False, True])
+def test_nor_does_it_outlast_its_transaction(keeping, dsn, route, choose_by, is_same_borrow):
+    ask(dsn, CHOOSE)
+    epoch = "SELECT extract(epoch FROM '1970-01-02'::timestamptz)::int::text"
+    ask(dsn, f"CREATE VIEW quiet AS {in_function(dsn, epoch)}")
+    pool, usual = keeping.open(route), ask(dsn, epoch)
+    with pool.connection() as conn:
+        choose_by(conn, "SELECT choose('timezone', 'Asia/Kathmandu')")
+        assert by_executemany(conn, "TABLE quiet") != usual
+        conn.commit()
+        assert not is_same_borrow or by_executemany(conn, "TABLE quiet") == usual
+    assert pool.execute_query("TABLE quiet").scalar() == usual
+
+
 def test_a_time_zone_that_a_view_sets_reaches_no_other_borrower(keeping, dsn, route):
     ask(dsn, "CREATE VIEW east AS SELECT set_config('timezone', 'Asia/Kathmandu', true)")
     query, pool = "SELECT '1970-01-02'::timestamptz", keeping.open(route)

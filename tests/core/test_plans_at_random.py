@@ -41,7 +41,8 @@ def read(conn, random):
         case 1:
             return conn.execute(QUERY + "; SELECT").fetchone()
         case 2:
-            return list(conn.stream(QUERY))[0]
+            (row,) = conn.stream(QUERY)
+            return row
     return conn.execute(QUERY, prepare=True).fetchone()
 
 
@@ -54,6 +55,13 @@ def set_by_hand(conn, random):
     return {part: new}
 
 
+def set_through_the_pool(conn, random):
+    new = {"graph": random.choice("ab"), "zone": random.choice("012"), "user": random.choice("ab")}
+    conn.use_graph(new["graph"])
+    conn.settings = {"timezone": ZONES[new["zone"]], "app.user": new["user"]}
+    return new
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("seed", range(2))
 def test_each_statement_sees_its_own_tenant(server, dsn, tenants, pooled, seed):
@@ -63,15 +71,16 @@ def test_each_statement_sees_its_own_tenant(server, dsn, tenants, pooled, seed):
     bouncer = PgBouncer(server, settings={"default_pool_size": 1})
     with bouncer, ConnectionPool(bouncer.dsn_for(dsn) if pooled else dsn, min_size=1) as pool:
         for _ in range(150):
-            given = {"graph": random.choice("ab"), "zone": random.choice("0012")}
-            given["user"] = random.choice("ab")
-            settings = {"timezone": ZONES[given["zone"]], "app.user": given["user"]}
-            with pool.connection(graph=given["graph"], settings=settings) as conn:
-                now = given
+            with pool.connection() as conn:
+                now = given = set_through_the_pool(conn, random)
+                by_hand = random.random() < 0.5
+                conn.autocommit = not by_hand and random.random() < 0.5
                 for _ in range(random.randint(1, 5)):
                     step = random.randrange(12)
-                    if step < 2:
+                    if step < 2 and by_hand:
                         now = now | set_by_hand(conn, random)
+                    elif step < 2:
+                        now = given = set_through_the_pool(conn, random)
                     elif step == 2:
                         random.choice([conn.commit, conn.rollback])()
                         now = given
