@@ -1,4 +1,4 @@
-"""Rules 1 to 3 of the request contract: whose work a borrow may do."""
+"""The three tenant rules of docs/requests.md: whose work a borrow may do."""
 
 import logging
 import sys
@@ -18,12 +18,12 @@ Changes = dict[str, str | None]
 
 _OUTLIVED = (
     "the {what} would come from {scope}, which has ended, so this code may by now work for anyone. "
-    "Open `with pool.scope({cure}):` round work that outlives a scope, with the tenant's "
-    "role and settings, or `pool.scope(inherit=False)` round work that has no tenant"
+    "Open `with pool.scope({cure}):` around work that outlives a scope, with the tenant's "
+    "role and settings, or `pool.scope(inherit=False)` around work that has no tenant"
 )
 _AFTER_FAILURE = (
     "the route has raised, and the scope that gave it its {what} has ended. Use `get_conn()`, "
-    "which has the route's tenant, or open `pool.scope(inherit=False)` round work that has none"
+    "which has the route's tenant, or open `pool.scope(inherit=False)` around work that has none"
 )
 _NO_REQUEST = (
     "this thread is outside any request, and requests choose their {what}. Start its work through "
@@ -61,7 +61,7 @@ def check_new_borrow(
                 kinds = options.chosen_by_requests | kinds_of(given)
                 _refuse(_OUTLIVED, [name], each.scope, kinds)
             parts.add(name)
-    request = scope.request if scope and scope.request in scope.lineage() else None
+    request = next((it for it in scope.lineage() if it is scope.request), None) if scope else None
     if request and request.failed_route:
         had = request.failed_route.known(options)[0]
         if lost := [name for name, each in had.items() if each.is_part and name not in parts]:

@@ -1,4 +1,4 @@
-"""Rules 5 to 8 of the request contract: what becomes of a request's connections.
+"""When a request commits or rolls back, and what becomes of its connections.
 
 | Stage         | Its connections                  | Next                                      |
 |---------------|----------------------------------|-------------------------------------------|
@@ -30,12 +30,23 @@ from ._sync.pool import ConnectionPool
 from .errors import CommitUnknown, ReleasedConnection, TenantError
 from .scope import Scope, Work, current_scope
 
-__all__ = ["AnyConnection", "BlockingSource", "RequestTransaction", "Source", "Stage", "run"]
+__all__ = [
+    "FIRST_ERROR_STATUS",
+    "AnyConnection",
+    "BlockingSource",
+    "RequestTransaction",
+    "Source",
+    "Stage",
+    "run",
+]
 
 T = TypeVar("T")
 AnyConnection: TypeAlias = AsyncConnection | Connection
 
 logger = logging.getLogger("agensgraph_pool")
+
+FIRST_ERROR_STATUS = 400
+"""A lower status reports success, and so commits."""
 
 _TOO_LATE = (
     "it is too late to roll back: once the route has answered, and in a WebSocket, each statement "
@@ -105,10 +116,10 @@ class RequestTransaction:
 
     stage = _RUNNING
     failure: Exception | None = None
-    """Why the commit failed. No status below 400 may be sent after it."""
+    """Why the commit failed. No success may be reported after it."""
     _has_stored = _is_cut_short = False
     route_scope: Scope | None = None
-    """The innermost that a dependency or a middleware has opened round the route."""
+    """The innermost that a dependency or a middleware has opened around the route."""
 
     def __init__(self, scope: Scope, answered: bool = False) -> None:
         """A WebSocket is `answered` from the start: it has no transaction."""
@@ -208,10 +219,11 @@ class RequestTransaction:
 
     async def answer(self, status: int) -> int:
         """The first status ends the transactions, or raises why not. Gives the status to send."""
+        is_success = status < FIRST_ERROR_STATUS
         if self.is_open:
-            await self._end(commit=status < 400 and self.stage is _RUNNING)
-        if self.stage is _ENDING or (self.failure and status < 400):
-            status = 500 if status < 400 else status
+            await self._end(commit=is_success and self.stage is _RUNNING)
+        if is_success and (self.stage is _ENDING or self.failure):
+            status = 500
         if self.stage is _RAISED:
             self.stage = _ANSWERED
         if self.stage is _ANSWERED:
@@ -271,7 +283,7 @@ class RequestTransaction:
 
     def forbids_retry(self, status: int) -> bool:
         """Whether the client's status is an error after the route's write was stored. Logs it."""
-        if is_misleading := self._has_stored and status >= 400:
+        if is_misleading := self._has_stored and status >= FIRST_ERROR_STATUS:
             logger.error("%s answered %d after its write was committed", str(self.scope), status)
         return is_misleading
 

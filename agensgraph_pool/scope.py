@@ -337,7 +337,7 @@ class Scope:
             own.announce()
 
     def enclose_route(self) -> None:
-        """A dependency or a middleware has opened this round a route, as the request's tenant."""
+        """A dependency or a middleware has opened this around a route, as the request's tenant."""
         for scope in self.lineage():
             if not scope.encloses_route:
                 scope.encloses_route = True
@@ -346,7 +346,7 @@ class Scope:
 
     @property
     def has_lapsed(self) -> bool:
-        """Whether its tenant no longer holds. A stream can outlast a scope round its route."""
+        """Whether its tenant no longer holds. A stream can outlast a scope around its route."""
         request = self.request if self.encloses_route else None
         return self.phase is _ENDED and (request or self).phase is _ENDED
 

@@ -123,7 +123,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         self._handed_over: list[AsyncBackend] = []
         """Under `rolled_back()`, the connection that the last lender left for the next."""
         self._openings: dict[int, runtime.Mutex] = {}
-        """A lock round opening for each process, since a fork may copy one that is held."""
+        """A lock around opening for each process, since a fork may copy one that is held."""
         self._is_open = self._was_opened = options.opens and runtime.IS_ASYNC
         for observer in on_new_pool:
             observer(self)

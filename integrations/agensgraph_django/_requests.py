@@ -22,6 +22,7 @@ from django.core.signals import request_finished, request_started
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.urls import get_urlconf
 
+from agensgraph_pool.request import FIRST_ERROR_STATUS
 from agensgraph_pool.scope import Phase, current_scope, make_current
 
 from ._scopes import Request, current_request, main_alias, present_tenant
@@ -172,7 +173,7 @@ def _set_body(response: StreamingHttpResponse, content: object) -> None:
 def _answered(
     served: Request, request: HttpRequest, response: HttpResponseBase
 ) -> HttpResponseBase:
-    if served.lost_write and response.status_code < 400:
+    if served.lost_write and response.status_code < FIRST_ERROR_STATUS:
         try:
             raise served.lost_write
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Opens the pool, and a scope round each request."""
+"""Opens the pool, and a scope around each request."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial

@@ -15,6 +15,7 @@ from starlette.types import Scope as ASGIScope
 from starlette.websockets import WebSocket
 
 from agensgraph_pool import http
+from agensgraph_pool.request import FIRST_ERROR_STATUS
 
 from ._location import REQUEST_KEY, route_of
 from ._request import BEGINNINGS, RequestState
@@ -25,7 +26,7 @@ _TRY_AGAIN_LATER, _INTERNAL_ERROR = 1013, 1011
 
 
 class Place(Enum):
-    ROUTE = "just round a route and its dependencies"
+    ROUTE = "just around a route and its dependencies"
     ROUTER = "just inside the app's exception handlers"
     OUTERMOST = "outside the app's middleware, where only a handler for `Exception` is left"
 
@@ -69,7 +70,7 @@ class AnswerErrors:
             if unfinished:  # The client left, and the body was cancelled.
                 request.transaction.cut_short()
         except Exception as error:
-            begun = begun or request.handshake  # A route's WebSocket sends round `forward`.
+            begun = begun or request.handshake  # A route's WebSocket sends around `forward`.
             await request.note_exception(is_route)
             if self.place is Place.OUTERMOST and not begun and (cause := request.take_failure()):
                 await _answer_failure(cause, asgi, send, withheld)
@@ -128,7 +129,7 @@ async def _answer_failure(error: Exception, asgi: ASGIScope, send: Send, withhel
     answer, response = answer_for(error, request), None
     if not request.client.gone and (handler := _handler_for(error, asgi, answer is None)):
         response = await _call(handler, error, asgi, send)
-    if response is None or response.status_code < 400:
+    if response is None or response.status_code < FIRST_ERROR_STATUS:
         response = _render(answer or _NOT_COMMITTED)
     http.log_answer(route_of(asgi), response.status_code, error)
     # Where a framework hides the route, its middleware has had its turn. Without these headers

@@ -1,4 +1,4 @@
-"""Speaking the lifespan protocol round an app that may or may not speak it."""
+"""Speaking the lifespan protocol around an app that may or may not speak it."""
 
 import logging
 from collections.abc import Awaitable, Callable

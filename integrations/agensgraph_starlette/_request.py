@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Send
 from starlette.types import Scope as ASGIScope
 
 from agensgraph_pool import Deadline, errors
-from agensgraph_pool.request import AnyConnection, RequestTransaction, Stage
+from agensgraph_pool.request import FIRST_ERROR_STATUS, AnyConnection, RequestTransaction, Stage
 from agensgraph_pool.scope import Scope, current_scope
 
 from ._client import Client
@@ -139,7 +139,7 @@ class RequestState:
             raise self.behind_500
         if self._route is not None and not is_route:
             # A middleware answers for a route that goes on, and whose own end decides.
-            if status < 400:
+            if status < FIRST_ERROR_STATUS:
                 return start
             await self.transaction.fail()
         self._route = None
@@ -190,12 +190,13 @@ class RequestState:
     async def _send_status(self, start: Message) -> None:
         if not self.is_decided:
             start = await self.decide(start)
-        if start["status"] >= 400 and self.transaction.forbids_retry(start["status"]):
+        if self.transaction.forbids_retry(start["status"]):
             headers = [it for it in start.get("headers", ()) if it[0].lower() != b"retry-after"]
             status = 500 if start["status"] == 503 else start["status"]
             start = {**start, "status": status, "headers": headers}
         self._has_begun = True
-        if start["status"] < 400 and any(it.is_pending() for it in self.scope.enlisted(True)):
+        is_success = start["status"] < FIRST_ERROR_STATUS
+        if is_success and any(it.is_pending() for it in self.scope.enlisted(True)):
             self._withheld = []  # A middleware's `with session.begin()` ends after the response.
         await self._pass_on(start)
 
