@@ -56,7 +56,7 @@ def test_every_rule_has_a_row_in_the_manual():
 @pytest.mark.cypher
 @pytest.mark.parametrize("name", PROOFS)
 def test_the_guard_gives_the_right_answer_or_refuses_as_the_manual_says(guarded, name, monkeypatch):
-    refuses = name in guards_in(PAGE.partition("**Refused**")[2])
+    refuses = name in guards_in(PAGE.partition("**The pool refuses these**")[2])
     for data in DATA, f"{DATA}; {SPILL}":
         monkeypatch.setattr("agensgraph_pool._proofs.DATA", data)
         with guarded.connection() as conn:
