@@ -42,6 +42,11 @@ def is_stale_plan(error: psycopg.Error) -> bool:
     )
 
 
+def may_be_of_a_type(error: psycopg.Error) -> bool:
+    """A value does not fit its type, no operator takes the type, or the type is gone."""
+    return (error.sqlstate or "")[:2] in ("22", "42", "XX")
+
+
 def is_refused_write(error: psycopg.Error) -> bool:
     """A standby meets some Cypher writes only when they ask for a transaction id."""
     message = error.diag.message_primary

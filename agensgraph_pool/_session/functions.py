@@ -33,7 +33,7 @@ _QUALIFIER = r"""(?:"([^"]+)"|([\w$]+))\s*\."""
 _READ_UNDER_SETTINGS = r"""'[\w\s:/+.,@$(){}"[\]-]*\d[^']*' | '\s*(now\M|\{[^']*null) | \\
     | \$\w*[$] | \m(today|tomorrow|yesterday|float\d?|double|real|bytea|money|xml)\M
     | [^:]=\s*null\M"""
-_READS_OUTSIDE = r"\m(show|from|table|execute|user|(current|session|has|pg_has)_\w+)\M"
+_READS_OUTSIDE = r"\m(show|from|table|execute|user|(current|session|has|pg_has|show)_\w+)\M"
 _SETS_CUSTOM = r"""set_config|set\s+(\w+\s+)?[\w"%]+[.%]"""
 
 # A row that is added or changed has a new xmin. Users' oids begin at 16384, and 2200 is `public`.
@@ -46,7 +46,12 @@ _OF_SCHEMAS = _CHECKSUM.format("pg_namespace", 2200)
 # Languages 12 and 13 are C. 14 is SQL, which can be inlined into another function's plan.
 _SURVEY = rf"""
 WITH own AS NOT MATERIALIZED (
-    SELECT * FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prolang NOT IN (12, 13)
+    SELECT * FROM pg_catalog.pg_proc
+    WHERE oid >= 16384 AND (prolang NOT IN (12, 13) OR prosrc ^@ 'show_config_by_name')
+), unstable (name) AS (
+    SELECT lower(proname) COLLATE "C" FROM own WHERE provolatile <> 'i'
+    UNION SELECT oprname FROM pg_catalog.pg_operator JOIN own ON own.oid = oprcode
+    WHERE provolatile <> 'i'
 ), guarded (name) AS (
     SELECT lower(nspname COLLATE "C") FROM pg_catalog.pg_namespace WHERE nspname <> 'pg_catalog'
         AND NOT has_schema_privilege('public', oid, 'USAGE')
@@ -64,7 +69,10 @@ SELECT functions, schemas, CASE WHEN (functions, schemas) <> ($1::int8, $2::int8
         WHEN source !~ 'current_setting'
             AND oid IN (SELECT objid FROM pg_catalog.pg_depend WHERE deptype = 'e') THEN 0
         WHEN source ~ $p${_READS_OUTSIDE}$p$ OR regexp_split_to_array(source, $p$\W+$p$)
-            && ARRAY(SELECT lower(proname) COLLATE "C" FROM own WHERE provolatile <> 'i')
+            && ARRAY(SELECT name FROM unstable)
+            OR source LIKE ANY (ARRAY(
+                SELECT '%' || translate(name, $p$\"$p$, '%%') || '%'
+                FROM unstable WHERE name ~ $p$\W$p$))
         THEN {ROLE | SETTING | CUSTOM | HIDDEN} ELSE 0 END
     ) & CASE WHEN bool_or(source ~ $p${_SETS_CUSTOM}$p$) THEN -1 ELSE {~HIDDEN} END, 0)
     FROM own, lower(coalesce(nullif(prosrc, ''), pg_get_functiondef(oid)) COLLATE "C") AS source

@@ -25,6 +25,7 @@ from .failures import (
     has_failed_for,
     is_refused_write,
     is_stale_plan,
+    may_be_of_a_type,
     refused_write,
 )
 from .framing import DIRECT, NESTED, SHARED, PoolMode
@@ -287,6 +288,8 @@ class Session:
             self.wire.forget_prepared()
         elif is_stale_plan(error):
             self.reset.distrust_prepared()
+        elif may_be_of_a_type(error):
+            self.wire.forget_inferred_types()
         return explained
 
     def _note_refused_write(self) -> None:

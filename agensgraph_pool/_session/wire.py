@@ -123,6 +123,8 @@ class Wire:
         self._expected: list[tuple[int, _Take | None, Callable[[], object] | None]] = []
         self._numbers = count()
         self._floor = 0.0
+        self._last_key: _Key | None = None
+        """The borrower's last statement, if that was a prepared one."""
 
     def set_prepares(self, prepares: bool, pooled: bool = False) -> None:
         self.prepares, self._may_prepare, self._is_pooled = prepares, prepares, pooled
@@ -167,6 +169,7 @@ class Wire:
             key = (statement.text, execution.types, plan_key)
             if prepared := self._prepared.get(key) or self._prepare_if_due(key, execution):
                 name, prepared.rank = prepared.name, self._floor + prepared.cost
+        self._last_key = key if name else None
         if name:
             self.pgconn.send_query_prepared(name, values, formats, execution.result_format)
         else:
@@ -232,6 +235,17 @@ class Wire:
     def forget_prepared(self) -> None:
         self._own.clear()
         self._prepared.clear()
+
+    def forget_inferred_types(self) -> None:
+        """A parameter keeps the type that was first inferred, though its column's may change.
+
+        So the last statement is prepared anew. Its old forms stay until they are dropped as usual.
+        """
+        if (last := self._last_key) and 0 in last[1]:
+            abandon_pooled_statements()
+            for key in [it for it in self._prepared if it[:2] == last[:2]]:
+                old = self._prepared.pop(key)
+                self._prepared[old.name, (), key[2]] = _Prepared(old.name, rank=self._floor)
 
     def deallocate_all(self) -> None:
         self.forget_prepared()

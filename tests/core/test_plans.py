@@ -179,6 +179,24 @@ def test_an_immutable_function_gives_each_tenant_its_own_value(keeping, dsn, rou
     check_in_turn(pool, place(dsn, "SELECT tenant()"), expected)
 
 
+@pytest.mark.parametrize(
+    "body",
+    ["테넌트('app.tenant')", """"The ""tenant""\"('app.tenant')""", "@# 'app.tenant'", None],
+)
+def test_so_does_one_that_hides_how_it_reads_the_setting(keeping, dsn, route, body):
+    pool = keeping.open(route)
+    for name in "테넌트", '"The ""tenant"""', "plain":
+        read = "STABLE LANGUAGE sql AS 'SELECT current_setting($1)'"
+        ask(dsn, f"CREATE FUNCTION {name}(text) RETURNS text {read}")
+    ask(dsn, "CREATE OPERATOR @# (RIGHTARG = text, FUNCTION = plain)")
+    source = f"plpgsql AS $$ BEGIN RETURN {body}; END $$"
+    source = source if body else "internal AS 'show_config_by_name'"
+    ask(dsn, f"CREATE FUNCTION tenant(text) RETURNS text IMMUTABLE LANGUAGE {source}")
+    for name in "ab" * 8:
+        answer = pool.execute_query("SELECT tenant('app.tenant')", settings={"app.tenant": name})
+        assert answer.scalar() == name
+
+
 @pytest.mark.parametrize("literal", ["'1970-01-02'", "'Jan 2 1970'", "$d$19700102$d$", "'today'"])
 def test_a_new_function_keeps_no_time_zone_for_a_borrower_who_sets_none(
     keeping, dsn, route, literal
@@ -443,3 +461,32 @@ def test_a_statement_that_went_stale_is_prepared_again(keeping, route, graphs, c
     ask(route, change)
     for pool in [*pools, keeping.open(route, graph="a")] * 2:
         assert len(pool.execute_query(query, ["a"]).keys) == (4 if "more" in change else 3)
+
+
+NEW_ENUM = """ALTER TYPE digit RENAME TO old; CREATE TYPE digit AS ENUM ('1', '3000000000');
+ALTER TABLE row ALTER d TYPE digit USING d::text::digit; DROP TYPE old"""
+
+
+@pytest.mark.parametrize("cypher", [False, pytest.param(True, marks=pytest.mark.cypher)])
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        ("digit", NEW_ENUM),
+        ("digit", "ALTER TABLE row ALTER d TYPE text"),
+        ("int", "ALTER TABLE row ALTER d TYPE bigint"),
+    ],
+)
+def test_a_parameter_fails_at_most_once_after_its_column_has_changed_type(
+    keeping, dsn, route, graph, before, change, cypher
+):
+    ask(dsn, f"CREATE TYPE digit AS ENUM ('1'); CREATE TABLE row (d {before})")
+    query = "SELECT count(*) FROM row" + ", (MATCH (n) RETURN 1) AS t" * cypher + " WHERE d = %s"
+    pool = keeping.open(route, graph=graph)
+    tenants = [{"timezone": zone} for zone in ("UTC", "Asia/Kathmandu")]
+    for settings in tenants * 8:
+        pool.execute_query(query, ["1"], settings=settings)
+    ask(dsn, change)
+    with suppress(psycopg.Error):
+        pool.execute_query(query, ["3000000000"], settings=tenants[0])
+    for settings in tenants * 8:
+        assert pool.execute_query(query, ["3000000000"], settings=settings).scalar() == 0
