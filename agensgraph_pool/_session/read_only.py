@@ -5,6 +5,7 @@ is a text that could both leave read-only and write. The check is made before a 
 misses a script that turns itself read-only.
 """
 
+import re
 from collections.abc import Sequence
 
 from psycopg.abc import Buffer
@@ -15,6 +16,8 @@ from .._query import UNKNOWN_SETTING, Kind, Statement, settings_named
 STAY_READ_ONLY = b"SET TRANSACTION READ ONLY"
 
 _LEAVING = {UNKNOWN_SETTING, "transaction_read_only", "default_transaction_read_only"}
+# The server forgets to check such a statement, and makes the table.
+_MAKES_TABLE = re.compile(rb"\banaly[sz]e\b.*\b(create|into|refresh|execute)\b", re.I | re.S)
 
 
 def check_read_only(
@@ -24,6 +27,8 @@ def check_read_only(
     sets_mode = any(it.kind is Kind.BEGIN or b"transaction" in it.words[1:3] for it in commands)
     if any(it.words[0] == b"do" for it in commands):
         refused = "DO"
+    elif any(it.words[0] == b"explain" for it in commands) and _MAKES_TABLE.search(statement.text):
+        refused = "EXPLAIN ANALYZE of what may create something"
     elif len(commands) > 1 and (
         not statement.reads_only or any(it.kind is Kind.END for it in commands)
     ):

@@ -136,6 +136,21 @@ def test_no_text_leaves_read_only(dsn, door, autocommit):
                 assert pool.execute_query(CONTENTS).records == [({"n": 1},)], texts
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "EXPLAIN ANALYZE CREATE TABLE u AS SELECT 1",
+        "explain (costs off, analyse)\ncreate materialized view u as select 1",
+        "EXPLAIN ANALYZE SELECT 1 INTO u",
+    ],
+)
+def test_explain_makes_no_table(keeping, dsn, text):
+    with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+        with keeping.open(dsn).connection() as conn:
+            conn.set_read_only(True)
+            conn.execute(text)
+
+
 def test_a_read_only_borrow_still_reads_in_every_way(keeping, dsn):
     with keeping.open(dsn, graph="moviekb").connection() as conn:
         conn.set_read_only(True)
