@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, errors
+from agensgraph_pool import AsyncConnectionPool, ConnectionPool, Deadline, Result, errors
 from agensgraph_pool._async.lending import deadlock
 from agensgraph_pool.scope import Scope
 from tests.driving import eventually
@@ -55,6 +55,28 @@ def test_the_waiters_of_a_gather_share_one_look_for_a_deadlock(dsn, monkeypatch)
 
     assert len(run(dsn, 3, main)) == 300
     assert len(looks) == 1
+
+
+@pytest.mark.parametrize("is_requests_own", [False, True])
+def test_a_deadlock_of_gathers_takes_few_looks_and_costs_one_request(
+    dsn, monkeypatch, is_requests_own
+):
+    looks, look = [], deadlock.how_stuck
+    monkeypatch.setattr(deadlock, "how_stuck", lambda *args: looks.append(1) or look(*args))
+
+    async def request(pool, all_hold):
+        with pool.scope(60) as scope:
+            async with pool.connection(holder=scope if is_requests_own else None):
+                await all_hold.wait()
+                queries = (pool.execute_query("SELECT 1") for _ in range(200))
+                return {*map(type, await asyncio.gather(*queries, return_exceptions=True))}
+
+    async def main(pool):
+        all_hold = asyncio.Barrier(3)
+        return await asyncio.gather(*(request(pool, all_hold) for _ in range(3)))
+
+    assert [it for it in run(dsn, 3, main) if it != {Result}] == [{errors.PoolTimeout}]
+    assert len(looks) < 10
 
 
 @pytest.mark.parametrize("size", [4, 8])

@@ -16,9 +16,10 @@ class Stuck(IntEnum):
     SURELY = 2
 
 
-def holds_any(claim: Claim, slots: Iterable[AsyncSlot]) -> bool:
+def count_held(claim: Claim, slots: Iterable[AsyncSlot]) -> int:
+    """The connections that the claim's outermost scope holds."""
     root = claim.root
-    return bool(root) and any((held := slot.claim) and held.root is root for slot in slots)
+    return sum(it.root is root for slot in slots if (it := slot.claim)) if root else 0
 
 
 def how_stuck(slots: Iterable[AsyncSlot], line: list[AsyncWaiter]) -> Stuck:

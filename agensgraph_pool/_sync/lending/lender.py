@@ -33,6 +33,7 @@ from ..backend import PING_TIMEOUT, Backend, Slot
 from ..handle.connection import Connection, new_handle
 from . import deadlock, user_hooks
 from .connector import Connector
+from .deadlock import Stuck
 from .queue import Queue, Waiter
 from .supply import Supply
 
@@ -67,7 +68,9 @@ class Lender:
         self.queue = Queue(options.name, partial(self._calls.put, True))
         self.connector = Connector(options, stats, history, on_long_outage, self.queue.fail)
         self.supply = supply(options, stats, self.queue, self.connector)
-        self._drained_at = self._silent_at = self._identified_at = self._unstuck_at = 0.0
+        self._drained_at = self._silent_at = self._identified_at = 0.0
+        self._last_seen = dict.fromkeys(Stuck, 0.0)
+        """When a look for a deadlock last gave each answer."""
         # psycopg-pool's own check is what check_connections= does.
         is_stock = options.check_hook == psycopg_pool.ConnectionPool.check_connection
         self._check = None if is_stock else options.check_hook
@@ -215,7 +218,7 @@ class Lender:
                 return backend
             self._stats.totals["requests_queued"] += ahead >= 0 and not again
             supply.demand()
-            if deadlock.holds_any(waiter.claim, tuple(supply.slots)):
+            if deadlock.count_held(waiter.claim, tuple(supply.slots)):
                 self._refuse_deadlock(waiter, expires_at)
             waiter.wait(expires_at)
             outcome = waiter.take_outcome() or queue.leave(waiter)
@@ -232,33 +235,33 @@ class Lender:
 
     def _refuse_deadlock(self, waiter: Waiter, expires_at: float) -> None:
         """Fail the waiter in a deadlock. In doubt, first give the holders half of its time."""
-        joined_at = monotonic()
+        joined_at, last_seen = monotonic(), self._last_seen
         runtime.let_others_run()  # So that one look serves all the waiters of a gather().
-        if joined_at < self._unstuck_at:
-            return
-        looked_at, stuck = monotonic(), self._how_stuck()
-        if not stuck:
-            self._unstuck_at = looked_at
-        elif stuck is deadlock.Stuck.PERHAPS:
+        if max(last_seen.values()) <= joined_at:
+            self._how_stuck()
+        if last_seen[Stuck.NO] <= joined_at < last_seen[Stuck.PERHAPS]:
             doubt_ends_at = monotonic() + min(_LONGEST_DOUBT, (expires_at - monotonic()) / 2)
             while waiter.outcome is None and monotonic() < doubt_ends_at:
                 runtime.sleep(0.005)
-            stuck = self._how_stuck()
-        if stuck and self.queue.give_way(waiter, self._how_stuck):
-            # Anyone else would take the freed connection, and then be stuck in the same way.
-            slots = tuple(self.supply.slots)
-            self.queue.put_first(lambda claim: deadlock.holds_any(claim, slots))
-            raise PoolTimeout(
+        if last_seen[Stuck.NO] <= joined_at and self.queue.give_way(waiter, self._how_stuck):
+            error = PoolTimeout(
                 f"the pool {self.queue.name!r} is deadlocked: every holder of a connection is "
                 f"itself waiting for another, and {self.why()}. Use the connection that the "
                 "request already holds, or a second pool"
             )
+            slots, root = tuple(self.supply.slots), waiter.claim.root
+            if deadlock.count_held(waiter.claim, slots) == 1:  # They all block that one holder.
+                self.queue.fail(error, lambda claim: claim.root is root)
+            # Anyone else would take the freed connection, and then be stuck in the same way.
+            self.queue.put_first(lambda claim: deadlock.count_held(claim, slots) > 0)
+            raise error
 
-    def _how_stuck(self) -> deadlock.Stuck:
-        slots = tuple(self.supply.slots)
-        if len(slots) < self.supply.most:
-            return deadlock.Stuck.NO
-        return deadlock.how_stuck(slots, self.queue.in_line())
+    def _how_stuck(self) -> Stuck:
+        looked_at, slots = monotonic(), tuple(self.supply.slots)
+        is_full = len(slots) >= self.supply.most
+        stuck = deadlock.how_stuck(slots, self.queue.in_line()) if is_full else Stuck.NO
+        self._last_seen[stuck] = looked_at
+        return stuck
 
     def _vet(self, backend: Backend, claim: Claim, expires_at: float) -> bool:
         """Hear from the server, and run `check=`, before lending. Or discard the backend."""

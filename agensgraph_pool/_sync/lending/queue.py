@@ -171,11 +171,12 @@ class Queue:
             self.closed = True
             self.fail(self._closed_error())
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: Exception, is_chosen: Callable[[Claim], bool] = bool) -> None:
         """Give each waiter a copy of the error."""
         with self._lock:
-            while self.waiters:
-                self.waiters.popitem()[0].answer(copy(error))
+            for waiter in [it for it in self.waiters if is_chosen(it.claim)]:
+                del self.waiters[waiter]
+                waiter.answer(copy(error))
 
     def _closed_error(self) -> PoolClosed:
         return PoolClosed(f"the pool {self.name!r} is closed")
