@@ -226,9 +226,10 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
         self.options.check_function(work, "the function given to run_transaction()")
         claim, retries = _claim(deadline, graph, settings, calling_line(), True), None
         while True:
-            conn = None
+            # The scope also hears of what `work` commits on other connections.
+            conn, attempt = None, Scope()
             try:
-                async with AsyncBorrowContext(self._lend, claim) as conn:
+                async with attempt, AsyncBorrowContext(self._lend, claim) as conn:
                     retries = retries or Retries(conn.borrow.deadline, self.options.wait_limit)
                     conn.borrow.transaction.autocommit = True
                     async with conn.transaction() as transaction:
@@ -243,7 +244,7 @@ class AsyncConnectionPool(Options[Hook], _PsycopgPool):
                 retries.failures += 1
                 merges = conn is not None and conn.borrow.merge_failed
                 retryable = retries.lost_race(error, merges) or is_connection_loss(error)
-                if not (retryable and retries.has_time()) or (conn and conn.may_have_committed):
+                if not (retryable and retries.has_time()) or attempt.may_have_committed:
                     raise
             await runtime.sleep(retries.pause())
 

@@ -24,6 +24,26 @@ def test_run_transaction_never_repeats_work_that_a_script_committed(keeping, dsn
     assert stored() == [0]
 
 
+def test_nor_work_that_committed_on_another_connection(keeping, dsn, stored):
+    pool, other = keeping.open(dsn), keeping.open(dsn)
+
+    def work(conn):
+        other.execute_query(INSERT, (len(stored()),))
+        conn.execute("DO $$ BEGIN RAISE serialization_failure; END $$")
+
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        pool.run_transaction(work, deadline=5)
+    assert stored() == [0]
+
+
+def test_run_transaction_can_be_serializable(pools, dsn):
+    def work(conn):
+        conn.execute("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
+        return value(conn, "SHOW transaction_isolation")
+
+    assert pools.open(dsn).run_transaction(work) == "serializable"
+
+
 def test_run_transaction_repeats_work_after_a_lost_connection(pools, dsn, stored):
     attempts = []
 
