@@ -18,6 +18,10 @@ _LOST_WRITE = (
     "after an error, put the call that may fail in an atomic() of its own. To give the writes up, "
     "call transaction.set_rollback(True)"
 )
+_CLOSED = (
+    "the connection was closed inside atomic(), as close_old_connections() and Channels' "
+    "database_sync_to_async do, and that has undone the block's writes"
+)
 
 
 class Transactions(PooledBackend):
@@ -70,6 +74,14 @@ class Transactions(PooledBackend):
             raise lost
         request.lost_write = lost
 
+    def close(self) -> None:
+        """Django lets the block end as though it had committed."""
+        request, checkout = _scopes.served_here(), self.checkout
+        has_write = self.in_atomic_block and checkout and checkout.borrow.has_uncommitted_write
+        if request and has_write and not self._rollback_is_wanted:
+            request.lost_write = TransactionAborted(_CLOSED)
+        super().close()
+
     def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
         super().set_autocommit(autocommit, *args, **kwargs)
         if not autocommit and (checkout := self.checkout):
@@ -103,7 +115,7 @@ class Transactions(PooledBackend):
     def commit(self) -> None:
         """The commit ends a view's local role and settings, and its streamed body is yet to run."""
         checkout = self.checkout
-        if checkout and (request := checkout.request) and request.body_tenant is not None:
+        if checkout and (request := checkout.request) and request.for_body is not None:
             self.validate_no_atomic_block()
             if request.phase is Phase.OPEN and checkout.conn.changed_settings:
                 with self.wrap_database_errors:

@@ -25,7 +25,7 @@ from django.urls import get_urlconf
 from agensgraph_pool.request import FIRST_ERROR_STATUS
 from agensgraph_pool.scope import Phase, current_scope, make_current
 
-from ._scopes import Request, current_request, main_alias, present_tenant
+from ._scopes import Request, current_request, main_alias
 from .django_internals import keep_connections_per_greenlet, replace
 
 logger = logging.getLogger("agensgraph_pool")
@@ -164,7 +164,7 @@ def _set_body(response: StreamingHttpResponse, content: object) -> None:
     """Only while a streamed response is made can we see the `with` block that it is made in."""
     request = current_request()
     if request and request.phase is Phase.OPEN and "close" not in vars(response):
-        request.body_tenant = {**present_tenant(), **(request.body_tenant or {})}
+        request.note_body(is_new_response="is_async" not in vars(response))
         if not request.target:  # Nothing will tell us when its middleware is done.
             request.start_streaming()
     _stock_set_body(response, content)

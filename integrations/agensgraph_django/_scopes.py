@@ -1,4 +1,4 @@
-"""What the three calls, `set_graph`, `set_settings` and `set_deadline`, do to the core's scopes.
+"""What calls of `set_graph`, `set_settings` and `set_deadline` do to the core's scopes.
 
 A call opens a scope in the running context, so that tasks which share a thread do not see each
 other's choices. In a request's own thread it also goes on the request's scope, for the request's
@@ -16,6 +16,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.urls import Resolver404, resolve
 
 from agensgraph_pool import ConnectionPool, Deadline
+from agensgraph_pool.errors import TenantError
 from agensgraph_pool.scope import GRAPH, Phase, Scope, current_scope, leave_alone, make_current
 
 from . import _settings, _sources
@@ -30,6 +31,10 @@ Choice = str | Mapping[str, object] | Deadline
 DEADLINE = "statement_timeout"
 """No `settings=` can hold this name."""
 UNLIMITED = Deadline(None)
+_TWO_BODIES = (
+    "this request has made streamed responses for two tenants, and only one can hold for its body. "
+    "Put each `with connection.set_graph(...)` or `set_settings(...)` inside its body's generator"
+)
 
 leave_alone(runs_for_a_task)
 
@@ -68,8 +73,8 @@ class Request(AliasScope, Owner):
     """Its method and path, once Django's handler has it."""
     lost_write: BaseException | None = None
     """The error that the view swallowed, and that undid a write."""
-    body_tenant: Values | None = None
-    """The tenant that the streamed response was made under, if there is one."""
+    for_body: Values | None = None
+    """If it has a streamed response, what the `with` blocks around that gave it."""
 
     def __init__(self, alias: str) -> None:
         self.began, self.checkouts, self.outside = monotonic(), {}, current_scope()
@@ -105,10 +110,19 @@ class Request(AliasScope, Owner):
         for deadline in {each for it in ours for each in it.deadlines.values()}:
             deadline.extend(seconds)
 
+    def note_body(self, is_new_response: bool) -> None:
+        """A `with` block ends before the body that was made in it runs, so keep what it gives."""
+        kept, present = self.for_body or {}, present_values()
+        tenant = (key for key in kept if key[1] != DEADLINE)
+        if is_new_response and any(present.get(key, kept[key]) != kept[key] for key in tenant):
+            raise TenantError(_TWO_BODIES)
+        self.for_body = dict(present.items() - self.values().items()) | dict(kept)
+
     def start_streaming(self) -> None:
-        """A middleware's `with` block ends before the body runs, which must not lose its tenant."""
-        if self.body_tenant:
-            self.amend({**self.body_tenant, **self.values()})
+        if self.for_body:
+            for scope in {self, *(current_scope() or self).lineage()}:
+                if isinstance(scope, AliasScope) and scope.request is self:
+                    scope.amend(self.for_body)
         super().start_streaming()
         for checkout in self.checkouts.values():
             checkout.asks_for_state = True
@@ -213,12 +227,16 @@ def end_job(alias: str) -> None:
         choose({key: None for key in keys if key[0] == alias})
 
 
-def present_tenant() -> Values:
-    """The graph and the settings of every alias, whichever scope gives them."""
-    values: dict[tuple[str, str], str] = {}
+def present_values() -> Values:
+    """The graph, the settings and the deadline of every alias, whichever scope gives them."""
+    values: Values = {}
     for each in scope.lineage() if (scope := current_scope()) else ():
-        values = _given_by(each) | values
+        values = {**(each.values() if isinstance(each, AliasScope) else _given_by(each)), **values}
     return values
+
+
+def present_tenant() -> Values:
+    return {key: it for key, it in present_values().items() if key[1] != DEADLINE}
 
 
 def without_graph(alias: str, pool: ConnectionPool) -> Scope:

@@ -58,7 +58,7 @@ def check(settings: Settings) -> None:
             "CONN_MAX_AGE must be 0, since each request returns its connection to the pool. "
             'Remove it; OPTIONS["pool"]["max_lifetime"] says how long the pool keeps one'
         )
-    _check_graph(options.get("graph"))
+    check_new_graph(options.get("graph"), 'OPTIONS["graph"]')
     _check_deadline(options.get("deadline"))
     _check_pool(options.get("pool"))
     if (level := options.get("isolation_level")) not in (None, *psycopg.IsolationLevel):
@@ -98,12 +98,14 @@ def _refuse_strings(given: Settings, types: Settings) -> None:
             raise ValueError(f"{name} must be {expected}, got {value!r}")
 
 
-def _check_graph(name: object) -> None:
-    """The server would take such a name, and `migrate` would make a second, empty graph of it."""
-    if isinstance(name, str) and (name.strip().strip("'\"") != name or not name.isprintable()):
+def check_new_graph(name: object, what: str) -> None:
+    """The server would take such a name, and a migration would make a second, empty graph of it."""
+    if not isinstance(name, str):
+        return
+    if name.strip().strip("'\"") != name or " #" in name or not name.isprintable():
         raise ValueError(
-            f'OPTIONS["graph"] is {name!r}: remove the quotes, spaces or control characters, '
-            "which an environment file may have left there"
+            f"{what} is {name!r}: remove the quotes, spaces, comment or control characters, "
+            "which a file may have left there"
         )
 
 

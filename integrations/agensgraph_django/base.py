@@ -202,6 +202,9 @@ class DatabaseWrapper(Transactions):
                 checkout.end()  # Its owner has ended.
             self.checkout = checkout = owner.checkouts.get(self)
             self.connection = checkout and checkout.conn
+            if checkout and self.closed_in_transaction:  # That was another owner's connection.
+                self.closed_in_transaction = self.needs_rollback = False
+                self.autocommit = checkout.conn.autocommit
         if checkout and (checkout.borrow.has_ended or self._has_moved(checkout)):
             self.return_connection()
 

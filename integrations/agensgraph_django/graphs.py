@@ -19,6 +19,7 @@ from psycopg import sql
 from agensgraph_pool.scope import Scope
 
 from ._graphs import ask, create_graph, graph_exists, on_agensgraph
+from ._settings import check_new_graph
 from .base import DatabaseWrapper
 from .operations import GraphOperation, RunGraphPython
 
@@ -62,6 +63,7 @@ def _check_name(connection: DatabaseWrapper, name: str) -> None:
     if not isinstance(name, str):
         raise TypeError(f"give each graph's name as a str of its own, got {type(name).__name__}")
     Scope().assign(connection.pool, name)  # Refuses what can be no graph's name.
+    check_new_graph(name, "a graph's name")
     if name == connection.settings_dict["OPTIONS"].get("graph"):
         raise ValueError(f"{name!r} is the configured graph: `manage.py migrate` keeps it current")
 

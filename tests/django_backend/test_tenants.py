@@ -12,6 +12,7 @@ from tests.django_backend.web import each_server, run, serving
 from tests.driving import ask
 
 NORTH = json.dumps({"role": "pg_monitor", "app.tenant": "north"})
+SOUTH = json.dumps({"role": "pg_signal_backend", "app.tenant": "south"})
 WHO = "SELECT current_user = 'pg_monitor', coalesce(current_setting('app.tenant', true), '')"
 LIMIT = "SELECT setting::int FROM pg_settings WHERE name = 'statement_timeout'"
 SIGN_IN = """
@@ -59,6 +60,9 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
                 {"settings": NORTH},
                 {"block": NORTH},
                 {"scope": NORTH},
+                {"earlier": SOUTH, "block": NORTH},
+                {"earlier": SOUTH, "scope": NORTH},
+                {"unused": NORTH, "block": NORTH},
                 {"in_block": NORTH},
                 {"sign_in": "SELECT sign_in('north', true)"},
                 {"sign_in": "SELECT sign_in('north', false)"},
@@ -67,6 +71,12 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
                 answer = run(client, WHO, view="/sign_in_and_stream", **given)
                 assert answer.text == "[(True, 'north')]" * 2, given
                 assert run(client, WHO).json() == [[False, ""]]
+            for given in {"block": NORTH}, {"earlier": NORTH}:
+                assert run(client, WHO, view="/sign_in_and_stream", unused=SOUTH, **given).is_error
+            long = f"SELECT ({LIMIT}) > 400000"
+            assert (
+                run(client, long, view="/sign_in_and_stream", deadline=500).text == "[(True,)]" * 2
+            )
             hidden = "SELECT set_config('app.' || 'tenant', 'north', true)"
             with pytest.raises(httpx.HTTPError):
                 run(client, WHO, view="/sign_in_and_stream", sign_in=hidden).raise_for_status()

@@ -153,6 +153,14 @@ def sign_in_and_stream(request):
         with transaction.atomic():
             yield str(connection.execute_query(request.GET["q"]).records)
 
+    if "earlier" in request.GET:
+        connection.set_settings(json.loads(request.GET["earlier"]))
+    if "unused" in request.GET:
+        with connection.set_settings(json.loads(request.GET["unused"])):
+            StreamingHttpResponse(body())
+    if "deadline" in request.GET:
+        with connection.set_deadline(request.GET["deadline"]):
+            return StreamingHttpResponse(body())
     if "block" in request.GET:
         with connection.set_settings(json.loads(request.GET["block"])):
             return StreamingHttpResponse(body())

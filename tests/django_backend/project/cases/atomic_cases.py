@@ -95,6 +95,22 @@ def test_a_view_that_lost_a_write_answers_no_success(monkeypatch, given, sent):
         assert (post(f"/sell/{given}").status_code, seats()) == (sent, [1])
 
 
+def sell_and_close(request, seat):
+    Ticket.objects.get_or_create(seat=seat)
+    db.close_old_connections()
+    return HttpResponse()
+
+
+urlpatterns.append(path("sell_and_close/<int:seat>", sell_and_close))
+
+
+@pytest.mark.parametrize(("seat", "sent"), [(1, 200), (2, 500)])
+def test_nor_does_one_that_closed_its_connection_after_a_write(monkeypatch, seat, sent):
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    answer = Client(raise_request_exception=False).post(f"/sell_and_close/{seat}")
+    assert (answer.status_code, seats()) == (sent, [1])
+
+
 def lose_the_connection():
     with pytest.raises(db.OperationalError), transaction.atomic():
         connection.execute_query("SELECT pg_terminate_backend(pg_backend_pid())")

@@ -49,6 +49,9 @@ def test_a_view_makes_a_tenant_in_its_own_transaction():
     for bad, error in [("public", ImproperlyConfigured), ("", ValueError), (["a"], TypeError)]:
         with pytest.raises(error):
             migrate_graphs(bad)
+    for stray in "north\r", " north", "north # live":
+        with pytest.raises(ValueError, match="remove the quotes"):
+            migrate_graphs(stray)
     connection.settings_dict["OPTIONS"]["graph"] = "north"
     with pytest.raises(ValueError, match="the configured graph"):
         migrate_graphs("north")
