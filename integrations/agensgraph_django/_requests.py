@@ -101,17 +101,32 @@ async def _handle(handler: ASGIHandler, scope: dict[str, Any], receive: Any, sen
     """
     if not (alias := main_alias()):
         return await _stock_handle(handler, scope, receive, send)
-    outside, request = current_scope(), Request(alias)
+    outside, request, is_done = current_scope(), Request(alias), False
     try:
         await _stock_handle(handler, scope, receive, send)
+        is_done = True
     finally:
-        task = scope.pop(_TASK_KEY, None)
-        if task and task is not asyncio.current_task() and task.cancel():
-            await asyncio.wait([task])
+        try:
+            task = scope.pop(_TASK_KEY, None)
+            if task and task is not asyncio.current_task() and task.cancel():
+                await asyncio.wait([task])
+        finally:  # anyio cancels again at each `await`.
+            make_current(outside)
+            if is_done and not request.checkouts:
+                request.finish()
+            else:
+                await asyncio.shield(_end_in_its_thread(request))
+
+
+@sync_to_async
+def _end_in_its_thread(request: Request) -> None:
+    """This queues behind a view that is still running, or waiting for a connection."""
+    try:
         for wrapper, checkout in list(request.checkouts.items()):
-            await sync_to_async(wrapper.close if wrapper.checkout is checkout else checkout.end)()
+            if wrapper.checkout is checkout:
+                wrapper.close()
+    finally:
         request.finish()
-        make_current(outside)
 
 
 # The view, with its middleware.
@@ -233,8 +248,9 @@ class _Response:
 
 def _paused(request: Request, response: Any) -> HttpResponseBase:
     """The request is entered again only to read the response or to close it."""
-    paused = _Response(request)
-    response.close = partial(paused.close, response, response.close)
+    paused, close = _Response(request), response.close
+    # With a `partial` here, CPython 3.11 crashes after some streams through Django's test client.
+    response.close = lambda: paused.close(response, close)
     if response.streaming:
         file = getattr(response, "file_to_stream", None)
         read = paused.read_async if response.is_async else paused.read

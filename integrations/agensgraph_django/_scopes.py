@@ -6,7 +6,8 @@ code that runs in other contexts: its other tasks and `request_finished`.
 """
 
 import threading
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from functools import cache
 from time import monotonic
@@ -32,7 +33,7 @@ DEADLINE = "statement_timeout"
 """No `settings=` can hold this name."""
 UNLIMITED = Deadline(None)
 _TWO_BODIES = (
-    "this request has made streamed responses for two tenants, and only one can hold for its body. "
+    "this request has given its streamed responses two tenants, and only one can hold for a body. "
     "Put each `with connection.set_graph(...)` or `set_settings(...)` inside its body's generator"
 )
 
@@ -75,6 +76,8 @@ class Request(AliasScope, Owner):
     """The error that the view swallowed, and that undid a write."""
     for_body: Values | None = None
     """If it has a streamed response, what the `with` blocks around that gave it."""
+    _around_body: Set[tuple[tuple[str, str], Any]] = frozenset()
+    """What any scope around that response gave, since middleware wraps the body in those."""
 
     def __init__(self, alias: str) -> None:
         self.began, self.checkouts, self.outside = monotonic(), {}, current_scope()
@@ -113,10 +116,19 @@ class Request(AliasScope, Owner):
     def note_body(self, is_new_response: bool) -> None:
         """A `with` block ends before the body that was made in it runs, so keep what it gives."""
         kept, present = self.for_body or {}, present_values()
-        tenant = (key for key in kept if key[1] != DEADLINE)
-        if is_new_response and any(present.get(key, kept[key]) != kept[key] for key in tenant):
+        of_blocks = dict(present.items() - self.values().items())
+        if is_new_response:
+            if any(present.get(key) != it for key, it in kept.items() if key[1] != DEADLINE):
+                raise TenantError(_TWO_BODIES)
+            self._around_body = {it for values in _values_by_scope() for it in values.items()}
+        self.check_body(of_blocks)
+        self.for_body = of_blocks | dict(kept)
+
+    def check_body(self, values: Values) -> None:
+        """Refuse a tenant that was chosen after the body got another."""
+        news = values.items() - self._around_body
+        if any(key in (self.for_body or ()) and key[1] != DEADLINE for key, _ in news):
             raise TenantError(_TWO_BODIES)
-        self.for_body = dict(present.items() - self.values().items()) | dict(kept)
 
     def start_streaming(self) -> None:
         if self.for_body:
@@ -168,6 +180,8 @@ class CallScope(AliasScope):
         left.close()
         if isinstance(left, WithScope):
             choose({key: it for key, it in self.values().items() if key not in left.values()})
+            if (request := current_request()) and request.phase is Phase.OPEN:
+                request.check_body(self.values())
         elif self.request:
             choose(self.values())
         return True
@@ -229,10 +243,12 @@ def end_job(alias: str) -> None:
 
 def present_values() -> Values:
     """The graph, the settings and the deadline of every alias, whichever scope gives them."""
-    values: Values = {}
+    return dict(ChainMap(*_values_by_scope()))
+
+
+def _values_by_scope() -> Iterator[dict[tuple[str, str], Any]]:
     for each in scope.lineage() if (scope := current_scope()) else ():
-        values = {**(each.values() if isinstance(each, AliasScope) else _given_by(each)), **values}
-    return values
+        yield dict(each.values()) if isinstance(each, AliasScope) else _given_by(each)
 
 
 def present_tenant() -> Values:

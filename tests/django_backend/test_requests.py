@@ -148,3 +148,14 @@ def test_when_every_holder_borrows_again_one_fails_at_once(project, name, tmp_pa
 def test_a_cancelled_asgi_request_ends_its_view_and_returns_its_connection(project):
     project.options |= {"deadline": 5, "pool": {"min_size": 1, "max_size": 1}}
     project.run_scenario()
+
+
+@pytest.mark.parametrize("by", ["asyncio", "anyio"])
+@pytest.mark.parametrize("when", ["waiting", "holding", "in a transaction"])
+def test_a_request_that_is_cancelled_in_a_sync_view_loses_no_slot(project, by, when):
+    project.options |= {"deadline": 5, "pool": {"min_size": 1, "max_size": 1}}
+    project.run_scenario(by=by, when=when)
+
+
+def test_the_test_client_reads_many_streams(project):
+    project.run_scenario()

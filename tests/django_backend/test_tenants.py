@@ -63,6 +63,8 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
                 {"earlier": SOUTH, "block": NORTH},
                 {"earlier": SOUTH, "scope": NORTH},
                 {"unused": NORTH, "block": NORTH},
+                {"wrapped_in": SOUTH, "block": NORTH},
+                {"block": NORTH, "later": SOUTH, "by": "another block"},
                 {"in_block": NORTH},
                 {"sign_in": "SELECT sign_in('north', true)"},
                 {"sign_in": "SELECT sign_in('north', false)"},
@@ -71,8 +73,14 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
                 answer = run(client, WHO, view="/sign_in_and_stream", **given)
                 assert answer.text == "[(True, 'north')]" * 2, given
                 assert run(client, WHO).json() == [[False, ""]]
-            for given in {"block": NORTH}, {"earlier": NORTH}:
-                assert run(client, WHO, view="/sign_in_and_stream", unused=SOUTH, **given).is_error
+            for given in [
+                {"unused": SOUTH},
+                {"unused": SOUTH, "block": NORTH},
+                {"unused": SOUTH, "earlier": NORTH},
+                {"block": NORTH, "later": SOUTH, "by": "call"},
+                {"block": NORTH, "later": SOUTH, "by": "body"},
+            ]:
+                assert run(client, WHO, view="/sign_in_and_stream", **given).is_error, given
             long = f"SELECT ({LIMIT}) > 400000"
             assert (
                 run(client, long, view="/sign_in_and_stream", deadline=500).text == "[(True,)]" * 2

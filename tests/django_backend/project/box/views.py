@@ -158,6 +158,23 @@ def sign_in_and_stream(request):
     if "unused" in request.GET:
         with connection.set_settings(json.loads(request.GET["unused"])):
             StreamingHttpResponse(body())
+    if "later" in request.GET:
+        later = json.loads(request.GET["later"])
+        with connection.set_settings(json.loads(request.GET["block"])):
+            response = StreamingHttpResponse(body())
+            if request.GET["by"] == "call":
+                connection.set_settings(later)
+                return response
+            with connection.set_settings(later):
+                if request.GET["by"] == "body":
+                    response.streaming_content = body()
+            return response
+    if "wrapped_in" in request.GET:  # As GZipMiddleware does, inside a tenant's middleware.
+        with connection.set_settings(json.loads(request.GET["wrapped_in"])):
+            with connection.set_settings(json.loads(request.GET["block"])):
+                response = StreamingHttpResponse(body())
+            response.streaming_content = response.streaming_content
+            return response
     if "deadline" in request.GET:
         with connection.set_deadline(request.GET["deadline"]):
             return StreamingHttpResponse(body())
