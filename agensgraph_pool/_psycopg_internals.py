@@ -32,6 +32,7 @@ from ._query import Statement, check_literals, check_sent
 from ._runtime import handshakes
 from ._session.dates import reading_under
 from ._session.failures import WRITABLE_CHECK
+from ._session.wire import PREPARED_MAX
 
 if TYPE_CHECKING:
     from ._async.borrowing.borrow import AsyncBorrow
@@ -160,7 +161,7 @@ class ConnectionOverrides:
     borrow: "AsyncBorrow | Borrow"
     lock: "AsyncBridge | Bridge"
     prepare_threshold: int | None = 5
-    prepared_max: int | None = 100
+    prepared_max: int | None = PREPARED_MAX
     row_factory: Any = staticmethod(tuple_row)
 
     _pool: Any = True  # Keeps psycopg's `with conn:` from closing it.

@@ -21,6 +21,9 @@ from psycopg.waiting import Ready, Wait
 from .._query import Kind, Statement
 from .libpq_internals import Calls, keeping_the_lock
 
+PREPARED_MAX = 100
+"""Statements that a session keeps for one tenant, unless its borrower says otherwise."""
+
 
 class Execution(Struct, gc=False):
     """A statement with its parameters, and how to send it."""
@@ -32,7 +35,7 @@ class Execution(Struct, gc=False):
     query: object = None
     """As the borrower wrote it. None for a statement of the pool's own."""
     prepare_threshold: int | None = None
-    prepared_max: int | None = 100
+    prepared_max: int | None = PREPARED_MAX
     result_format: int = 0
     takes_snapshot: bool = False
     """True of a command, such as FETCH, that does so as every query does."""
