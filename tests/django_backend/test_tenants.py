@@ -44,7 +44,7 @@ def test_every_way_in_has_the_request_s_deadline_and_its_own_pool_has_the_tenant
                 if graph and own:
                     answer = run(client, "SHOW graph_path", view=view, way=way, **tenant)
                     assert answer.json() == [["north"]]
-        assert client.get("/fan_out").json() == ["north", "south", "own"]
+        assert client.get("/fan_out").json() == ["north", "south", "block", "own"]
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,8 @@ async def fan_out(request):
 
     await connection.aset_settings({"app.tenant": "own"})
     results = await asyncio.gather(*(asyncio.to_thread(job, it) for it in ("north", "south")))
+    with connection.pool.scope(settings={"app.tenant": "block"}):
+        results.append(await connection.aexecute_query("SHOW app.tenant"))
     results.append(await connection.aexecute_query("SHOW app.tenant"))
     return JsonResponse([result.records[0][0] for result in results], safe=False)
 
