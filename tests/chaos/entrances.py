@@ -17,12 +17,12 @@ class BareJob(PoolJob, ScopeJob):
     """All that is done on a pool with no application in front."""
 
 
-def entrances(dsn, pooler):
+def entrances(dsn, pooler, has_cypher):
     options = {"min_size": 1, "max_size": MAX_SIZE, "pooler": pooler}
     return [
         *(Entrance(name, getattr(agensgraph_pool, name)(dsn, **options), BareJob) for name in ALL),
-        FastAPIEntrance(AsyncConnectionPool(dsn, **options)),
-        FastAPIEntrance(ConnectionPool(dsn, **options)),
+        FastAPIEntrance(AsyncConnectionPool(dsn, **options), has_cypher),
+        FastAPIEntrance(ConnectionPool(dsn, **options), has_cypher),
         FlaskEntrance(ConnectionPool(dsn, **options)),
         DjangoEntrance(dsn, options),
     ]

@@ -244,12 +244,13 @@ def _add_route(app, pool, view, dependency):
 
 
 class FastAPIEntrance(Entrance):
-    def __init__(self, pool):
+    def __init__(self, pool, has_cypher):
         super().__init__("FastAPI-async" if awaits(pool) else "FastAPI-def", pool, FastAPIJob)
         self.is_async = True
         lifespan = pool_lifespan(
             pool,
-            graph=lambda request: request.scope[JOB].graph,
+            # With a function, work that outlives a request would have to name a graph.
+            graph=(lambda request: request.scope[JOB].graph) if has_cypher else None,
             settings=lambda request: request.scope[JOB].settings,
         )
         self.app = FastAPI(lifespan=lifespan, dependencies=[Depends(_set_budget)])

@@ -42,7 +42,8 @@ def run_trial(name, seconds, seed):
             scenario.start()
             tenants = create_tenants(scenario.dsn, scenario.server.has_cypher)
             stage = Stage(tenants, trial.ledger, seed)
-            loads = [Load(each, stage) for each in entrances(scenario.pool_dsn, scenario.pooler)]
+            ways_in = entrances(scenario.pool_dsn, scenario.pooler, scenario.server.has_cypher)
+            loads = [Load(each, stage) for each in ways_in]
             plans = KeptPlans(scenario, trial.ledger, seed)
             with plans.running():
                 _work_through_faults(scenario, loads, seconds, trial)
