@@ -134,6 +134,8 @@ class Scope:
         *("_request", "_shows_tenant", "_work", "encloses_route", "may_have_committed", "phase"),
         *("_is_closed", "failed_route", "is_in_dependency", "root"),
     )
+    counts_every_scope = False
+    """For a request: whether any `pool.scope()` in it turns rule 2 on, around the route or not."""
 
     def __init__(
         self,
@@ -341,8 +343,11 @@ class Scope:
         for scope in self.lineage():
             if not scope.encloses_route:
                 scope.encloses_route = True
-                for choice in scope._choices.values():
-                    choice.announce()
+                scope.announce()
+
+    def announce(self) -> None:
+        for choice in self._choices.values():
+            choice.announce()
 
     @property
     def has_lapsed(self) -> bool:

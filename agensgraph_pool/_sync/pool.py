@@ -259,6 +259,8 @@ class ConnectionPool(Options[Hook], _PsycopgPool):
         """A scope whose borrows inherit a deadline and, from this pool, a graph and settings."""
         scope = Scope(deadline, inherit=inherit)
         scope.assign(self, graph, settings)
+        if (outer := current_scope()) and (request := outer.request) and request.counts_every_scope:
+            scope.announce()
         return scope
 
     def _lend(self, claim: Claim) -> Connection:

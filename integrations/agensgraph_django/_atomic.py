@@ -115,7 +115,7 @@ class Transactions(PooledBackend):
     def commit(self) -> None:
         """The commit ends a view's local role and settings, and its streamed body is yet to run."""
         checkout = self.checkout
-        if checkout and (request := checkout.request) and request.for_body is not None:
+        if checkout and (request := checkout.request) and request.bodies:
             self.validate_no_atomic_block()
             if request.phase is Phase.OPEN and checkout.conn.changed_settings:
                 with self.wrap_database_errors:

@@ -1,16 +1,16 @@
 """Opens a scope when a request starts and closes it when it finishes, with no middleware.
 
-Django's signals come too early, too late or not at all, so the last lines replace four methods.
+Django's signals come too early, too late or not at all, so the last lines replace three methods.
 """
 
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
-from typing import IO, Any
+from typing import Any
 
 import psycopg
 from asgiref.sync import sync_to_async
@@ -19,12 +19,13 @@ from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.base import BaseHandler
 from django.core.handlers.exception import response_for_exception
 from django.core.signals import request_finished, request_started
-from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
+from django.http import HttpRequest, HttpResponseBase
 from django.urls import get_urlconf
 
 from agensgraph_pool.request import FIRST_ERROR_STATUS
 from agensgraph_pool.scope import Phase, current_scope, make_current
 
+from ._responses import File, Response
 from ._scopes import Request, current_request, main_alias
 from .django_internals import keep_connections_per_greenlet, replace
 
@@ -35,27 +36,6 @@ _TASK_KEY = "agensgraph.task"
 _LOADED_LATE = apps.ready
 _found_running: dict[int, Request] = {}
 """Requests by thread, since under ASGI their last signal comes in another context."""
-
-
-class _File:
-    """A file that is read inside `around()`."""
-
-    def __init__(self, file: IO[bytes], around: Callable[[], AbstractContextManager[None]]) -> None:
-        self._file, self._around = file, around
-
-    def read(self, *size: int) -> bytes:
-        with self._around():
-            return self._file.read(*size)
-
-    def readline(self, *size: int) -> bytes:
-        with self._around():
-            return self._file.readline(*size)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.readline, b"")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
 
 
 # The start.
@@ -73,7 +53,7 @@ def _start(environ: Any = None, scope: Any = None, **_: object) -> None:
         if scope:
             scope[_REQUEST_KEY] = request  # Django 5.2 drops what a signal does to the context.
         elif environ and environ.get("CONTENT_LENGTH"):
-            environ["wsgi.input"] = _File(environ["wsgi.input"], partial(_refunded, request))
+            environ["wsgi.input"] = File(environ["wsgi.input"], partial(_refunded, request))
 
 
 @contextmanager
@@ -110,6 +90,8 @@ async def _handle(handler: ASGIHandler, scope: dict[str, Any], receive: Any, sen
             task = scope.pop(_TASK_KEY, None)
             if task and task is not asyncio.current_task() and task.cancel():
                 await asyncio.wait([task])
+            for body in reversed(request.bodies):
+                await body.aclose()
         finally:  # anyio cancels again at each `await`.
             make_current(outside)
             if is_done and not request.checkouts:
@@ -175,16 +157,6 @@ async def _answer_async(
     return _answered(served, request, response)
 
 
-def _set_body(response: StreamingHttpResponse, content: object) -> None:
-    """Only while a streamed response is made can we see the `with` block that it is made in."""
-    request = current_request()
-    if request and request.phase is Phase.OPEN and "close" not in vars(response):
-        request.note_body(is_new_response="is_async" not in vars(response))
-        if not request.target:  # Nothing will tell us when its middleware is done.
-            request.start_streaming()
-    _stock_set_body(response, content)
-
-
 def _answered(
     served: Request, request: HttpRequest, response: HttpResponseBase
 ) -> HttpResponseBase:
@@ -202,67 +174,20 @@ def _answered(
     return response
 
 
-# The response.
-
-
-class _Response:
-    """A response may be read long after its view, and in the middle of another request."""
-
-    def __init__(self, request: Request) -> None:
-        self._request, self._scope = request, current_scope()
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        reader = current_scope()
-        if not (reader and reader.request is self._request):
-            make_current(self._scope)
-        try:
-            yield
-        finally:
-            self._scope = current_scope()  # The body may be paused inside a block of its own.
-            make_current(reader)
-
-    def read(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        while True:
-            with self.entered():
-                if (chunk := next(chunks, None)) is None:
-                    return
-            yield chunk
-
-    async def read_async(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        while True:
-            with self.entered():
-                if (chunk := await anext(chunks, None)) is None:
-                    return
-            yield chunk
-
-    def close(self, response: HttpResponseBase, close: Callable[[], None]) -> None:
-        """Every receiver of `request_finished` is still inside the request."""
-        vars(response).pop("close", None)
-        try:
-            with self.entered():
-                close()
-        finally:
-            self._request.finish()
-
-
-def _paused(request: Request, response: Any) -> HttpResponseBase:
+def _paused(request: Request, response: HttpResponseBase) -> HttpResponseBase:
     """The request is entered again only to read the response or to close it."""
-    paused, close = _Response(request), response.close
-    # With a `partial` here, CPython 3.11 crashes after some streams through Django's test client.
-    response.close = lambda: paused.close(response, close)
-    if response.streaming:
-        file = getattr(response, "file_to_stream", None)
-        read = paused.read_async if response.is_async else paused.read
-        response.streaming_content = read(response.streaming_content)
-        if file is not None:  # A WSGI server reads it by itself, and a storage may query for it.
-            response.file_to_stream = _File(file, paused.entered)
-    return response  # type: ignore[no-any-return]
+    Response(request).wrap(response)
+    return response
+
+
+# The end.
 
 
 def _finish(**_: object) -> None:
-    """End a request that never came to `_respond`, such as one for a static file."""
+    """Close its bodies, and end a request that never came to `_respond`, as for a static file."""
     request = _found_running.pop(threading.get_ident(), None) or current_request()
+    for body in reversed(request.bodies) if request and request.target else ():
+        body.close()
     if request and not request.target and request.phase is not Phase.ENDED:
         make_current(request.outside)
         request.finish()
@@ -273,4 +198,3 @@ request_finished.connect(_finish, weak=False)
 _stock_handle = replace(ASGIHandler, "handle", _handle)
 _stock_respond = replace(BaseHandler, "get_response", _respond)
 _stock_respond_async = replace(BaseHandler, "get_response_async", _respond_async)
-_stock_set_body = replace(StreamingHttpResponse, "streaming_content", _set_body)

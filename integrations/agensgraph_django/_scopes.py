@@ -7,22 +7,25 @@ code that runs in other contexts: its other tasks and `request_finished`.
 
 import threading
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.urls import Resolver404, resolve
 
 from agensgraph_pool import ConnectionPool, Deadline
-from agensgraph_pool.errors import TenantError
 from agensgraph_pool.scope import GRAPH, Phase, Scope, current_scope, leave_alone, make_current
 
 from . import _settings, _sources
 from ._owners import Owner
 from .django_internals import PooledBackend, runs_for_a_task
+
+if TYPE_CHECKING:
+    from ._responses import Body
 
 Values = Mapping[tuple[str, str], Any]
 """By alias and name: a setting's, `GRAPH` or `DEADLINE`. None gives a value up."""
@@ -32,10 +35,6 @@ Choice = str | Mapping[str, object] | Deadline
 DEADLINE = "statement_timeout"
 """No `settings=` can hold this name."""
 UNLIMITED = Deadline(None)
-_TWO_BODIES = (
-    "this request has given its streamed responses two tenants, and only one can hold for a body. "
-    "Put each `with connection.set_graph(...)` or `set_settings(...)` inside its body's generator"
-)
 
 leave_alone(runs_for_a_task)
 
@@ -74,14 +73,13 @@ class Request(AliasScope, Owner):
     """Its method and path, once Django's handler has it."""
     lost_write: BaseException | None = None
     """The error that the view swallowed, and that undid a write."""
-    for_body: Values | None = None
-    """If it has a streamed response, what the `with` blocks around that gave it."""
-    _around_body: Set[tuple[tuple[str, str], Any]] = frozenset()
-    """What any scope around that response gave, since middleware wraps the body in those."""
+    bodies: list["Body"]
+    """Django leaves some unfinished ones to the collector, which runs their `finally` as anyone."""
+    counts_every_scope = True
 
     def __init__(self, alias: str) -> None:
         self.began, self.checkouts, self.outside = monotonic(), {}, current_scope()
-        self.deadlines = {alias: Deadline(_settings.deadline_of(alias))}
+        self.deadlines, self.bodies = {alias: Deadline(_settings.deadline_of(alias))}, []
         # It has the tenant of a test that makes it, and never that of another request.
         inherits = self.outside is not None and self.outside.request is None
         super().__init__(self.deadlines[alias], inherit=inherits, request=True)
@@ -113,28 +111,14 @@ class Request(AliasScope, Owner):
         for deadline in {each for it in ours for each in it.deadlines.values()}:
             deadline.extend(seconds)
 
-    def note_body(self, is_new_response: bool) -> None:
-        """A `with` block ends before the body that was made in it runs, so keep what it gives."""
-        kept, present = self.for_body or {}, present_values()
-        of_blocks = dict(present.items() - self.values().items())
-        if is_new_response:
-            if any(present.get(key) != it for key, it in kept.items() if key[1] != DEADLINE):
-                raise TenantError(_TWO_BODIES)
-            self._around_body = {it for values in _values_by_scope() for it in values.items()}
-        self.check_body(of_blocks)
-        self.for_body = of_blocks | dict(kept)
-
-    def check_body(self, values: Values) -> None:
-        """Refuse a tenant that was chosen after the body got another."""
-        news = values.items() - self._around_body
-        if any(key in (self.for_body or ()) and key[1] != DEADLINE for key, _ in news):
-            raise TenantError(_TWO_BODIES)
+    def values_of_blocks(self) -> Values:
+        """What the running code has from scopes inside the request, which may end before it."""
+        inside = list(takewhile(lambda it: it is not self, (current_scope() or self).lineage()))
+        if inside and type(inside[-1]) is CallScope:
+            inside.pop()  # Calls outside any block hold for the rest of the request.
+        return dict(ChainMap(*map(_values_of, inside)))
 
     def start_streaming(self) -> None:
-        if self.for_body:
-            for scope in {self, *(current_scope() or self).lineage()}:
-                if isinstance(scope, AliasScope) and scope.request is self:
-                    scope.amend(self.for_body)
         super().start_streaming()
         for checkout in self.checkouts.values():
             checkout.asks_for_state = True
@@ -142,7 +126,7 @@ class Request(AliasScope, Owner):
     def finish(self) -> None:
         """A checkout that is inside a transaction stays, until Django's connection is closed."""
         self.close()
-        self.outside = None
+        self.outside, self.bodies = None, []
         while self.checkouts:
             wrapper, checkout = self.checkouts.popitem()
             if wrapper.checkout is not checkout:
@@ -180,8 +164,6 @@ class CallScope(AliasScope):
         left.close()
         if isinstance(left, WithScope):
             choose({key: it for key, it in self.values().items() if key not in left.values()})
-            if (request := current_request()) and request.phase is Phase.OPEN:
-                request.check_body(self.values())
         elif self.request:
             choose(self.values())
         return True
@@ -243,12 +225,11 @@ def end_job(alias: str) -> None:
 
 def present_values() -> Values:
     """The graph, the settings and the deadline of every alias, whichever scope gives them."""
-    return dict(ChainMap(*_values_by_scope()))
+    return dict(ChainMap(*map(_values_of, scope.lineage()))) if (scope := current_scope()) else {}
 
 
-def _values_by_scope() -> Iterator[dict[tuple[str, str], Any]]:
-    for each in scope.lineage() if (scope := current_scope()) else ():
-        yield dict(each.values()) if isinstance(each, AliasScope) else _given_by(each)
+def _values_of(scope: Scope) -> dict[tuple[str, str], Any]:
+    return dict(scope.values()) if isinstance(scope, AliasScope) else _given_by(scope)
 
 
 def present_tenant() -> Values:

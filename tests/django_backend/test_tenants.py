@@ -65,6 +65,10 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
                 {"unused": NORTH, "block": NORTH},
                 {"wrapped_in": SOUTH, "block": NORTH},
                 {"block": NORTH, "later": SOUTH, "by": "another block"},
+                {"block": NORTH, "later": SOUTH, "by": "call"},
+                {"block": SOUTH, "later": NORTH, "by": "body"},
+                {"unused": SOUTH, "block": NORTH},
+                {"unused": SOUTH, "earlier": NORTH},
                 {"in_block": NORTH},
                 {"sign_in": "SELECT sign_in('north', true)"},
                 {"sign_in": "SELECT sign_in('north', false)"},
@@ -73,14 +77,8 @@ def test_a_streamed_body_sees_what_the_view_saw(migrated, server, name, pooler):
                 answer = run(client, WHO, view="/sign_in_and_stream", **given)
                 assert answer.text == "[(True, 'north')]" * 2, given
                 assert run(client, WHO).json() == [[False, ""]]
-            for given in [
-                {"unused": SOUTH},
-                {"unused": SOUTH, "block": NORTH},
-                {"unused": SOUTH, "earlier": NORTH},
-                {"block": NORTH, "later": SOUTH, "by": "call"},
-                {"block": NORTH, "later": SOUTH, "by": "body"},
-            ]:
-                assert run(client, WHO, view="/sign_in_and_stream", **given).is_error, given
+            answer = run(client, WHO, view="/sign_in_and_stream", unused=SOUTH)
+            assert answer.text == "[(False, '')]" * 2
             long = f"SELECT ({LIMIT}) > 400000"
             assert (
                 run(client, long, view="/sign_in_and_stream", deadline=500).text == "[(True,)]" * 2
