@@ -274,6 +274,19 @@ def test_each_fetch_of_a_streaming_scope_gets_the_budget_anew(keeping, dsn):
         conn.rollback()
 
 
+def test_a_named_cursor_closes_quietly_under_another_tenant(pools, dsn, caplog):
+    pool = pools.open(dsn, 1)
+    with pool.scope(settings={"app.tenant": "north"}), pool.connection() as conn:
+        cursor = conn.cursor("rows")
+        cursor.execute("SELECT 1")
+        with pool.scope(settings={"app.tenant": "south"}):
+            cursor.close()
+            assert not caplog.records
+            with pytest.raises(errors.TenantError):
+                conn.execute("SELECT 1")
+        assert value(conn, "SELECT count(*) FROM pg_cursors WHERE name = 'rows'") == 0
+
+
 def yields_in_scope(pool, **options):
     with pool.scope(**options):
         yield

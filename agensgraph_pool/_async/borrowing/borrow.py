@@ -15,6 +15,7 @@ cancellation cannot cut that short.
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from enum import Enum, auto
 from os import getpid
 from time import monotonic
@@ -94,6 +95,8 @@ ContextExit = Callable[[type[BaseException] | None], runtime.Outcome[None]]
 HOOK, ACTIVE, DETACHED, ENDED = BorrowPhase
 _OUTSIDE = Scope()
 """Stands for no scope, for a borrow that tracks whichever is current."""
+closes_cursor = ContextVar("agensgraph_pool_closes_cursor", default=False)
+"""Whether the running code is closing a named cursor, which psycopg does with no text to see."""
 _ONLY_UNDOES = re.compile(r"\s*(?:ROLLBACK|ABORT|CLOSE)\b[^;]*;?\s*", re.IGNORECASE)
 _GRACE = 0.05
 _LIVENESS_LASTS = 0.002
@@ -541,7 +544,7 @@ class AsyncBorrow(AsyncBorrowTenant):
 
 def _only_undoes(query: object) -> bool:
     """A statement that rolls back or closes is never refused for its tenant."""
-    return isinstance(query, str) and bool(_ONLY_UNDOES.fullmatch(query))
+    return closes_cursor.get() or (isinstance(query, str) and bool(_ONLY_UNDOES.fullmatch(query)))
 
 
 def _leaves_doubt(error: Exception) -> bool:

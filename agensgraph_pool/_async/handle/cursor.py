@@ -13,9 +13,8 @@ from ... import _psycopg_internals as psycopg_internals
 from ..._query import Kind
 from ..._session.effects import command_tag
 from ..._session.wire import Execution
-from ...errors import TenantError
 from ..borrowing import statements
-from ..borrowing.borrow import AsyncBorrow
+from ..borrowing.borrow import AsyncBorrow, closes_cursor
 
 if TYPE_CHECKING:
     from .connection import AsyncConnection
@@ -126,10 +125,11 @@ class AsyncNamedCursor(psycopg_internals.CursorOverrides, psycopg.AsyncServerCur
         if conn.closed or conn.borrow.backend is None:
             psycopg_internals.close_on_client(self)  # The server's cursor has gone with the borrow.
         else:
+            token = closes_cursor.set(True)
             try:
                 await super().close()
-            except TenantError:
-                psycopg_internals.close_on_client(self)  # The return closes the server's.
+            finally:
+                closes_cursor.reset(token)
 
     def __del__(self, *_: Any) -> None:
         """The return closes it, so leaving it open is no leak to warn of."""
