@@ -29,6 +29,12 @@ def from_server(error: PGresult) -> bool:
     return error.error_field(DiagnosticField.SEVERITY_NONLOCALIZED) is not None
 
 
+def from_pooler(error: Exception) -> bool:
+    """Pgpool-II reports the loss of any one of its servers as a plain error, after a commit too."""
+    result = getattr(error, "pgresult", None)
+    return bool(result and result.error_field(DiagnosticField.SQLSTATE) and not from_server(result))
+
+
 def pooler_had_no_server(error: psycopg.Error) -> bool:
     """PgBouncer turned the client away before giving it a server connection."""
     message = error.diag.message_primary or ""

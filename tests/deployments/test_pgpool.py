@@ -3,6 +3,10 @@
 import os
 import shutil
 import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import psycopg
 import pytest
@@ -21,9 +25,9 @@ pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs pgpool (apt install p
 class Pgpool(Throwaway):
     """Sends every read that it can to the last of `servers`."""
 
-    def __init__(self, servers):
+    def __init__(self, servers, **settings):
         super().__init__(None, signal.SIGINT)
-        self.servers = servers
+        self.servers, self.settings = servers, settings
         self.dsn = make_conninfo(servers[0].dsn, port=self.port)
 
     def _launch(self, process):
@@ -38,6 +42,7 @@ class Pgpool(Throwaway):
             "pool_passwd": "",
             "num_init_children": 6,
             "sr_check_user": self.servers[0].user,
+            **self.settings,
         }
         for n, server in enumerate(self.servers):
             settings[f"backend_hostname{n}"] = server.host
@@ -107,6 +112,64 @@ def test_writes_are_stored_and_session_state_is_refused(pool, servers):
     with pytest.raises(errors.PoolerLimit):
         pool.execute_query("SET ROLE north")
     assert ask(servers[0].dsn, "SELECT sum(n) FROM t") == 3
+
+
+@pytest.mark.parametrize("value", ["off", "dml_adaptive"])
+def test_a_pgpool_that_splits_a_transaction_between_servers_is_refused(servers, value):
+    with Pgpool(servers, disable_load_balance_on_write=value) as pgpool:
+        with pytest.raises(errors.ConfigurationError, match="disable_load_balance_on_write"):
+            ConnectionPool(pgpool.dsn, min_size=1).open()
+
+
+@pytest.mark.parametrize(
+    ("balances", "on_write"), [("off", "off"), ("on", "always"), ("on", "trans_transaction")]
+)
+def test_a_transaction_reads_what_it_has_set(servers, balances, on_write):
+    with (
+        Pgpool(servers, load_balance_mode=balances, disable_load_balance_on_write=on_write) as it,
+        ConnectionPool(it.dsn, min_size=1, max_size=1) as pool,
+        pool.connection(settings={"app.tenant": "north"}) as conn,
+        conn.transaction(),
+    ):
+        conn.execute("SELECT set_config('app.tenant', 'south', true)")
+        assert value(conn, "SELECT current_setting('app.tenant')") == "south"
+
+
+def test_no_error_of_pgpool_s_own_denies_a_stored_write(servers):
+    primary, standby = servers
+    ask(primary.dsn, "TRUNCATE t")
+    end_sessions = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+        WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+    numbers, acknowledged, denied = count(), set(), set()
+
+    def write(pool):
+        while not stop.is_set():
+            try:
+                pool.execute_query("INSERT INTO t VALUES (%s)", [n := next(numbers)], deadline=1)
+                acknowledged.add(n)
+            except errors.CommitUnknown:
+                pass
+            except psycopg.Error:
+                denied.add(n)
+
+    stop = threading.Event()
+    no_failover = {"failover_on_backend_error": "off", "failover_on_backend_shutdown": "off"}
+    with (
+        Pgpool(servers, num_init_children=16, **no_failover) as pgpool,
+        ConnectionPool(pgpool.dsn, min_size=4, max_size=4) as pool,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        writers = [threads.submit(write, pool) for _ in range(4)]
+        try:
+            for _ in range(40):
+                time.sleep(0.1)
+                ask(standby.dsn, end_sessions)
+        finally:
+            stop.set()
+        assert not any(it.exception() for it in writers)
+    stored = set(ask(primary.dsn, "SELECT array_agg(n) FROM t"))
+    assert acknowledged <= stored
+    assert not denied & stored
 
 
 def test_a_direct_connection_leaves_no_error_in_the_servers_log(own_server):

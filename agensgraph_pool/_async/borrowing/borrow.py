@@ -32,7 +32,7 @@ from ..._policy.options import Options
 from ..._query import Statement
 from ..._runtime import Expired
 from ..._runtime import tasks as runtime
-from ..._session.failures import NeverRan
+from ..._session.failures import NeverRan, from_pooler
 from ..._session.health import Health
 from ..._session.session import Session
 from ..._session.transaction import IDLE, Footprint, TransactionState
@@ -550,4 +550,6 @@ def _only_undoes(query: object) -> bool:
 def _leaves_doubt(error: Exception) -> bool:
     """A session that the server ended for being idle had not begun to read the statement."""
     was_idle = getattr(error, "sqlstate", None) in ("57P05", "25P03")
-    return is_connection_loss(error) and not (was_idle or isinstance(error, NeverRan))
+    return (is_connection_loss(error) or from_pooler(error)) and not (
+        was_idle or isinstance(error, NeverRan)
+    )

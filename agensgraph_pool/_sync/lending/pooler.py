@@ -26,16 +26,31 @@ _NOT_SESSION = (
     'the pool has pooler="session", but the pooler in front of the server moves clients between '
     "server connections, so one borrower's graph and role would reach another: remove the option"
 )
+_STAYS_ON_PRIMARY = (b"transaction", b"trans_transaction", b"always")
+_SPLITS_TRANSACTIONS = (
+    "Pgpool-II would send part of a transaction to a standby, which lacks its writes and its "
+    "tenant: set disable_load_balance_on_write = transaction in pgpool.conf"
+)
 
 
 def is_pgpool(backend: Backend, greeting: Greeting, deadline: Deadline) -> bool:
     """Pgpool-II passes on a real process id, and spreads one session over several servers."""
     if backend.watcher.socket.getsockname()[1:2] == (greeting.client_port,):
         return False  # Nothing is in between, so the server's log is spared the error.
-    backend.pgconn.send_query(_PGPOOL)  # Pgpool-II answers only a simple query.
+    if _ask_pgpool(backend, _PGPOOL, deadline) is None:
+        return False
+    balances = _ask_pgpool(backend, b"PGPOOL SHOW load_balance_mode", deadline)
+    on_write = _ask_pgpool(backend, b"PGPOOL SHOW disable_load_balance_on_write", deadline)
+    if balances != b"off" and on_write not in _STAYS_ON_PRIMARY:
+        raise ConfigurationError(_SPLITS_TRANSACTIONS)
+    return True
+
+
+def _ask_pgpool(backend: Backend, query: bytes, deadline: Deadline) -> bytes | None:
+    backend.pgconn.send_query(query)  # Pgpool-II answers only a simple query.
     asking = generators.execute(backend.pgconn)
     results: list[PGresult] = backend.drive_own(asking, deadline.expires_at)
-    return results[-1].ntuples > 0
+    return results[-1].get_value(0, 0) if results[-1].ntuples else None
 
 
 def find_mode(backend: Backend, declared: str | None, deadline: Deadline) -> PoolMode:
