@@ -22,12 +22,14 @@ from psycopg._cursor_base import BaseCursor
 from psycopg._pipeline_base import BasePipeline
 from psycopg._preparing import Prepare, PrepareManager
 from psycopg._queries import PostgresClientQuery, PostgresQuery
+from psycopg._server_cursor_base import ServerCursorMixin
 from psycopg.abc import Buffer, PQGen
 from psycopg.adapt import AdaptersMap, PyFormat, Transformer
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.rows import tuple_row
 from psycopg.types.string import StrDumperUnknown
 
+from ._policy.settings import Tenant
 from ._query import Statement, check_literals, check_sent
 from ._runtime import handshakes
 from ._session.dates import reading_under
@@ -58,6 +60,7 @@ _NEEDED: dict[Any, str] = {
     psycopg.AsyncConnection: "_pool",
     BaseCursor: """_convert_query _check_result_for_fetch _stream_send_gen _start_copy_gen _reset
         _set_results _close _conn _pgconn _closed _last_query _query _tx _statusmessage""",
+    ServerCursorMixin: "_declare_gen _fetch_gen _scroll_gen",
     BasePipeline: "_sync_gen _enqueue_sync _process_results",
     AdaptersMap: "_get_optimised",
     PrepareManager: "get key maybe_add_to_cache validate",
@@ -205,10 +208,10 @@ class ConnectionOverrides:
         self.borrow.check_between_transactions(attribute)
         yield from ()
 
-    def _start_query(self) -> PQGen[None]:
+    def _start_query(self, tenant: Tenant | None = None) -> PQGen[None]:
         """psycopg calls this before each statement that it sends by itself."""
         self._prepared.forget()
-        commands, begins = self.lock.preamble()
+        commands, begins = self.lock.preamble(tenant)
         for command in commands:
             yield from self._exec_command(command)  # type: ignore[attr-defined]
         if begins and self._pipeline:
@@ -362,6 +365,28 @@ class CursorOverrides:
     def _start_copy_gen(self, statement: Any, *args: Any, **kwargs: Any) -> PQGen[None]:
         self._conn.lock.expect_copy(statement)
         return super()._start_copy_gen(statement, *args, **kwargs)  # type: ignore[misc,no-any-return]
+
+
+class NamedCursorOverrides(CursorOverrides):
+    """The server runs a cursor's query as it is read, so each read needs the cursor's tenant."""
+
+    _tenant: Tenant | None = None
+
+    def _declare_gen(self, *args: Any, **kwargs: Any) -> PQGen[None]:
+        yield from super()._declare_gen(*args, **kwargs)  # type: ignore[misc]
+        self._tenant = self._conn.borrow.tenant_in_force()
+
+    def _fetch_gen(self, num: int | None) -> PQGen[Any]:
+        return self._as_its_tenant(super()._fetch_gen(num))  # type: ignore[misc]
+
+    def _scroll_gen(self, value: int, mode: str) -> PQGen[None]:
+        return self._as_its_tenant(super()._scroll_gen(value, mode))  # type: ignore[misc]
+
+    def _as_its_tenant(self, steps: PQGen[Any]) -> PQGen[Any]:
+        # Outside a transaction, the commit has already stored its rows.
+        if self._pgconn.transaction_status == pq.TransactionStatus.INTRANS:
+            yield from self._conn._start_query(self._tenant)
+        return (yield from steps)
 
 
 def _values(converted: PostgresQuery) -> Sequence[Buffer | None] | None:

@@ -38,6 +38,7 @@ class _Paused:
     """Reads and closes a response in a scope of its own, which the reader does not see."""
 
     _scope: Scope | None = None
+    _chunks: object = None
 
     def _resume(self, reader: Scope | None) -> None:
         raise NotImplementedError
@@ -49,7 +50,8 @@ class _Paused:
         if response.streaming:
             file = getattr(response, "file_to_stream", None)
             read = self._read_async if response.is_async else self._read
-            _stock_set_body(response, read(response.streaming_content))
+            self._chunks = read(response.streaming_content)
+            _stock_set_body(response, self._chunks)
             if file is not None:  # A WSGI server reads it by itself, and a storage may query.
                 response.file_to_stream = File(file, self._entered)
 
@@ -113,14 +115,21 @@ class Body(_Paused):
             WithScope(self._values)
 
     def close(self) -> None:
-        if isinstance(self._content, GeneratorType) and self._content.gi_suspended:
-            with self._entered():
-                self._content.close()
+        with self._entered():
+            _close_generator(self._chunks)
+            _close_generator(self._content)
+            if not isinstance(self._content, AsyncGeneratorType):
+                self._content = None  # This closes a generator inside a `chain()` or a `map()`.
 
     async def aclose(self) -> None:
         if isinstance(self._content, AsyncGeneratorType) and not self._content.ag_running:
             with self._entered():
                 await self._content.aclose()
+
+
+def _close_generator(content: object) -> None:
+    if isinstance(content, GeneratorType) and not content.gi_running:
+        content.close()
 
 
 def _set_body(response: StreamingHttpResponse, content: object) -> None:

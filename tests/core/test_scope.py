@@ -287,6 +287,29 @@ def test_a_named_cursor_closes_quietly_under_another_tenant(pools, dsn, caplog):
         assert value(conn, "SELECT count(*) FROM pg_cursors WHERE name = 'rows'") == 0
 
 
+@pytest.mark.parametrize("undone", [False, True])
+@pytest.mark.parametrize("read", ["fetchone", "fetchmany", "fetchall", "scroll"])
+def test_a_named_cursor_reads_as_the_tenant_that_opened_it(pools, dsn, read, undone):
+    north, south = ({"app.tenant": it} for it in ("north", "south"))
+    with pools.open(dsn, 1).connection(settings=north) as conn:
+        cursor = conn.cursor("rows")
+        cursor.execute(
+            "SELECT n FROM generate_series(1, 9) AS n "
+            "WHERE (ARRAY['north', 'south'])[n % 2 + 1] = current_setting('app.tenant')"
+        )
+        assert cursor.fetchone() == (2,)
+        conn.settings = south
+        assert value(conn, TENANT) == "south"
+        with conn.transaction(force_rollback=undone):
+            if read == "scroll":
+                cursor.scroll(1)
+            else:
+                expected = {"fetchone": (4,), "fetchmany": [(4,)], "fetchall": [(4,), (6,), (8,)]}
+                assert getattr(cursor, read)() == expected[read]
+        assert value(conn, TENANT) == "south"
+        assert cursor.fetchall() == ([] if read == "fetchall" else [(6,), (8,)])
+
+
 def yields_in_scope(pool, **options):
     with pool.scope(**options):
         yield

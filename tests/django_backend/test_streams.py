@@ -22,3 +22,7 @@ def test_the_body_of_a_client_that_left_cleans_up_as_its_tenant(migrated, name):
 
 def test_a_scope_in_a_request_makes_plain_threads_name_their_tenant(migrated):
     migrated.run_scenario()
+
+
+def test_a_cursor_keeps_its_tenant_through_another_s_block(migrated):
+    migrated.run_scenario()

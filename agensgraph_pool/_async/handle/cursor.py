@@ -103,7 +103,7 @@ async def _read_to_end(rows: AsyncIterator[Any], borrow: AsyncBorrow) -> None:
         borrow.transaction.deferred_error = error
 
 
-class AsyncNamedCursor(psycopg_internals.CursorOverrides, psycopg.AsyncServerCursor[Any]):
+class AsyncNamedCursor(psycopg_internals.NamedCursorOverrides, psycopg.AsyncServerCursor[Any]):
     _conn: "AsyncConnection"
 
     async def execute(self, *args: Any, **kwargs: Any) -> Self:

@@ -16,6 +16,7 @@ from psycopg.abc import PQGen
 from psycopg.pq.abc import PGconn
 
 from ... import _psycopg_internals as psycopg_internals
+from ..._policy.settings import Tenant
 from ..._query import Statement, move_caret
 from ..._runtime import Expired
 from ..._session.effects import (
@@ -227,7 +228,7 @@ class Bridge:
         """Keep the query as written, since psycopg puts a COPY's parameters into its text."""
         self._operation, self._query = _Operation.COPY, query
 
-    def preamble(self) -> tuple[list[bytes], bool]:
+    def preamble(self, tenant: Tenant | None = None) -> tuple[list[bytes], bool]:
         """The commands that must come first, and whether they begin a transaction."""
         borrow, session = self._borrow, self._session
         transaction, was_idle = borrow.transaction, session.status == IDLE
@@ -240,7 +241,8 @@ class Bridge:
         opens = bool(transaction.pending) or (was_idle and (wrapped or not alone))
         # A session that has ended already must be found out before a write is sent.
         pings = alone and not (wrapped or self._pipeline) and self._has_news()
-        commands = preamble(session, transaction, borrow.tenant_in_force(), expires_at, wrapped)
+        tenant = borrow.tenant_in_force() if tenant is None else tenant
+        commands = preamble(session, transaction, tenant, expires_at, wrapped)
         if session.plans.is_due and session.status != ABORTED:
             commands += session.plans.discard()
         self._lone_transaction |= wrapped

@@ -102,7 +102,7 @@ def _read_to_end(rows: Iterator[Any], borrow: Borrow) -> None:
         borrow.transaction.deferred_error = error
 
 
-class NamedCursor(psycopg_internals.CursorOverrides, psycopg.ServerCursor[Any]):
+class NamedCursor(psycopg_internals.NamedCursorOverrides, psycopg.ServerCursor[Any]):
     _conn: "Connection"
 
     def execute(self, *args: Any, **kwargs: Any) -> Self:

@@ -5,7 +5,7 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from io import RawIOBase
-from itertools import product
+from itertools import chain, product
 
 import httpx
 import pytest
@@ -13,7 +13,7 @@ import serving
 from asgiref.sync import sync_to_async
 from box.views import path, urlpatterns
 from django.core.handlers.wsgi import WSGIHandler
-from django.db import connection
+from django.db import connection, transaction
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.test import Client, RequestFactory
 
@@ -158,12 +158,13 @@ def test_the_body_of_a_client_that_left_cleans_up_as_its_tenant(given):
             seen.append(await sync_to_async(who)())
 
     gc.disable()  # The collector must not be what closes a body.
-    for case in product([block, scope, lambda it: nullcontext(block(it))], [False, True]):
+    contents = [body, lambda: chain([], body())] if is_wsgi else [async_body]
+    for case in product(contents, [block, scope, lambda it: nullcontext(block(it))], [False, True]):
 
         def view(request, case=case):
-            choose, is_copied = case
+            content, choose, is_copied = case
             with choose("south"):
-                response = StreamingHttpResponse(body() if is_wsgi else async_body())
+                response = StreamingHttpResponse(content())
             return StreamingHttpResponse(response.streaming_content) if is_copied else response
 
         seen.clear()
@@ -182,3 +183,15 @@ def test_a_scope_in_a_request_makes_plain_threads_name_their_tenant():
 
     connection.open_pool()
     assert Client().get(serve(view)).content == b"True"
+
+
+def test_a_cursor_keeps_its_tenant_through_another_s_block():
+    with transaction.atomic(), block("north"), connection.chunked_cursor() as cursor:
+        cursor.execute("SELECT current_setting('app.tenant') FROM generate_series(1, 4)")
+        seen = cursor.fetchmany(1)
+        with block("south"):
+            assert who() == "south"
+            seen += cursor.fetchmany(1)
+            assert who() == "south"
+        seen += cursor.fetchall()
+    assert seen == [("north",)] * 4
