@@ -186,9 +186,10 @@ def _paused(request: Request, response: HttpResponseBase) -> HttpResponseBase:
 def _finish(**_: object) -> None:
     """Close its bodies, and end a request that never came to `_respond`, as for a static file."""
     request = _found_running.pop(threading.get_ident(), None) or current_request()
-    for body in reversed(request.bodies) if request and request.target else ():
-        body.close()
-    if request and not request.target and request.phase is not Phase.ENDED:
+    if request and request.target:
+        for body in reversed(request.bodies):
+            body.close()
+    elif request and request.phase is not Phase.ENDED:
         make_current(request.outside)
         request.finish()
 

@@ -177,11 +177,8 @@ class Call:
     """A call holds at once. Under `with`, it is taken back and holds for the block alone."""
 
     def __init__(self, alias: str, pool: ConnectionPool, choice: Choice) -> None:
-        checked = Scope(request=current_request() is not None)  # A request's switches on rule 2.
-        if isinstance(choice, str):
-            checked.assign(pool, graph=choice)
-        elif isinstance(choice, Mapping):
-            checked.assign(pool, settings=choice)
+        graph = choice if isinstance(choice, str) else None
+        checked = pool.scope(None, graph, choice if isinstance(choice, Mapping) else None)
         news = {DEADLINE: choice} if isinstance(choice, Deadline) else checked.own(pool)
         self._values = {(alias, name): it for name, it in news.items()}
         self._replaced = choose(self._values)
@@ -223,17 +220,14 @@ def end_job(alias: str) -> None:
         choose({key: None for key in keys if key[0] == alias})
 
 
-def present_values() -> Values:
-    """The graph, the settings and the deadline of every alias, whichever scope gives them."""
-    return dict(ChainMap(*map(_values_of, scope.lineage()))) if (scope := current_scope()) else {}
-
-
 def _values_of(scope: Scope) -> dict[tuple[str, str], Any]:
     return dict(scope.values()) if isinstance(scope, AliasScope) else _given_by(scope)
 
 
 def present_tenant() -> Values:
-    return {key: it for key, it in present_values().items() if key[1] != DEADLINE}
+    """The graph and the settings of every alias, whichever scope gives them."""
+    scopes = scope.lineage() if (scope := current_scope()) else ()
+    return {key: it for key, it in ChainMap(*map(_values_of, scopes)).items() if key[1] != DEADLINE}
 
 
 def without_graph(alias: str, pool: ConnectionPool) -> Scope:

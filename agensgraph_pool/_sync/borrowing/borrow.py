@@ -551,6 +551,5 @@ def _only_undoes(query: object) -> bool:
 def _leaves_doubt(error: Exception) -> bool:
     """A session that the server ended for being idle had not begun to read the statement."""
     was_idle = getattr(error, "sqlstate", None) in ("57P05", "25P03")
-    return (is_connection_loss(error) or from_pooler(error)) and not (
-        was_idle or isinstance(error, NeverRan)
-    )
+    lost_answer = is_connection_loss(error) or from_pooler(error)
+    return lost_answer and not (was_idle or isinstance(error, NeverRan))
