@@ -18,6 +18,7 @@ from psycopg.abc import Buffer, PQGen
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Ready, Wait
 
+from .._policy.settings import Tenant
 from .._query import Kind, Statement
 from .libpq_internals import Calls, keeping_the_lock
 
@@ -39,6 +40,8 @@ class Execution(Struct, gc=False):
     result_format: int = 0
     takes_snapshot: bool = False
     """True of a command, such as FETCH, that does so as every query does."""
+    tenant: Tenant | None = None
+    """In place of the borrow's, since the server runs a cursor's query as it is read."""
 
 
 _QUERY = Kind.QUERY

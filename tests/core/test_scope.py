@@ -310,6 +310,16 @@ def test_a_named_cursor_reads_as_the_tenant_that_opened_it(pools, dsn, read, und
         assert cursor.fetchall() == ([] if read == "fetchall" else [(6,), (8,)])
 
 
+def test_a_stream_reads_as_the_tenant_that_opened_it(pools, dsn):
+    with pools.open(dsn, 1).connection(settings={"app.tenant": "north"}) as conn:
+        seen = []
+        for (tenant,) in conn.stream(f"{TENANT} FROM generate_series(1, 3)", size=1):
+            seen.append(tenant)
+            conn.settings = {"app.tenant": "south"}
+            assert value(conn, TENANT) == "south"
+        assert seen == ["north"] * 3
+
+
 def yields_in_scope(pool, **options):
     with pool.scope(**options):
         yield

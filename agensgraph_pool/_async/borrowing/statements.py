@@ -73,7 +73,7 @@ async def run(
             admit(borrow, session, statement, execution.values, not alone)
             finds = bool(statement.calls) and _finds_settings(borrow, session, statement)
             saves = not first and (saves or _gets_savepoint(borrow, statement))
-        tenant = borrow.tenant_in_force() if borrow.carried else borrow.tenant
+        tenant = execution.tenant or (borrow.tenant_in_force() if borrow.carried else borrow.tenant)
         expires_at = borrow.deadline.expires_at
         steps = running.run(
             session, execution, transaction, tenant, expires_at, borrow.reset_for, finds, saves

@@ -108,7 +108,7 @@ class AsyncStream:
             if owns and borrow.backend:
                 await commits.roll_back(borrow, borrow.backend)
             raise
-        self._owns_transaction = owns
+        self._owns_transaction, self._tenant = owns, borrow.tenant_in_force()
         transaction.cursors += (self._name,)
         transaction.is_for_stream = owns
         borrow.pin()
@@ -124,10 +124,8 @@ class AsyncStream:
                 )
             fetch = self._command(b"FETCH %d FROM %s" % (self._size, self._name))
             shown = sql.SQL(f"FETCH {self._size} FROM (") + self._written + sql.SQL(")")
-            result = await statements.fetch(
-                borrow, backend, Execution(fetch, query=shown, takes_snapshot=True)
-            )
-            return load(result, self._context).records
+            execution = Execution(fetch, query=shown, takes_snapshot=True, tenant=self._tenant)
+            return load(await statements.fetch(borrow, backend, execution), self._context).records
         except psycopg.errors.InvalidCursorName:
             raise psycopg.errors.InvalidCursorName(
                 "this stream ended with the transaction that it began in: finish it first"
