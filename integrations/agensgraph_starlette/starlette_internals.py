@@ -6,9 +6,11 @@ and the middleware. An app that no pool serves is left as it is.
 """
 
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Generator, Iterable
 from contextvars import copy_context
 from functools import partial
+from inspect import GEN_SUSPENDED, getgeneratorstate
+from types import AsyncGeneratorType
 from typing import Any
 
 import anyio
@@ -73,25 +75,40 @@ async def _catch_all_answering(
 async def _stream_and_close(
     self: StreamingResponse, scope: ASGIScope, receive: Receive, send: Send
 ) -> None:
-    """Starlette leaves an unfinished body, with what it has borrowed, to the garbage collector."""
+    """Starlette leaves an unfinished body to the collector, which runs its `finally` as anyone."""
     try:
         await _stream(self, scope, receive, send)
     finally:
-        request = scope.get(REQUEST_KEY)
-        if request and request.stalled and hasattr(self.body_iterator, "aclose"):
+        request, body = scope.get(REQUEST_KEY), self.body_iterator
+        is_paused = isinstance(body, AsyncGeneratorType) and body.ag_frame and not body.ag_running
+        if request and (is_paused or request.stalled) and hasattr(body, "aclose"):
             with anyio.move_on_after(request.deadline.total, shield=True):
-                await self.body_iterator.aclose()
+                await body.aclose()
 
 
 def _iterate_in_scope(body: Iterable[Any]) -> AsyncIterator[Any]:
     """Starlette gives each piece of a sync body a new context, which would lose a pool.scope()."""
-    return _iterate(_in_one_context(body) if current_scope() else body)  # type: ignore[no-any-return]
+    return _closing(_in_one_context(body)) if current_scope() else _iterate(body)
 
 
-def _in_one_context(body: Iterable[Any]) -> Iterator[Any]:
-    run, pieces = copy_context().run, iter(body)
-    while (piece := run(next, pieces, _END)) is not _END:
-        yield piece
+async def _closing(pieces: Generator[Any]) -> AsyncIterator[Any]:
+    try:
+        async for piece in _iterate(pieces):
+            yield piece
+    finally:
+        if getgeneratorstate(pieces) == GEN_SUSPENDED:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(pieces.close)
+
+
+def _in_one_context(body: Iterable[Any]) -> Generator[Any]:
+    run, held = copy_context().run, [iter(body)]
+    del body
+    try:
+        while (piece := run(next, held[0], _END)) is not _END:
+            yield piece
+    finally:
+        run(held.clear)  # An unfinished generator's `finally` runs where it loses its last owner.
 
 
 def _install() -> None:

@@ -1,6 +1,7 @@
 """A streamed body runs after the commit, whatever middleware stands in its way."""
 
 import asyncio
+import gc
 from contextlib import nullcontext, suppress
 
 import psycopg
@@ -10,8 +11,10 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from sqlalchemy import text
 from starlette.background import BackgroundTask
 from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import ClientDisconnect
 
 from agensgraph_pool import AsyncConnectionPool, errors
+from agensgraph_pool.scope import current_scope
 from agensgraph_sqlalchemy import session_on
 from agensgraph_starlette import get_conn
 from tests.asgi.serving import Service, run, sell, serving, sold, until
@@ -280,3 +283,57 @@ async def test_a_block_that_outlasts_a_handled_exception_is_not_committed_at_the
 
     async with s.serving(raises=False) as client:
         assert ((await client.post("/")).status_code, sold(dsn)) == (409, [])
+
+
+@pytest.mark.parametrize("layers", [[], [passing]], ids=names)
+@pytest.mark.parametrize("spec", ["2.3", "2.4"])
+@pytest.mark.parametrize("kind", ["async", "sync"])
+async def test_the_body_of_a_client_that_left_cleans_up_as_its_tenant(dsn, layers, spec, kind):
+    s = behind(
+        Service(AsyncConnectionPool, dsn, settings=lambda _: {"app.tenant": "south"}), layers
+    )
+    seen, messages = [], asyncio.Queue()
+
+    async def async_body():
+        try:
+            while True:
+                yield "row"
+        finally:
+            seen.append((await s.pool.execute_query("SHOW app.tenant")).scalar())
+
+    def sync_body():
+        try:
+            while True:
+                yield "row"
+        finally:
+            seen.append(dict(current_scope().tenant(s.pool).settings)["app.tenant"])
+
+    @s.app.get("/")
+    async def route():
+        await s.pool.execute_query("SELECT 1")
+        return StreamingResponse(async_body() if kind == "async" else sync_body())
+
+    async def leaving(scope, receive, send):
+        async def leave(message):
+            if not message.get("body"):
+                return
+            if spec == "2.4":
+                raise OSError
+            messages.put_nowait({"type": "http.disconnect"})
+            await asyncio.sleep(0.2)
+
+        if scope["type"] != "http":
+            await s.app(scope, receive, send)
+            return
+        messages.put_nowait({"type": "http.request"})
+        with suppress(OSError, ClientDisconnect, ExceptionGroup):
+            await s.app({**scope, "asgi": {"spec_version": spec}}, messages.get, leave)
+        await Response()(scope, receive, send)
+
+    gc.disable()  # The collector must not be what closes it.
+    try:
+        async with serving(leaving) as client, asyncio.timeout(20):
+            await client.get("/")
+            assert seen == ["south"]
+    finally:
+        gc.enable()
